@@ -1,0 +1,1 @@
+"""The `highball` command. Nothing here imports torch before the flags are parsed."""

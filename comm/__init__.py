@@ -1,0 +1,1 @@
+"""Moving tensors between ranks: rendezvous, groups and codecs."""

@@ -1,0 +1,57 @@
+"""Which of this machine's addresses a rank listens on."""
+
+import socket
+
+import psutil
+
+from highball.errors import UsageError
+
+
+def interface_address(name: str) -> str:
+    interfaces = {
+        interface: [a for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)]
+        for interface, addresses in psutil.net_if_addrs().items()
+    }
+    usable = {
+        interface: min(addresses, key=lambda a: a.family != socket.AF_INET).address
+        for interface, addresses in interfaces.items()
+        if addresses
+    }
+    if name not in usable:
+        listed = ", ".join(f"{interface} ({address})" for interface, address in sorted(usable.items()))
+        raise UsageError(
+            f"--net-interface (or GLOO_SOCKET_IFNAME) is {name!r}, but this machine has no such interface "
+            f"with an address. It has: {listed}."
+        )
+    return usable[name]
+
+
+def resolve(host: str) -> str:
+    """The host's address, IPv4 if it has one, so that every rank picks the same."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        raise UsageError(f"--dist-url names the host {host!r}, which does not resolve: {error.strerror}.") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def address_towards(address: str) -> str:
+    with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((address, 9))  # Only picks a route: nothing is sent.
+        except OSError as error:
+            raise UsageError(f"This machine has no route to {address} (--dist-url): {error.strerror}.") from None
+        return str(probe.getsockname()[0])
+
+
+def listen(address: str, port: int = 0) -> socket.socket:
+    return socket.create_server((address, port), family=family_of(address), backlog=1024)
+
+
+def free_loopback_url() -> str:
+    with listen("127.0.0.1") as listener:
+        return f"tcp://127.0.0.1:{listener.getsockname()[1]}"

@@ -1,0 +1,1 @@
+"""Compression: a torch reference, and fused kernels that give the same bytes."""

@@ -1,0 +1,48 @@
+"""Which positions of a vector take part in a sync. Both sides compute them, so they are never sent."""
+
+import hashlib
+from typing import NamedTuple
+
+MAX_LENGTH = 2**31 - 1  # Keeps position arithmetic within 64 bits.
+FEISTEL_ROUNDS = 4
+WORD = 0xFFFFFFFF
+
+
+class Mask(NamedTuple):
+    """`count` of `length` positions.
+
+    Evenly spread, the i-th is (floor(i × length / count) + key) mod length. Shuffled, it is the i-th of a permutation
+    of all positions: a Feistel network keyed by `key`, applied again until the result is below `length`.
+    """
+
+    length: int
+    count: int  # type: ignore[assignment]
+    key: int = 0
+    shuffled: bool = False
+
+    @property
+    def half_bits(self) -> int:
+        return max(1, ((self.length - 1).bit_length() + 1) // 2)
+
+
+def key_of(*parts: object) -> int:
+    """A 32-bit key that depends on these values alone, on any machine."""
+    return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest(), "little")
+
+
+def masked_count(method: str, ratio: float, length: int) -> int:
+    if method == "random_w_replacement":
+        # Draws with replacement cover a uniformly random set; this is its expected size.
+        ratio = 1 - (1 - 1 / length) ** max(1, ratio * length)
+    return min(length, max(1, round(ratio * length)))
+
+
+def choose_mask(method: str, ratio: float, length: int, name: str, seed: int, sync: int) -> Mask:
+    if length > MAX_LENGTH:
+        raise ValueError(f"A mask covers at most {MAX_LENGTH} positions, but {name} has {length}.")
+    count = masked_count(method, ratio, length)
+    if count == length:
+        return Mask(length, length)
+    if method == "random_rolling":
+        return Mask(length, count, (key_of(seed, name) + sync) % length)
+    return Mask(length, count, key_of(seed, name, sync), shuffled=True)

@@ -1,0 +1,84 @@
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from highball.errors import UsageError
+from highball.settings import Settings, flag
+
+BACKENDS = ("gloo", "nccl")
+
+
+@dataclass(frozen=True)
+class LayoutConfig(Settings):
+    """Layout"""
+
+    pipeline_group_size: int = flag(1, "Stages that the model is cut into.", at_least=1)
+    data_group_size: int = flag(1, "Replicas of the pipeline.", at_least=1)
+    world_size: int | None = flag(None, "Ranks in the job; checked against stages × replicas.", at_least=1)
+    rank: int | None = flag(
+        None,
+        "This process. Its stage is rank mod stages, and its replica is rank div stages. "
+        "Default: from torchrun or Slurm.",
+        at_least=0,
+        per_rank=True,
+    )
+    use_cuda: bool | None = flag(None, "Train on a GPU. Default: if there is one.", per_rank=True)
+    cuda_id: int | None = flag(
+        None, "This rank's GPU. Default: its place among this machine's ranks.", at_least=0, per_rank=True
+    )
+
+    def check(self) -> None:
+        if self.world_size not in (None, self.ranks):
+            raise UsageError(
+                f"--world-size is {self.world_size}, but --pipeline-group-size {self.pipeline_group_size} × "
+                f"--data-group-size {self.data_group_size} makes {self.ranks} ranks."
+            )
+        if self.rank is not None and self.rank >= self.ranks:
+            raise UsageError(
+                f"--rank is {self.rank}, but this job's ranks are 0 to {self.ranks - 1} "
+                "(--pipeline-group-size × --data-group-size in all)."
+            )
+
+    @property
+    def ranks(self) -> int:
+        return self.pipeline_group_size * self.data_group_size
+
+    @property
+    def stage(self) -> int:
+        return (self.rank or 0) % self.pipeline_group_size
+
+    @property
+    def replica(self) -> int:
+        return (self.rank or 0) // self.pipeline_group_size
+
+
+@dataclass(frozen=True)
+class NetworkConfig(Settings):
+    """Network"""
+
+    dist_url: str | None = flag(
+        None,
+        "tcp://HOST:PORT where rank 0 listens and the ranks meet. Default: from torchrun or Slurm, else loopback.",
+        per_rank=True,
+    )
+    net_interface: str | None = flag(
+        None,
+        "The interface for traffic between ranks. Default: the one that leads to --dist-url.",
+        variable="GLOO_SOCKET_IFNAME",
+        per_rank=True,
+    )
+    dist_backend: str | None = flag(None, "Between stages. Default: nccl on GPUs, else gloo.", choices=BACKENDS)
+    dp_backend: str | None = flag(None, "Between replicas. Default: nccl on GPUs, else gloo.", choices=BACKENDS)
+    timeout: float = flag(300.0, "Seconds to wait for another rank.", above=0, at_most=10**6, per_rank=True)
+    job_id: str = flag("0", "Keeps apart jobs that meet at one address, and names the run.")
+
+    def check(self) -> None:
+        self.address()
+
+    def address(self) -> tuple[str, int]:
+        try:
+            url = urlsplit(self.dist_url or "tcp://127.0.0.1:9000")
+            if url.scheme == "tcp" and url.hostname and url.port:
+                return url.hostname, url.port
+        except ValueError:
+            pass
+        raise UsageError(f"--dist-url is {self.dist_url!r}, but must look like tcp://192.0.2.1:9000.")

@@ -1,0 +1,1 @@
+"""How replicas agree: one file for each --dp-mode."""

@@ -1,0 +1,27 @@
+"""Failures that reach the user as a message, without a traceback."""
+
+
+class HighballError(Exception):
+    """The run cannot go on, for a reason that the message explains."""
+
+    exit_status = 1
+
+
+class UsageError(HighballError):
+    """A flag or an input is wrong."""
+
+    exit_status = 2
+
+
+class PeerError(HighballError):
+    """This rank stops because of another, so its message is not the first cause."""
+
+    def __init__(self, message: str, exit_status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

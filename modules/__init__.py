@@ -1,0 +1,1 @@
+"""Cutting a transformers model into stages, loading it and exporting it."""

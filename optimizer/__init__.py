@@ -1,0 +1,1 @@
+"""Flat weight buffers, precision, and the step from gradients to new weights."""

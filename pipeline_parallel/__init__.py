@@ -1,0 +1,1 @@
+"""Running micro-batches through stages: schedules and their executor."""

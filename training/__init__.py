@@ -1,0 +1,1 @@
+"""The training loop with its settings, checkpoints and metrics."""

@@ -1,0 +1,1 @@
+"""Saving and resuming runs. The format is described in docs/checkpoints.md."""
