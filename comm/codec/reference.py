@@ -41,6 +41,11 @@ def positions(mask: Mask, device: torch.device) -> Tensor:
     counters = torch.arange(mask.count, device=device)
     if not mask.shuffled:
         return (counters * mask.length // mask.count + mask.key) % mask.length
+    return permuted(counters, mask)
+
+
+def permuted(counters: Tensor, mask: Mask) -> Tensor:
+    """Where the mask's permutation takes these counters."""
     where = _feistel(counters, mask)
     while (outside := where >= mask.length).any():
         where[outside] = _feistel(where[outside], mask)

@@ -1,0 +1,31 @@
+"""Exact data parallelism: every replica sums all gradients in fp32, and takes the same step.
+
+A chunk's sum starts as soon as backward is done with it, and runs behind the rest of backward.
+"""
+
+from torch import Tensor
+
+from highball.background import finished
+from highball.comm.group import Transfer, wait_all
+from highball.data_parallel.mode import Context, Mode, Outcome, Shared
+from highball.optimizer.chunks import Chunk
+
+
+class AllReduce(Mode):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, [chunk.whole() for chunk in context.weights.chunks])
+        self._sums: list[Transfer] = []
+        self._bytes_before = 0
+
+    def gradient_ready(self, chunk: Chunk) -> None:
+        if not self._sums:
+            self._bytes_before = self.groups.data.bytes_sent
+        self._sums.append(self.groups.data.all_reduce(chunk.grad))
+
+    def finish_update(self, update: int, loss: Tensor, tokens: int) -> Outcome:
+        data = self.groups.data
+        wait_all(self._sums)
+        self._sums = []
+        measured = [chunk.shard(data.index, data.size) for chunk in self.chunks]
+        step = self.updater.step(update, loss, measured, data)
+        return Outcome(step, finished(Shared(step.loss, data.bytes_sent - self._bytes_before)))

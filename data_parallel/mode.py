@@ -1,0 +1,98 @@
+"""What a DP mode is: everything from "gradients are ready" to "parameters are updated", with its own state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from highball.comm.group import Group
+from highball.comm.topology import Groups
+from highball.data_parallel.config import CompressionConfig
+from highball.optimizer.chunks import Chunk, FlatWeights, Piece, Shard
+from highball.optimizer.config import OptimizerConfig
+from highball.optimizer.loss_scale import LossScale
+from highball.optimizer.updater import Step, Updater
+
+# Kinds of piece.
+WEIGHTS = "weights"  # The model that all replicas share.
+LOCAL = "local"  # One replica's own weights.
+ERROR = "error"  # What compression has not delivered yet: the true model is mean(LOCAL) + ERROR.
+FINAL = "final"  # That sum, where the run has ended.
+
+
+@dataclass(frozen=True)
+class Context:
+    weights: FlatWeights
+    groups: Groups
+    scale: LossScale
+    optimizer: OptimizerConfig
+    compression: CompressionConfig
+    total_updates: int
+    exact_updates: int
+    sync_updates: int
+    seed: int
+
+
+class Shared(NamedTuple):
+    """What an update's sync brought, and what it cost this rank."""
+
+    loss: float
+    bytes_sent: int
+
+
+class Outcome(NamedTuple):
+    step: Step
+    shared: Future[Shared]  # A sync in the background resolves this later; logging never waits for it.
+
+
+class Mode(ABC):
+    def __init__(self, context: Context, stepped: Sequence[Shard]) -> None:
+        self.context, self.groups, self.chunks = context, context.groups, context.weights.chunks
+        self.updater = Updater(context.optimizer, context.total_updates, context.scale, context.groups, stepped)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the replicas take the next update together. If so, its loss is the mean over all their tokens."""
+        return True
+
+    @abstractmethod
+    def gradient_ready(self, chunk: Chunk) -> None:
+        """Called once for each chunk and update, during backward, in the same order on every replica."""
+
+    @abstractmethod
+    def finish_update(self, update: int, loss: Tensor, tokens: int) -> Outcome:
+        """Step the master weights. `loss` is this rank's share of a mean over `tokens`."""
+
+    @contextmanager
+    def shared_model(self) -> Iterator[None]:
+        """Inside, the stage computes with the model that all replicas share, and the data group is idle."""
+        yield
+
+    def finish(self) -> None:  # noqa: B027
+        """End the run: from here on, the shared model is the one to export."""
+
+    def pieces(self) -> list[Piece]:
+        """Live views of every tensor of the state. A checkpoint reads them, and a resume writes into them."""
+        masters = [piece for chunk in self.chunks for piece in chunk.whole().pieces(WEIGHTS, chunk.master)]
+        return masters + self.updater.pieces()
+
+    def state(self) -> dict[str, Any] | None:
+        """As JSON, what else a compressed mode needs in order to go on. None while the replicas are identical."""
+        return None
+
+    def prepare_resume(self, state: dict[str, Any] | None) -> None:  # noqa: B027
+        """Make `pieces` those that went with `state`."""
+
+    def resume(self, update: int) -> None:  # noqa: B027
+        """Go on from the state now in `pieces`, with `update` next."""
+
+    def regroup(self, data: Group) -> None:
+        """Go on over a rebuilt group of the same replicas."""
+        self.groups.data = data
+
+    def close(self) -> None:  # noqa: B027
+        """End any thread."""

@@ -1,0 +1,104 @@
+"""From the model flags to a transformers config, refusing flags that contradict it."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+from highball.errors import UsageError, first_line
+from highball.modules.config import ModelConfig
+from highball.modules.h3 import H3Config, H3ForCausalLM
+
+log = logging.getLogger(__name__)
+
+AutoConfig.register("h3", H3Config, exist_ok=True)
+AutoModelForCausalLM.register(H3Config, H3ForCausalLM, exist_ok=True)
+
+
+def refuse_missing_folder(flag: str, name: str) -> None:
+    """Without this, a mistyped path would be looked up on the Hub."""
+    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UsageError(f"{flag} is {name}, but there is no such folder.")
+
+
+def read_config(name: str) -> PreTrainedConfig:
+    refuse_missing_folder("--model-name", name)
+    if os.path.isdir(name) and not Path(name, "config.json").exists():
+        raise UsageError(f"--model-name is {name}, but that folder has no config.json.")
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # The Hub client, the JSON reader and each config's validators all have their own.
+        raise UsageError(f"--model-name {name}: cannot read its config. {first_line(error)}") from None
+
+
+def has_own_files(settings: ModelConfig) -> bool:
+    """False for an H3 model that the flags alone describe, whose --model-name may point at nothing."""
+    if settings.family != "h3":
+        return True
+    if settings.model_name is None:
+        return False
+    if settings.load_pretrained_model:
+        return True
+    path = Path(settings.model_name, "config.json")
+    return path.exists() and '"h3"' in path.read_text(errors="replace")
+
+
+def load_architecture(settings: ModelConfig, vocabulary: int | None = None) -> PreTrainedConfig:
+    """`vocabulary`, the tokenizer's size, is needed only for a model without files of its own."""
+    if not has_own_files(settings):
+        assert vocabulary is not None
+        return _new_h3(settings, vocabulary)
+    if settings.model_name is None:
+        raise UsageError("--model-name is missing. Give a Hugging Face model, such as distilbert/distilgpt2.")
+    config = read_config(settings.model_name)
+    what = f"{settings.model_name} ({config.model_type})"
+    if type(config) not in AutoModelForCausalLM._model_mapping or getattr(config, "is_encoder_decoder", False):
+        raise UsageError(f"--model-name {what} is not a decoder-only language model.")
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"--model-name {what} is quantized, and cannot be trained. Use the unquantized model.")
+    text = config.get_text_config()
+    stated: list[tuple[str, Any, Any]] = [
+        ("--model-type", settings.family and settings.family.replace("_", ""), config.model_type.replace("_", "")),
+        ("--embedding-dim", settings.embedding_dim, getattr(text, "hidden_size", None)),
+        ("--num-heads", settings.num_heads, getattr(text, "num_attention_heads", None)),
+        ("--attention-layers", settings.attention_blocks(), getattr(text, "attention_blocks", None)),
+        ("--num-layers", settings.num_layers if config.model_type == "h3" else None, text.num_hidden_layers),
+    ]
+    for flag, given, actual in stated:
+        if given is not None and given != actual:
+            raise UsageError(f"{flag} is {given}, but {what} has {actual}. Leave the flag out, or correct it.")
+    return config
+
+
+def check_fits(config: PreTrainedConfig, vocabulary: int, seq_length: int) -> None:
+    text = config.get_text_config()
+    if vocabulary > text.vocab_size:
+        raise UsageError(
+            f"The tokenizer (--tokenizer-name) has {vocabulary:,} tokens, but the model's vocabulary has only "
+            f"{text.vocab_size:,}. Use the model's own tokenizer."
+        )
+    if (positions := max_positions(config)) and seq_length > positions:
+        raise UsageError(f"--seq-length is {seq_length}, but the model has only {positions} positions. Lower it.")
+
+
+def max_positions(config: PreTrainedConfig) -> int | None:
+    text = config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return positions if positions and positions > 0 else None
+
+
+def _new_h3(settings: ModelConfig, vocabulary: int) -> PreTrainedConfig:
+    if settings.load_pretrained_model:
+        raise UsageError("--model-type h3 without --model-name has no weights. Add --load-pretrained-model false.")
+    try:
+        return H3Config(
+            vocab_size=-(-vocabulary // 8) * 8,
+            hidden_size=settings.embedding_dim or 768,
+            num_hidden_layers=settings.num_layers or 12,
+            num_attention_heads=settings.num_heads,
+            attention_blocks=settings.attention_blocks(),
+        )
+    except ValueError as error:
+        raise UsageError(f"--embedding-dim, --num-heads, --num-layers and --attention-layers clash: {error}") from None

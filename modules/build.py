@@ -1,0 +1,106 @@
+"""From a config to one rank's stage, and what each of its parameters is."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from highball.errors import UsageError
+from highball.modules.config import ModelConfig
+from highball.modules.cut import choose_cut
+from highball.modules.lora import add_adapters
+from highball.modules.skeleton import build_skeleton
+from highball.modules.stage import Stage
+from highball.modules.survey import FRONT, Survey, take_survey
+
+TIED = "tied"
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Facts about the whole model, the same on every rank."""
+
+    cut: list[int]
+    parameters: int
+    trainable: int
+    tied: int  # Trainable parameters that the first and last stage both hold.
+    flops_per_token: float  # Of a forward and backward pass.
+
+
+def build_stage(
+    config: PreTrainedConfig, settings: ModelConfig, seq_length: int, stages: int = 1, index: int = 0
+) -> tuple[Stage, Outline]:
+    config = copy.deepcopy(config)
+    untied = settings.untie_embeddings and getattr(config, "tie_word_embeddings", False)
+    if untied:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    model = build_skeleton(config, partial(add_adapters, settings=settings) if settings.lora_rank else None)
+    survey = take_survey(model, seq_length)
+    block_costs = [_block_cost(block, config.get_text_config(), seq_length) for block in survey.blocks]
+    head_cost = model.get_output_embeddings().weight.numel()
+    cut = choose_cut(settings, stages, block_costs, head_cost, counts_all=config.model_type == "h3")
+    for parameter in model.parameters():
+        if parameter not in survey.places:
+            parameter.requires_grad_(False)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    outline = Outline(
+        cut=cut,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        trainable=sum(parameter.numel() for parameter in trainable),
+        tied=sum(parameter.numel() for parameter in trainable if stages > 1 and chunk_name(survey, parameter) == TIED),
+        flops_per_token=(4 if settings.lora_rank else 6) * (sum(block_costs) + head_cost),
+    )
+    stage = Stage(model, survey, range(sum(cut[:index]), sum(cut[: index + 1])), untied)
+    if not any(parameter.requires_grad for parameter in stage.parameters().values()):
+        raise UsageError(f"--lora-targets leaves stage {index} with nothing to train. Name layers of every block.")
+    return stage, outline
+
+
+def chunk_name(survey: Survey, parameter: Tensor) -> str:
+    places = survey.places[parameter]
+    if places == {FRONT, survey.back}:
+        return TIED
+    if len(places) > 1:
+        return "shared"
+    return {FRONT: "embeddings", survey.back: "head"}.get(min(places), f"block.{min(places)}")
+
+
+def castable_parameters(stage: Stage) -> set[Tensor]:
+    """Those that autocast would cast at every use, so that a 16-bit copy changes no result."""
+    modules = list(stage.model.modules())
+    products = {p for module in modules if type(module) in (nn.Linear, Conv1D) for p in module.parameters()}
+    others = {p for module in modules if type(module) not in (nn.Linear, Conv1D) for p in module.parameters(recurse=False)}
+    return products - others
+
+
+def block_matrices(stage: Stage) -> set[Tensor]:
+    """The blocks' linear maps, and stacks of experts' ones: not tables, filters or state-space parameters."""
+    return {
+        parameter
+        for block in stage.blocks
+        for module_name, module in block.named_modules()
+        if not isinstance(module, nn.Embedding) and not hasattr(module, "max_learning_rates")
+        for name, parameter in module.named_parameters(recurse=False)
+        if "bias" not in name and (parameter.ndim == 2 or (parameter.ndim == 3 and "expert" in module_name))
+    }
+
+
+def max_learning_rates(stage: Stage) -> dict[Tensor, float]:
+    return {
+        getattr(module, name): rate
+        for module in stage.model.modules()
+        for name, rate in getattr(module, "max_learning_rates", {}).items()
+    }
+
+
+def _block_cost(block: nn.Module, config: PreTrainedConfig, seq_length: int) -> float:
+    """Multiply-adds for each token of a forward pass."""
+    cost = 0.0
+    for name, parameter in block.named_parameters():
+        routed = parameter.ndim == 3 and "expert" in name and getattr(config, "num_experts_per_tok", None)
+        cost += parameter.numel() * (routed / len(parameter) if routed else 1)
+    attends = any("Attention" in type(module).__name__ for module in block.modules())
+    return cost + (seq_length * config.hidden_size if attends else 0)

@@ -1,0 +1,59 @@
+from dataclasses import dataclass
+
+from highball.errors import UsageError
+from highball.settings import Settings, flag
+
+
+def _numbers(flag_name: str, text: str) -> list[int]:
+    try:
+        return [int(number) for number in text.split(",")]
+    except ValueError:
+        raise UsageError(f"{flag_name} is {text!r}, but must be whole numbers between commas, such as 5,7.") from None
+
+
+@dataclass(frozen=True)
+class ModelConfig(Settings):
+    """Model"""
+
+    model_name: str | None = flag(None, "A Hugging Face model: its Hub id, or a folder.", per_rank=True)
+    tokenizer_name: str | None = flag(
+        None, "A Hub id, a folder, or `bytes` for the built-in one. Default: the model's.", per_rank=True
+    )
+    load_pretrained_model: bool = flag(True, "false starts from the config, with random weights.")
+    model_type: str | None = flag(None, "h3 builds an H3 model; any other type is checked against the config.")
+    num_layers: int | None = flag(
+        None, "Blocks in each stage, checked against the config. For H3, blocks in all (default 12).", at_least=1
+    )
+    embedding_dim: int | None = flag(None, "Checked against the config. Sets H3's width (default 768).", at_least=1)
+    num_heads: int | None = flag(None, "Checked against the config. Sets H3's attention heads.", at_least=1)
+    attention_layers: str | None = flag(
+        None, "H3's attention blocks, from 0, such as 1,8; or `none`. Default: 1 and 2 + depth/2."
+    )
+    stage_layers: str | None = flag(None, "Blocks in each stage, such as 5,7. Default: balanced by cost.")
+    untie_embeddings: bool = flag(False, "Train the head apart from the embeddings, which saves traffic between stages.")
+    lora_rank: int | None = flag(None, "Train LoRA adapters of this rank, and freeze the rest.", at_least=1)
+    lora_alpha: float | None = flag(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
+    lora_targets: str | None = flag(
+        None, "Modules to adapt, such as q_proj,v_proj. Default: every linear layer of the blocks."
+    )
+
+    def check(self) -> None:
+        self.layers_by_stage()
+        self.attention_blocks()
+        if self.attention_layers is not None and self.family != "h3":
+            raise UsageError("--attention-layers needs --model-type h3.")
+        if self.lora_rank is None and (self.lora_alpha or self.lora_targets):
+            raise UsageError("--lora-alpha and --lora-targets need --lora-rank.")
+
+    @property
+    def family(self) -> str | None:
+        """CocktailSGD's `flash_` types name the same models; fused attention is always used where it exists."""
+        return self.model_type and self.model_type.lower().removeprefix("flash_")
+
+    def layers_by_stage(self) -> list[int] | None:
+        return None if self.stage_layers is None else _numbers("--stage-layers", self.stage_layers)
+
+    def attention_blocks(self) -> list[int] | None:
+        if self.attention_layers is None:
+            return None
+        return [] if self.attention_layers.lower() == "none" else _numbers("--attention-layers", self.attention_layers)

@@ -1,0 +1,134 @@
+"""Filling a stage's tensors: from weight files, or at random. All of it happens on the host."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from highball.comm.codec.mask import key_of
+from highball.errors import UsageError
+from highball.modules.cocktail_files import is_layer_folder, open_layer_folder
+from highball.modules.config import ModelConfig
+from highball.modules.lora import base_name, initialize_adapter, is_adapter
+from highball.modules.stage import Stage
+from highball.modules.survey import unsupported
+from highball.modules.weight_files import WeightFiles, check_shape, open_hub_files
+from highball.text import some_of
+
+
+@torch.no_grad()
+def fill(stage: Stage, settings: ModelConfig, seed: int, files: WeightFiles | None = None) -> None:
+    """Give every parameter of the stage its first value. The trainable ones must have their memory already."""
+    parameters = stage.parameters()
+    for parameter in parameters.values():
+        if not parameter.requires_grad:
+            parameter.data = torch.empty(parameter.shape)
+    base = {base_name(name): parameter for name, parameter in parameters.items() if not is_adapter(name)}
+    if files is None and settings.load_pretrained_model:
+        assert settings.model_name is not None
+        per_layer = is_layer_folder(settings.model_name)
+        files = open_layer_folder(settings.model_name, stage.model) if per_layer else open_hub_files(settings.model_name)
+    if files is None:
+        _initialize(stage.model, base, seed)
+    else:
+        _Reader(stage.model, files, stage.untied).read(base, stage.stored_buffers())
+    for name, parameter in parameters.items():
+        if is_adapter(name):
+            initialize_adapter(name, parameter, torch.Generator().manual_seed(key_of(seed, name)))
+
+
+def move_frozen(stage: Stage, device: torch.device, dtype: torch.dtype, castable: set[Tensor]) -> None:
+    """Put on the device all that the optimizer does not own."""
+    stage.device = device
+    for parameter in stage.model.parameters():
+        if not stage.holds(parameter):
+            parameter.data = torch.zeros((), device=device).expand(parameter.shape)
+        elif not parameter.requires_grad and parameter in stage.survey.places:
+            parameter.data = parameter.data.to(device, dtype if parameter in castable else None)
+    elsewhere = {module for block in stage.survey.blocks if block not in stage.blocks for module in block.modules()}
+    for module in set(stage.model.modules()) - elsewhere:
+        for name, buffer in module.named_buffers(recurse=False):
+            module._buffers[name] = buffer.to(device)
+
+
+def _initialize(model: PreTrainedModel, targets: Mapping[str, Tensor], seed: int) -> None:
+    """The family's own rules, children first, seeded by each module's name: the cut does not change the result."""
+    wanted = set(targets.values())
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = parameter not in wanted  # transformers leaves those so marked alone.
+    for parameter in wanted:
+        parameter.fill_(torch.nan)
+
+    def visit(module: nn.Module, name: str, family: Any) -> None:
+        family = module if isinstance(module, PreTrainedModel) else family
+        for child_name, child in module.named_children():
+            visit(child, f"{name}.{child_name}", family)
+        if not hasattr(module, "base_layer") and not wanted.isdisjoint(module.parameters()):
+            torch.default_generator.manual_seed(key_of(seed, base_name(name)))
+            family._init_weights(module)
+
+    visit(model, "", model)
+    if untouched := [name for name, parameter in targets.items() if parameter.sum().isnan()]:
+        raise unsupported(model, f"it has no rule to initialize {some_of(untouched)}. Start from pretrained weights")
+
+
+class _Reader:
+    """Names and shapes on disk differ from those in memory for some families. transformers' own rules map them."""
+
+    def __init__(self, model: PreTrainedModel, files: WeightFiles, untied: bool) -> None:
+        self._model, self._files, self._untied = model, files, untied
+        self._known = {base_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._plain: dict[str, str] = {}
+        self._converted: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        for key in sorted(files.locations, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, self._converters, model.base_model_prefix, self._known)
+            if name not in self._known:
+                name, pattern = rename_source_key(key, [], [], model.base_model_prefix, self._known)
+            if pattern is None:
+                self._plain[name] = key
+            else:
+                self._converted[name].append((key, pattern))
+
+    def read(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
+        left = {**parameters, **buffers}
+        for name, target in list(left.items()):
+            if (key := self._key_for(target)) is not None:
+                self._files.read_into(key, left.pop(name))
+        for first, sources in self._converted.items():
+            converter = next(rule for rule in self._converters if sources[0][1] in rule.source_patterns)
+            siblings = [first.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
+            if not left.keys().isdisjoint(siblings):
+                for name, value in self._convert(converter, first, sources).items():
+                    if name in left:
+                        check_shape(self._files.model_name, name, value, left[name])
+                        left.pop(name).copy_(value)
+        if missing := [name for name in left if name in parameters]:
+            raise UsageError(f"The weight files of {self._files.model_name} lack {some_of(missing)}.")
+
+    def _key_for(self, target: Tensor) -> str | None:
+        keys = [self._plain[alias] for alias, tensor in self._known.items() if tensor is target and alias in self._plain]
+        if len(keys) > 1 and not torch.equal(*(self._files.read(key).flatten()[-4096:] for key in keys[:2])):
+            raise UsageError(
+                f"The config ties {keys[0]} to {keys[1]}, but they differ in {self._files.model_name}. "
+                "Pass --untie-embeddings."
+            )
+        if not keys and target is self._model.get_output_embeddings().weight and self._untied:
+            return self._key_for(self._model.get_input_embeddings().weight)
+        return keys[0] if keys else None
+
+    def _convert(self, converter: Any, name: str, sources: list[tuple[str, str]]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(converter)
+        for key, pattern in sources:
+            converter.add_tensor(name, key, pattern, partial(self._files.read, key))
+        values = converter.convert(name, model=self._model, config=self._model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in values.items()}

@@ -1,0 +1,58 @@
+"""LoRA adapters, through peft."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from highball.errors import UsageError
+from highball.modules.config import ModelConfig
+from highball.modules.survey import find_blocks
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def base_name(name: str) -> str:
+    """The name that a parameter or module had before peft wrapped it."""
+    return name.replace(".base_layer", "")
+
+
+def adapter_config(model: PreTrainedModel, settings: ModelConfig) -> Any:
+    from peft import LoraConfig
+
+    assert settings.lora_rank is not None
+    in_blocks = set(find_blocks(model).modules())
+    layers = {name: m for name, m in model.named_modules() if m in in_blocks and type(m) in (nn.Linear, Conv1D)}
+    if settings.lora_targets is not None:
+        targets = [target.strip() for target in settings.lora_targets.split(",")]
+        for target in targets:
+            if not any(name.endswith(f".{target}") for name in layers):
+                known = ", ".join(sorted({name.rsplit(".")[-1] for name in layers}))
+                raise UsageError(f"--lora-targets names {target!r}, but the blocks' linear layers are: {known}.")
+        layers = {name: layer for name, layer in layers.items() if name.endswith(tuple(f".{t}" for t in targets))}
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        target_modules=list(layers),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+    )
+
+
+def add_adapters(model: PreTrainedModel, settings: ModelConfig) -> None:
+    from peft import inject_adapter_in_model
+
+    inject_adapter_in_model(adapter_config(model, settings), model)
+
+
+def initialize_adapter(name: str, weight: Tensor, generator: torch.Generator) -> None:
+    """peft's default: B is zero, so training starts from the base model."""
+    if ".lora_A." in name:
+        nn.init.kaiming_uniform_(weight, a=math.sqrt(5), generator=generator)
+    else:
+        nn.init.zeros_(weight)

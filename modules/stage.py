@@ -1,0 +1,130 @@
+"""A slice of a stock transformers model.
+
+The model's own `forward` runs on every stage, so masks, positions and scales stay the family's own. Blocks before the
+stage hand back the received activation, and the block after it (or the head) stops the pass with its input.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from highball.errors import UsageError, first_line
+from highball.modules.derived import Derived
+from highball.modules.experts import RouterLoss
+from highball.modules.head import Head
+from highball.modules.skeleton import probing
+from highball.modules.survey import FRONT, Survey, first_tensor
+
+
+class _Reached(Exception):
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+def _stop(*args: Any, **kwargs: Any) -> None:
+    raise _Reached(first_tensor(args, kwargs))
+
+
+class Stage:
+    """Its parameters are still phantoms when it is made; see `loading`."""
+
+    def __init__(self, model: PreTrainedModel, survey: Survey, layers: range, untied: bool = False) -> None:
+        self.untied = untied  # The head began tied to the embeddings, so weight files may hold it under their name.
+        self.model, self.survey, self.layers = model, survey, layers
+        self.first, self.last = layers.start == 0, layers.stop == survey.back
+        self.device = torch.device("cpu")
+        self.blocks = [survey.blocks[number] for number in layers]
+        self.boundary_shape = survey.block_inputs[survey.calls[0]].shape[2:]
+        self.head = Head(model.get_output_embeddings(), survey.logit_steps)
+        self.derived = Derived(self.blocks)
+        self.router_loss = RouterLoss(model, self.blocks)
+        self._places = {*layers, *([FRONT] if self.first else []), *([survey.back] if self.last else [])}
+        self._received: Tensor | None = None
+        self._refuse_tangles()
+        for number, block in enumerate(survey.blocks):
+            if number not in layers:
+                stub = partial(self._hand_back, survey.block_outputs[number]) if number < layers.start else _stop
+                block.forward = stub
+        self.head.linear.forward = _stop  # type: ignore[assignment,method-assign]
+        self._drop_other_weights()
+        self._prove_exact()
+
+    def holds(self, parameter: Tensor) -> bool:
+        """A parameter that text never reaches stays with the first stage, so that it is exported."""
+        return bool(self.survey.places.get(parameter, {FRONT}) & self._places)
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if self.holds(parameter)}
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        """Buffers that weight files hold. Those outside the blocks belong to every stage."""
+        elsewhere = {buffer for block in self.survey.blocks if block not in self.blocks for buffer in block.buffers()}
+        stored = self.model.state_dict(keep_vars=True)
+        return {name: buffer for name, buffer in self.model.named_buffers() if name in stored and buffer not in elsewhere}
+
+    def forward(self, tokens: Tensor, received: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The next block's input, or on the last stage the head's; and the experts' auxiliary loss, if any."""
+        self._received = received
+        try:
+            self.model(input_ids=tokens, use_cache=False)
+        except _Reached as reached:
+            return reached.hidden, self.router_loss.take(len(tokens))
+        finally:
+            self._received = None
+        raise RuntimeError("The forward pass ended without reaching the end of the stage.")
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        try:
+            with torch.compiler.set_stance("force_eager"):  # A second compilation would cost more than it saves.
+                yield
+        finally:
+            self.model.train()
+
+    def _hand_back(self, usual_output: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(usual_output, Tensor):
+            return self._received
+        return (self._received, *[None] * (len(usual_output) - 1))
+
+    def _drop_other_weights(self) -> None:
+        for parameter in self.model.parameters():
+            if not self.holds(parameter):
+                parameter.data = torch.zeros(()).expand(parameter.shape)
+                parameter.requires_grad_(False)
+
+    def _refuse_tangles(self) -> None:
+        if self.first and self.last:
+            return
+        survey = self.survey
+        if survey.calls != list(range(survey.back)):
+            raise self._cannot_cut("its blocks do not run once each, in order")
+        if any(hidden.shape != (*survey.tokens.shape, *self.boundary_shape) for hidden in survey.block_inputs.values()):
+            raise self._cannot_cut("its activations are not laid out by sequence and position")
+        for name, parameter in self.parameters().items():
+            places = survey.places.get(parameter, set())
+            if not places <= self._places and places != {FRONT, survey.back}:
+                raise self._cannot_cut(f"{name} is used by more than one stage")
+
+    def _prove_exact(self) -> None:
+        """With all other weights gone, the stage must turn the whole model's activation into the very next one."""
+        survey = self.survey
+        expected = survey.logits if self.last else survey.block_inputs[self.layers.stop]
+        try:
+            with probing(self.model):
+                hidden, _ = self.forward(survey.tokens, None if self.first else survey.block_inputs[self.layers.start])
+                actual = self.head.logits(hidden) if self.last else hidden
+        except Exception as error:  # Any architecture's own code runs here.
+            raise self._cannot_cut(f"a trial of the stage failed ({first_line(error)})") from error
+        if not torch.equal(actual, expected):
+            raise self._cannot_cut("its blocks need more from earlier ones than the activation between them")
+
+    def _cannot_cut(self, reason: str) -> UsageError:
+        name = f"{type(self.model).__name__} ({self.model.config.model_type})"
+        advice = "" if self.first and self.last else " Use --pipeline-group-size 1, or try other --stage-layers."
+        return UsageError(f"{name} cannot be cut into these stages: {reason}.{advice}")

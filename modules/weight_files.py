@@ -1,0 +1,119 @@
+"""A model's weight files, opened one tensor at a time. Only the files that a stage needs are fetched."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
+from safetensors import safe_open
+from torch import Tensor
+
+from highball.errors import UsageError, first_line
+
+_SLAB_BYTES = 4 << 20
+_FILE_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class WeightFiles:
+    """`locations` maps each tensor's name to its file, and to its key there."""
+
+    def __init__(self, model_name: str, locations: Mapping[str, tuple[str, str]]) -> None:
+        self.model_name, self.locations = model_name, locations
+
+    def read(self, name: str) -> Tensor:
+        """A mapped tensor: it takes memory only where it is touched, and only while it lives."""
+        file, key = self.locations[name]
+        path = _locate(self.model_name, file)
+        if path is None:
+            raise UsageError(f"{self.model_name} lacks the weight file {file}. Download or copy it again.")
+        with _reading(path):
+            if not path.endswith(".safetensors"):
+                return _load_pickled(path)[key]
+            with safe_open(path, framework="pt") as tensors:
+                tensor: Tensor = tensors.get_tensor(key)
+                return tensor
+
+    def read_into(self, name: str, target: Tensor) -> None:
+        source = self.read(name)
+        check_shape(self.model_name, name, source, target)
+        if not self.locations[name][0].endswith(".safetensors") or source.nbytes <= _SLAB_BYTES:
+            target.copy_(source)
+            return
+        # Mapped pages count as this process's memory, so a large tensor is mapped anew for each slab.
+        slab = _SLAB_BYTES // source.element_size()
+        for start in range(0, target.numel(), slab):
+            target.view(-1)[start : start + slab] = self.read(name).view(-1)[start : start + slab]
+
+
+def check_shape(model_name: str, name: str, found: Tensor, wanted: Tensor) -> None:
+    if found.shape != wanted.shape:
+        raise UsageError(
+            f"{name} has the shape {tuple(found.shape)} in the files of {model_name}, "
+            f"but its config.json calls for {tuple(wanted.shape)}."
+        )
+
+
+def open_hub_files(model_name: str) -> WeightFiles:
+    for file in _FILE_NAMES:
+        if (path := _locate(model_name, file)) is None:
+            continue
+        if not file.endswith(".json"):
+            return WeightFiles(model_name, {key: (file, key) for key in keys_in(path)})
+        with _reading(path):
+            shards = json.loads(Path(path).read_bytes())["weight_map"]
+        return WeightFiles(model_name, {key: (shard, key) for key, shard in shards.items()})
+    raise UsageError(
+        f"{model_name} has no weights: there is no {_FILE_NAMES[0]} or {_FILE_NAMES[2]}. "
+        "To start from random ones, pass --load-pretrained-model false."
+    )
+
+
+def keys_in(path: str) -> list[str]:
+    with _reading(path):
+        if not path.endswith(".safetensors"):
+            return list(_load_pickled(path))
+        with safe_open(path, framework="pt") as tensors:
+            return list(tensors.keys())
+
+
+def _locate(model_name: str, file: str) -> str | None:
+    if os.path.isdir(model_name):
+        path = os.path.join(model_name, file)
+        return path if os.path.exists(path) else None
+    if (model_name, file) not in _downloaded:
+        _downloaded[model_name, file] = _download(model_name, file)
+    return _downloaded[model_name, file]
+
+
+_downloaded: dict[tuple[str, str], str | None] = {}  # Each call to the Hub's client costs a request.
+
+
+def _download(model_name: str, file: str) -> str | None:
+    try:
+        return str(hf_hub_download(model_name, file))
+    except (RemoteEntryNotFoundError, FileNotFoundError):  # The second is "not in the cache", when offline.
+        return None
+    except Exception as error:  # The HTTP client's errors share no base with the Hub's.
+        raise UsageError(f"Cannot fetch {file} of {model_name}: {first_line(error)}") from None
+
+
+def _load_pickled(path: str) -> dict[str, Tensor]:
+    with open(path, "rb") as file:
+        zipped = file.read(2) == b"PK"  # Files from before torch 1.6 cannot be mapped.
+    tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    return tensors
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors, zip, pickle and JSON each fail in their own way.
+        raise UsageError(
+            f"Cannot read {path}: it is cut short, damaged, or holds more than tensors ({first_line(error)[:200]}). "
+            "Download or copy it again."
+        ) from None

@@ -1,0 +1,64 @@
+from dataclasses import dataclass
+
+from highball.errors import UsageError
+from highball.settings import Settings, flag
+
+
+@dataclass(frozen=True)
+class OptimizerConfig(Settings):
+    """Optimizer"""
+
+    optimizer: str = flag(
+        "adamw",
+        "adam, adamw and fusedadam are all fused AdamW. muon steps the blocks' matrices with Muon, the rest with AdamW.",
+        choices=("adam", "adamw", "fusedadam", "muon"),
+    )
+    lr: float = flag(1e-4, "Peak learning rate.", at_least=0)
+    scheduler: str = flag("linear", "How the rate falls after its warm-up.", choices=("linear", "cosine", "constant"))
+    warmup_steps: int = flag(0, "Updates over which the rate rises from zero.", at_least=0)
+    total_scheduler_steps: int | None = flag(
+        None, "Updates after which the rate has fallen to zero. Default: the whole run.", at_least=1
+    )
+    adam_beta1: float = flag(0.9, "Decay of AdamW's first moment.", at_least=0, below=1)
+    adam_beta2: float = flag(0.999, "Decay of AdamW's second moment.", at_least=0, below=1)
+    adam_eps: float = flag(1e-6, "Added to AdamW's denominator.", above=0)
+    weight_decay: float = flag(0.01, "Applies to tensors of two or more dimensions.", at_least=0)
+    clip_grad: float = flag(1.0, "Largest norm of the whole model's gradient; 0 turns clipping off.", at_least=0)
+
+
+@dataclass(frozen=True)
+class PrecisionConfig(Settings):
+    """Precision"""
+
+    precision: str = flag(
+        "auto",
+        "Of the arithmetic; master weights and gradients are always fp32. "
+        "auto is bf16 on GPUs that have it, fp16 on other GPUs, and fp32 on a CPU.",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    fp16: bool = flag(False, "The same as --precision fp16.")
+    loss_scale: float = flag(0.0, "A fixed loss scale for fp16; 0 makes it dynamic.", at_least=0)
+    initial_loss_scale: float = flag(32768.0, "Where the dynamic scale starts.", above=0)
+    min_loss_scale: float = flag(1.0, "The dynamic scale's floor.", above=0)
+    max_loss_scale: float = flag(2.0**32, "The dynamic scale's ceiling.", above=0)
+    loss_scale_window: int = flag(1000, "Clean updates after which the scale doubles.", at_least=1)
+    hysteresis: int = flag(2, "Overflows after which the scale halves.", at_least=1)
+    compile: str = flag(
+        "auto",
+        "Compile the blocks. auto does so when the run is long enough to win the time back.",
+        choices=("auto", "true", "false"),
+        per_rank=True,
+    )
+
+    def check(self) -> None:
+        if self.fp16 and self.precision not in ("auto", "fp16"):
+            raise UsageError(f"--fp16 contradicts --precision {self.precision}. Leave one of them out.")
+        if not self.min_loss_scale <= self.initial_loss_scale <= self.max_loss_scale:
+            raise UsageError(
+                f"--initial-loss-scale is {self.initial_loss_scale:g}, but must lie between --min-loss-scale "
+                f"{self.min_loss_scale:g} and --max-loss-scale {self.max_loss_scale:g}."
+            )
+
+    @property
+    def requested(self) -> str:
+        return "fp16" if self.fp16 else self.precision

@@ -1,0 +1,15 @@
+"""Learning-rate schedules, with the values of their namesakes in transformers."""
+
+import math
+
+
+def rate_factor(scheduler: str, update: int, warmup: int, total: int) -> float:
+    """The share of the peak rate for an update, counted from 0."""
+    if update < warmup:
+        return update / warmup
+    progress = (update - warmup) / max(1, total - warmup)
+    if scheduler == "linear":
+        return max(0.0, (total - update) / max(1, total - warmup))
+    if scheduler == "cosine":
+        return max(0.0, 0.5 * (1 + math.cos(math.pi * progress)))
+    return 1.0

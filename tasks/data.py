@@ -1,0 +1,131 @@
+"""Opening a run's training and evaluation data, and keeping the two apart."""
+
+import dataclasses
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from highball.errors import UsageError
+from highball.tasks.config import DataConfig
+from highball.tasks.hub import hub_splits
+from highball.tasks.locate import Hub, Local, locate
+from highball.tasks.mixture import Mixture
+from highball.tasks.packing import Packed
+from highball.tasks.source import LocalSource, Source
+from highball.tasks.stream import StreamSource
+from highball.tasks.token_cache import tokenized
+from highball.tasks.tokenizer import Tokenizer
+from highball.text import counted
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT_SHARE = 50  # One local sequence in this many,
+_HELD_OUT_MOST = 8192  # up to this many.
+_HELD_OUT_EVERY, _HELD_OUT_SPAN = 20, 20_000  # Of a stream's first documents.
+_VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Mixture
+    evaluation: Packed | None
+
+    def digests(self) -> dict[str, object]:
+        evaluation = self.evaluation and xxhash.xxh3_64_hexdigest(b"".join(a.tobytes() for a in self.evaluation))
+        return {
+            "the tokens of --task-name": [source.digest for source in self.train.sources],
+            "the weights of --task-name": [float(weight) for weight in self.train.weights],
+            "the tokens of --evaluation-data": evaluation,
+        }
+
+
+class DataOpener:
+    """`patience` is the seconds for which a stream's failed reads are tried again."""
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, cache: Path, patience: float) -> None:
+        self._config, self._tokenizer, self._cache, self._patience = config, tokenizer, cache, patience
+
+    def open(self, batch_size: int) -> Data:
+        config = self._config
+        wanted = locate("--task-name", config.task_name) if config.task_name else []
+        held = locate("--evaluation-data", config.evaluation_data) if config.evaluation_data else []
+        held = [self._validation_of(entry) for entry in held]
+        wanted = [self._without(entry, held) for entry in wanted]
+        train = [self._source(entry, "train") for entry in wanted]
+        evaluation = [self._kept_apart(self._source(entry, "validation"), train) for entry in held]
+        most = config.evaluation_num_batch * batch_size
+        sequences = Mixture(evaluation, [entry.weight for entry in held]).first(most) if held else None
+        for source in dict.fromkeys([*train, *evaluation]):
+            if isinstance(source, LocalSource) and source.rows.start == 0:
+                sizes = [counted(source.tally.documents, "document"), counted(source.tally.tokens, "token")]
+                source.announce(self._tokenizer, config.seq_length, ", ".join(sizes))
+        return Data(Mixture(train, [entry.weight for entry in wanted]), sequences)
+
+    def _validation_of(self, entry: Local | Hub) -> Local | Hub:
+        if isinstance(entry, Local) and entry.validation:
+            log.info("Evaluation uses the validation files of %s.", entry.name)
+            return Local(f"{entry.name} (validation)", entry.weight, entry.validation)
+        return entry
+
+    def _without(self, entry: Local | Hub, held: list[Local | Hub]) -> Local | Hub:
+        """Take evaluation's files out of a training source that has others too."""
+        for other in held:
+            if isinstance(entry, Local) and isinstance(other, Local):
+                theirs = set(map(os.path.realpath, other.train))
+                rest = tuple(file for file in entry.train if os.path.realpath(file) not in theirs)
+                if rest and len(rest) < len(entry.train):
+                    log.info("%s is held out of training on %s.", other.name, entry.name)
+                    entry = dataclasses.replace(entry, train=rest)
+                elif not rest and len(theirs) > len(entry.train):
+                    raise UsageError(
+                        f"--evaluation-data {other.name} includes the training data {entry.name}. Name the other files alone."
+                    )
+        return entry
+
+    def _source(self, entry: Local | Hub, purpose: str) -> Source:
+        if isinstance(entry, Local):
+            cached = tokenized(entry.name, entry.train, self._tokenizer, self._config, self._cache)
+            return LocalSource(entry.name, cached, self._config)
+        splits = hub_splits(entry)
+        usual = [*_VALIDATION_SPLITS, "train"] if purpose == "validation" else ["train"]
+        split = entry.split or next((name for name in usual if name in splits), "train")
+        if split not in splits:
+            raise UsageError(f"{entry.name} has no split {split!r}. Add one of its own: #{', #'.join(splits)}.")
+        if purpose == "validation" and split != "train":
+            log.info("Evaluation uses the split %s of %s.", split, entry.repository)
+        return StreamSource(entry.name, splits[split], self._tokenizer, self._config, self._patience)
+
+    def _kept_apart(self, source: Source, train: list[Source]) -> Source:
+        """If training has the same content, hold a fixed part of it out, in place in `train`, and return that."""
+        held = source
+        for index, trained in enumerate(train):
+            if trained.digest == source.digest:
+                train[index], held = self._split(trained)
+        return held
+
+    def _split(self, source: Source) -> tuple[Source, Source]:
+        if isinstance(source, LocalSource):
+            total = len(source.rows)
+            if total < 2:
+                raise UsageError(f"{source.name} has one sequence, so none can be held out for --evaluation-data.")
+            kept = total - min(_HELD_OUT_MOST, max(1, total // _HELD_OUT_SHARE))
+            log.info("Evaluation uses the last %d of the %d sequences of %s, held out of training.", total - kept, total, source.name)
+            train, held = (LocalSource(source.name, source.cached, self._config, rows) for rows in (range(kept), range(kept, total)))
+            return train, held
+
+        def is_held(file: int, document: int) -> bool:
+            return file == 0 and document < _HELD_OUT_SPAN and document % _HELD_OUT_EVERY == 0
+
+        assert isinstance(source, StreamSource)
+        log.info(
+            "%s has no validation split. Evaluation uses every %dth of its first %d documents, held out of training.",
+            *(source.name, _HELD_OUT_EVERY, _HELD_OUT_SPAN),
+        )
+        reading = (self._tokenizer, self._config, self._patience)
+        return (
+            StreamSource(source.name, source.urls, *reading, keep=lambda file, document: not is_held(file, document)),
+            StreamSource(f"The held-out part of {source.name}", source.urls[:1], *reading, is_held, _HELD_OUT_SPAN),
+        )

@@ -1,0 +1,57 @@
+"""Several sources as one, sequence by sequence, in exact proportion to their weights."""
+
+import logging
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from highball.tasks.packing import Packed, joined
+from highball.tasks.source import Source
+
+log = logging.getLogger(__name__)
+
+
+class Mixture:
+    def __init__(self, sources: Sequence[Source], weights: Sequence[float]) -> None:
+        self.sources = list(sources)
+        self.taken = 0
+        self.weights = [Fraction(str(weight)) for weight in weights]
+
+    def take(self, count: int) -> Packed:
+        if len(self.sources) == 1:
+            self.taken += count
+            return self.sources[0].take(count)
+        turns = np.array([self._whose_turn(number) for number in range(self.taken, self.taken + count)])
+        self.taken += count
+        by_source = joined([source.take(int((turns == index).sum())) for index, source in enumerate(self.sources)])
+        order = np.argsort(np.argsort(turns, kind="stable"))
+        return Packed(by_source.tokens[order], by_source.counted[order])
+
+    def first(self, most: int) -> Packed:
+        """Each source's first sequences, up to its share of `most`."""
+        shares = [max(1, round(most * weight / sum(self.weights))) for weight in self.weights]
+        return joined([source.first(share) for source, share in zip(self.sources, shares, strict=True)])
+
+    def position(self) -> dict[str, Any]:
+        return {"taken": self.taken, "sources": [[source.digest, source.position()] for source in self.sources]}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        self.taken, saved = position["taken"], list(position["sources"])
+        for source in self.sources:
+            if found := next((entry for entry in saved if entry[0] == source.digest), None):
+                saved.remove(found)
+                source.seek(found[1])
+            else:
+                log.warning("%s is not data that the checkpoint was trained on, so it starts at its beginning.", source.name)
+
+    def _whose_turn(self, number: int) -> int:
+        """The first source takes its share of the numbers, evenly spaced; the others divide the rest likewise."""
+        for index, weight in enumerate(self.weights[:-1]):
+            share = weight / sum(self.weights[index:])
+            before = round(number * share + Fraction(1, 1 << 40))
+            if round((number + 1) * share + Fraction(1, 1 << 40)) > before:
+                return index
+            number -= before
+        return len(self.weights) - 1

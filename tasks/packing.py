@@ -1,0 +1,129 @@
+"""Documents into one stream of tokens, which is then cut into sequences.
+
+Text runs on across sequences. A sample (a prompt and answer, or a conversation) is never split, since an answer must
+see its prompt: the rest of the sequence is padded instead, and a sample longer than a sequence is cut short.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from highball.errors import UsageError
+from highball.tasks.chat import encode_chat
+from highball.tasks.documents import Document
+from highball.tasks.tokenizer import Tokenizer, Tokens
+
+_GROUP_CHARACTERS = 1 << 20
+
+
+class Packed(NamedTuple):
+    """A run of tokens, or (sequences, length) of them."""
+
+    tokens: NDArray[Any]
+    counted: NDArray[np.bool_]  # Whether predicting the token counts in the loss.
+
+
+def joined(parts: Sequence[Packed]) -> Packed:
+    return Packed(np.concatenate([part.tokens for part in parts]), np.concatenate([part.counted for part in parts]))
+
+
+@dataclass
+class Tally:
+    documents: int = 0
+    tokens: int = 0
+    counted: int = 0
+    samples: int = 0
+    cut_short: int = 0
+    left_out: int = 0  # Samples in which no token counts.
+    chats: int = 0
+    first_length: int = 0
+    fields: list[str] = field(default_factory=list)
+
+    def refuse_if_useless(self, name: str, seq_length: int) -> None:
+        if self.samples and not self.counted:
+            raise UsageError(
+                f"No token of {name} counts in the loss: all its {self.samples:,} samples have no answer, or a prompt "
+                f"that fills --seq-length {seq_length}. Raise --seq-length, or check the data."
+            )
+        if self.tokens < seq_length:
+            raise UsageError(
+                f"{name} has {self.tokens:,} tokens, fewer than one sequence of --seq-length {seq_length}. "
+                "Add data, or lower --seq-length."
+            )
+
+
+def grouped(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    """Groups that are large enough to keep the tokenizer's threads busy, and small enough to bound memory."""
+    group, size = [], 0
+    for document in documents:
+        group.append(document)
+        size += 64 + len(document.text) + len(document.prompt or "") + 512 * len(document.messages or ())
+        if size >= _GROUP_CHARACTERS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+class Packer:
+    def __init__(self, tokenizer: Tokenizer, seq_length: int, filled: int = 0) -> None:
+        self.tally = Tally(tokens=filled)
+        self._tokenizer, self._length = tokenizer, seq_length
+        self._end = np.array([tokenizer.end], np.int32)
+
+    def pack(self, documents: Sequence[Document]) -> Packed:
+        texts = iter(self._tokenizer.encode([document.text for document in documents]))
+        prompts = iter(self._tokenizer.encode([d.prompt for d in documents if d.prompt is not None]))
+        runs: list[Tokens] = [self._end[:0]]
+        uncounted: list[tuple[int, NDArray[np.bool_]]] = []
+        tally, start = self.tally, self.tally.tokens
+        for document, text in zip(documents, texts, strict=True):
+            if document.fields not in tally.fields:
+                tally.fields.append(document.fields)
+            if document.messages is None and document.prompt is None:
+                runs += [text] if document.continues else [text, self._end]
+                tally.tokens += len(text) + (not document.continues)
+            elif sample := self._sample(document, text, prompts):
+                uncounted.append((tally.tokens - start, sample.counted))
+                runs.append(sample.tokens)
+                tally.tokens += len(sample.tokens)
+            tally.documents += not document.continues
+            tally.first_length = tally.first_length or tally.tokens
+        counted = np.ones(tally.tokens - start, np.bool_)
+        for offset, mask in uncounted:
+            counted[offset : offset + len(mask)] = mask
+        tally.counted += int(counted.sum())
+        return Packed(np.concatenate(runs), counted)
+
+    def finish(self) -> Packed:
+        """Pad the last sequence of samples. The last, partial sequence of plain text is left unused."""
+        padding = self._padding(-self.tally.tokens % self._length if self.tally.samples else 0)
+        self.tally.tokens += len(padding.tokens)
+        return padding
+
+    def _sample(self, document: Document, answer: Tokens, prompts: Iterator[Tokens]) -> Packed | None:
+        """The sample, behind any padding that it needs; None if no token of it counts."""
+        if document.messages is not None:
+            self.tally.chats += 1
+            tokens, counted = encode_chat(self._tokenizer, document.messages, document.where)
+            if self._tokenizer.end not in tokens[-2:]:
+                tokens, counted = np.append(tokens, self._end), np.append(counted, counted[-2:].any())
+        else:
+            prompt = np.concatenate([np.array(self._tokenizer.start, np.int32), next(prompts)])
+            tokens = np.concatenate([prompt, answer, self._end])
+            counted = (np.arange(len(tokens)) >= len(prompt)) & (len(answer) > 0)
+        counted[0] = False  # It would be predicted from another document.
+        self.tally.samples += 1
+        self.tally.cut_short += len(tokens) > self._length
+        sample = Packed(tokens[: self._length], counted[: self._length])
+        if not sample.counted.any():
+            self.tally.left_out += 1
+            return None
+        room = -self.tally.tokens % self._length
+        return joined([self._padding(room), sample]) if len(sample.tokens) > room else sample
+
+    def _padding(self, count: int) -> Packed:
+        return Packed(self._end.repeat(count), np.zeros(count, np.bool_))

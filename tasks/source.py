@@ -1,0 +1,97 @@
+"""Sources of sequences."""
+
+import logging
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from highball.comm.codec.mask import Mask, key_of
+from highball.comm.codec.reference import permuted
+from highball.tasks.chat import PLAIN_TEMPLATE
+from highball.tasks.config import DataConfig
+from highball.tasks.packing import Packed, Tally
+from highball.tasks.token_cache import Cached
+from highball.tasks.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_ORDER_BLOCK = 4096
+
+
+class Source(ABC):
+    name: str
+    digest: str  # Of the content, so that ranks can compare theirs, and a resume can tell that it changed.
+    tally: Tally
+
+    @abstractmethod
+    def take(self, count: int) -> Packed:
+        """The next sequences. After the last, a new epoch begins."""
+
+    @abstractmethod
+    def first(self, most: int) -> Packed:
+        """The first sequences as they are stored, none of them twice."""
+
+    @abstractmethod
+    def position(self) -> Any:
+        """As JSON."""
+
+    @abstractmethod
+    def seek(self, position: Any) -> None: ...
+
+    def announce(self, tokenizer: Tokenizer, seq_length: int, extent: str) -> None:
+        tally = self.tally
+        log.info("%s: %s (%s).", self.name, extent, "; ".join(tally.fields))
+        if tally.cut_short or tally.left_out:
+            log.warning(
+                "%s: of %d samples, %d were cut short at --seq-length %d, and %d are left out as no answer remains.",
+                *(self.name, tally.samples, tally.cut_short, seq_length, tally.left_out),
+            )
+        if tally.chats and not tokenizer.hf.chat_template:
+            log.warning("%s has no chat template. A plain one is used, and exported with the model.", tokenizer.name)
+            tokenizer.hf.chat_template = PLAIN_TEMPLATE
+
+
+class LocalSource(Source):
+    """A range of a cache's sequences. The order is computed as it is needed, so it takes no memory."""
+
+    def __init__(self, name: str, cached: Cached, config: DataConfig, rows: range | None = None) -> None:
+        cached.tally.refuse_if_useless(name, config.seq_length)
+        self.name, self.digest, self.tally, self.cached = name, cached.digest, cached.tally, cached
+        self.rows = range(cached.tally.tokens // config.seq_length) if rows is None else rows
+        self._config, self._taken = config, 0
+        self._order: tuple[tuple[int, int], NDArray[np.int64]] | None = None
+
+    def take(self, count: int) -> Packed:
+        places = [self._place(*divmod(number, len(self.rows))) for number in range(self._taken, self._taken + count)]
+        self._taken += count
+        return self._read(np.array(places, np.int64))
+
+    def first(self, most: int) -> Packed:
+        return self._read(np.arange(min(most, len(self.rows))))
+
+    def position(self) -> int:
+        return self._taken
+
+    def seek(self, position: int) -> None:
+        self._taken = position
+
+    def _place(self, epoch: int, number: int) -> int:
+        if not self._config.shuffle:
+            return number
+        block, offset = divmod(number, _ORDER_BLOCK)
+        if self._order is None or self._order[0] != (epoch, block):
+            counters = torch.arange(number - offset, min(number - offset + _ORDER_BLOCK, len(self.rows)))
+            order = Mask(len(self.rows), len(self.rows), key_of(self._config.seed, "order", epoch), shuffled=True)
+            self._order = (epoch, block), permuted(counters, order).numpy()
+        return int(self._order[1][offset])
+
+    def _read(self, places: NDArray[np.int64]) -> Packed:
+        length = self._config.seq_length
+        stored = slice(self.rows.start * length, self.rows.stop * length)
+        tokens = self.cached.tokens[stored].reshape(-1, length)[places].astype(np.int32)
+        if self.cached.skipped is None:
+            return Packed(tokens, np.ones(tokens.shape, np.bool_))
+        return Packed(tokens, ~self.cached.skipped[stored].reshape(-1, length)[places])

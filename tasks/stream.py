@@ -1,0 +1,146 @@
+"""A streamed source: read a window of sequences at a time, shuffled within it, with the next one read ahead.
+
+A position is where the window began, and how much of it was taken. So it is small, and resuming from it is exact.
+"""
+
+import itertools
+import json
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from highball.background import Worker
+from highball.comm.codec.mask import key_of
+from highball.tasks.config import DataConfig
+from highball.tasks.documents import Document
+from highball.tasks.hub import open_remote
+from highball.tasks.packing import Packed, Packer, Tally, grouped, joined
+from highball.tasks.readers import read_documents
+from highball.tasks.source import Source
+from highball.tasks.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+WINDOW_SEQUENCES = 1024
+_BEGINNING = {"epoch": 0, "file": 0, "document": 0, "tokens": [], "counted": []}
+
+
+@dataclass(frozen=True)
+class _Window:
+    start: dict[str, Any]
+    sequences: Packed
+    tally: Tally
+    ends_epoch: bool
+
+
+class StreamSource(Source):
+    """`keep(file, document)` says by their numbers which documents belong to it. Of each file, `most` are read."""
+
+    def __init__(
+        self,
+        name: str,
+        urls: Sequence[str],
+        tokenizer: Tokenizer,
+        config: DataConfig,
+        patience: float,
+        keep: Callable[[int, int], bool] | None = None,
+        most: int | None = None,
+    ) -> None:
+        self.name, self.urls = name, list(urls)
+        self.digest = xxhash.xxh3_64_hexdigest(json.dumps([self.urls, tokenizer.digest, keep is None]).encode())
+        self.tally = Tally()
+        self._tokenizer, self._config, self._patience, self._keep, self._most = tokenizer, config, patience, keep, most
+        self._worker = Worker("stream")
+        self._window: _Window | None = None
+        self._next: Future[_Window] | None = None
+        self.seek({"window": _BEGINNING, "taken": 0})
+
+    def take(self, count: int) -> Packed:
+        parts: list[Packed] = []
+        while not parts or count:
+            if self._window is None or self._taken == len(self._window.sequences.tokens):
+                self._advance()
+            assert self._window is not None
+            parts.append(Packed(*(array[self._taken : self._taken + count] for array in self._window.sequences)))
+            self._taken += len(parts[-1].tokens)
+            count -= len(parts[-1].tokens)
+        return joined(parts)
+
+    def first(self, most: int) -> Packed:
+        parts: list[Packed] = []
+        for window in self._read(_BEGINNING, shuffle=False):
+            self.tally = self.tally if parts else window.tally
+            parts.append(window.sequences)
+            if window.ends_epoch or sum(len(part.tokens) for part in parts) >= most:
+                break
+        return Packed(*(array[:most] for array in joined(parts)))
+
+    def position(self) -> dict[str, Any]:
+        return {"window": self._window.start if self._window else self._start, "taken": self._taken}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        self._start, self._taken = position["window"], position["taken"]
+        self._windows = self._read(self._start, self._config.shuffle)
+        self._window = self._next = None
+
+    def _advance(self) -> None:
+        windows = self._windows
+        window = self._next.result() if self._next else next(windows)
+        self._next = self._worker.submit(lambda: next(windows))
+        if self._window is None:
+            self.tally = window.tally
+            self.announce(self._tokenizer, self._config.seq_length, f"streamed from {len(self.urls):,} files")
+        else:
+            self._taken = 0
+        self._window = window
+
+    def _read(self, start: dict[str, Any], shuffle: bool) -> Iterator[_Window]:
+        length = self._config.seq_length
+        while True:
+            cursor = dict(start)
+            groups = grouped(self._documents(cursor, shuffle))
+            ends_epoch = False
+            while not ends_epoch:
+                packer = Packer(self._tokenizer, length, filled=len(start["tokens"]))
+                parts = [Packed(np.array(start["tokens"], np.int32), np.array(start["counted"], np.bool_))]
+                while not ends_epoch and packer.tally.tokens < WINDOW_SEQUENCES * length:
+                    group = next(groups, None)
+                    ends_epoch = group is None
+                    parts.append(packer.finish() if group is None else packer.pack(group))
+                if (start["file"], start["document"]) == (0, 0):
+                    packer.tally.refuse_if_useless(self.name, length)
+                tokens, counted = joined(parts)
+                order = list(range(len(tokens) // length))
+                whole = len(order) * length
+                if shuffle:
+                    _shuffle(order, self._config.seed, start["epoch"], start["file"], start["document"])
+                sequences = Packed(tokens[:whole].reshape(-1, length)[order], counted[:whole].reshape(-1, length)[order])
+                yield _Window(start, sequences, packer.tally, ends_epoch)
+                start = {**cursor, "tokens": tokens[whole:].tolist(), "counted": counted[whole:].tolist()}
+            start = {**_BEGINNING, "epoch": start["epoch"] + 1}
+
+    def _documents(self, cursor: dict[str, Any], shuffle: bool) -> Iterator[Document]:
+        """The rest of an epoch. `cursor` is kept just past the latest document."""
+        order = list(range(len(self.urls)))
+        if shuffle:
+            _shuffle(order, self._config.seed, cursor["epoch"])
+        for place in range(cursor["file"], len(order)):
+            skip = cursor["document"] if place == cursor["file"] else 0
+            url = self.urls[order[place]]
+            with open_remote(url, self._patience) as raw:
+                for number, document in itertools.islice(enumerate(read_documents(url, raw, self._config)), skip, self._most):
+                    cursor.update(file=place, document=number + 1)
+                    if self._keep is None or self._keep(order[place], number):
+                        yield document
+
+
+def _shuffle(items: list[int], *key: int) -> None:
+    """Python promises the sequence of `random()` across versions, but not that of `shuffle()`."""
+    generator = random.Random(key_of(*key))
+    items.sort(key=lambda _: generator.random())

@@ -1,0 +1,84 @@
+"""Hugging Face tokenizers and the built-in byte tokenizer, behind one small interface."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+import xxhash
+from numpy.typing import NDArray
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from highball.errors import UsageError, first_line
+from highball.modules.architecture import refuse_missing_folder
+
+BYTES = "bytes"
+Tokens = NDArray[np.int32]
+
+
+class Tokenizer:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.hf: Any = _byte_tokenizer() if name == BYTES else _load(name)
+        if self.hf.eos_token_id is None:
+            raise UsageError(f"The tokenizer {name} has no end token (eos_token). Give --tokenizer-name one that has.")
+        self.end: int = self.hf.eos_token_id
+        self.own_template = self.hf.chat_template
+        self._backend = getattr(self.hf, "backend_tokenizer", None)
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        starts_with_bos = self.hf.bos_token_id is not None and self.hf("a").input_ids[:1] == [self.hf.bos_token_id]
+        self.start: list[int] = [self.hf.bos_token_id] if starts_with_bos else []
+
+    @cached_property
+    def size(self) -> int:
+        return int(max(self.hf.get_vocab().values())) + 1
+
+    @cached_property
+    def digest(self) -> str:
+        rules = self._backend.to_str() if self._backend is not None else sorted(self.hf.get_vocab().items())
+        return xxhash.xxh3_64_hexdigest(json.dumps([rules, self.end, self.start, self.own_template]).encode())
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        if self.name == BYTES:
+            return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+        if self._backend is None:
+            return [np.array(self.hf.encode(text, add_special_tokens=False), np.int32) for text in texts]
+        return [np.array(found.ids, np.int32) for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_ends(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
+        """The tokens, and the index of the character after each."""
+        if self._backend is None:
+            raise UsageError(f"The tokenizer {self.name} has no tokenizer.json, which chat data needs.")
+        found = self._backend.encode(text, add_special_tokens=False)
+        return np.array(found.ids, np.int32), np.array([end for _, end in found.offsets], np.int64)
+
+    def decode(self, tokens: Any) -> str:
+        return str(self.hf.decode([int(token) for token in tokens]))
+
+
+def _load(name: str) -> Any:
+    refuse_missing_folder("--tokenizer-name", name)
+    advice = "Give --tokenizer-name a Hub id, a folder with a tokenizer, or `bytes`."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # The Hub client and each tokenizer's reader have their own.
+        raise UsageError(f"Cannot load a tokenizer from {name}: {first_line(error)} {advice}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # A folder with only a config gives an empty one.
+        raise UsageError(f"{name} has no tokenizer files. {advice}")
+    return tokenizer
+
+
+def _byte_tokenizer() -> Any:
+    """Byte-level BPE without merges, so that an exported model's tokenizer loads anywhere."""
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    # Printable bytes stand for themselves; the others take the characters above 255, in order.
+    stand_ins = iter(sorted(character for character in alphabet if ord(character) > 255))
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", split_special_tokens=True)
