@@ -5,6 +5,7 @@ import json
 import logging
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ class Rendezvous:
     def __init__(self, network: NetworkConfig, rank: int, size: int, attempt: str = "0") -> None:
         self.rank, self.size, self.timeout = rank, size, network.timeout
         self.address = interface_address(network.net_interface) if network.net_interface else "127.0.0.1"
+        self.bytes_sent = 0
         self._failure: str | None = None
         self._closed = threading.Event()
         self._server: dist.Store | None = None
@@ -54,7 +56,9 @@ class Rendezvous:
         if self.size == 1:
             return [json.loads(json.dumps(value))]
         keys = [f"{topic}/{rank}" for rank in range(self.size)]
-        self.store.call(lambda store: store.set(keys[self.rank], json.dumps(value)))
+        packed: Any = zlib.compress(json.dumps(value).encode())
+        self.bytes_sent += len(packed)
+        self.store.call(lambda store: store.set(keys[self.rank], packed))
         started = reviewed = time.monotonic()
         heard = dict.fromkeys(range(self.size), (0, started))
         while not self._unless_failed(lambda store: store.check(keys)):
@@ -75,7 +79,7 @@ class Rendezvous:
             if announce and missing and now - started > _PATIENCE_SECONDS:
                 log.info("Waiting for %s.", named_ranks(missing))
                 announce = False
-        return [json.loads(text) for text in self._unless_failed(lambda store: store.multi_get(keys))]
+        return [json.loads(zlib.decompress(data)) for data in self._unless_failed(lambda store: store.multi_get(keys))]
 
     def agree(self, topic: str, settings: dict[str, Any]) -> None:
         """Refuse to go on unless every rank has the same settings."""
@@ -84,7 +88,9 @@ class Rendezvous:
             names = [name for name in {**first, **theirs} if first.get(name) != theirs.get(name)]
             if names:
                 lines = [f"  {n}: {first.get(n)} on rank 0, but {theirs.get(n)} on rank {rank}" for n in names]
-                raise UsageError("\n".join(["The ranks of a job must have the same settings, and these differ:", *lines]))
+                raise UsageError(
+                    "\n".join(["The ranks of a job must have the same settings, and these differ:", *lines])
+                )
 
     def explain(self, error: PeerError) -> PeerError:
         """A broken link shows only a neighbour. Find the rank where the trouble began."""
@@ -94,7 +100,9 @@ class Rendezvous:
             if self._failure is None:
                 before = self._beats(others, _FAREWELL_SECONDS)
                 time.sleep(2 * HEARTBEAT_SECONDS)
-                silent = [rank for rank, beats in self._beats(others, _FAREWELL_SECONDS).items() if beats == before[rank]]
+                silent = [
+                    rank for rank, beats in self._beats(others, _FAREWELL_SECONDS).items() if beats == before[rank]
+                ]
                 self._failure = self.store.read("failure", _FAREWELL_SECONDS)
                 if silent and self._failure is None:
                     return PeerError(f"No sign of life from {named_ranks(silent)}. {error}")

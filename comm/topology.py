@@ -20,6 +20,10 @@ class Groups:
     data: Group  # This stage in every replica.
     tied: Group  # The first and last stage of this replica, if this rank is one and they share weights.
 
+    @property
+    def bytes_between_stages(self) -> int:
+        return self.pipeline.bytes_sent + self.tied.bytes_sent
+
 
 def build_group(
     rendezvous: Rendezvous, name: str, ranks: Sequence[int], backend: str = "gloo", device: torch.device | None = None
@@ -56,7 +60,9 @@ def choose_backend(flag: str, requested: str | None, gpus: Sequence[str | None])
 def build_groups(
     rendezvous: Rendezvous, layout: LayoutConfig, network: NetworkConfig, device: torch.device, tied: bool
 ) -> Groups:
-    gpus = rendezvous.gather("gpus", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
+    gpus = rendezvous.gather(
+        "gpus", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    )
 
     def build(name: str, ranks: Sequence[int], flag: str, requested: str | None) -> Group:
         backend = choose_backend(flag, requested, [gpus[rank] for rank in ranks])

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from highball.background import finished
 from highball.comm.group import Transfer, wait_all
-from highball.data_parallel.mode import Context, Mode, Outcome, Shared
-from highball.optimizer.chunks import Chunk
+from highball.data_parallel.mode import WEIGHTS, Context, Mode, Outcome, Shared, copies
+from highball.optimizer.chunks import Chunk, Piece
 
 
 class AllReduce(Mode):
@@ -29,3 +29,6 @@ class AllReduce(Mode):
         measured = [chunk.shard(data.index, data.size) for chunk in self.chunks]
         step = self.updater.step(update, loss, measured, data)
         return Outcome(step, finished(Shared(step.loss, data.bytes_sent - self._bytes_before)))
+
+    def pieces(self) -> list[Piece]:
+        return copies(WEIGHTS, self.masters) + self.updater.pieces(copied=True)

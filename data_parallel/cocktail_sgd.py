@@ -26,7 +26,7 @@ from torch import Tensor
 from highball.background import Worker, finished
 from highball.comm.group import Group, wait_all
 from highball.data_parallel.allreduce import AllReduce
-from highball.data_parallel.mode import ERROR, FINAL, LOCAL, WEIGHTS, Context, Outcome, Shared
+from highball.data_parallel.mode import ERROR, FINAL, LOCAL, WEIGHTS, Context, Outcome, Shared, copies
 from highball.data_parallel.owners import Owners, Sync, Vector
 from highball.optimizer.chunks import Chunk, Piece
 
@@ -38,7 +38,7 @@ class CocktailSGD(AllReduce):
         super().__init__(context)
         data = self.groups.data
         self._owners = Owners(self.chunks, context.compression, context.seed, data.index, data.size)
-        self.x: Vector = {chunk: chunk.master for chunk in self.chunks}
+        self.x: Vector = self.masters
         self.g: Vector = {}
         self.e: Vector = {}
         self._final: Vector = {}
@@ -89,11 +89,11 @@ class CocktailSGD(AllReduce):
         self.g = {chunk: chunk.master.clone() for chunk in self.chunks}
         self.e = {shard.chunk: torch.zeros_like(shard.master) for shard in self._owners.owned}
 
-    def finish(self) -> None:
+    def finish(self) -> int:
         """Sum mean(x) + e exactly, into a copy: the run can still be resumed as if it had never ended."""
         if self._sync is not None:
             self._sync.result()
-        data = self.groups.data
+        data, bytes_before = self.groups.data, self.groups.data.bytes_sent
         average = {chunk: (self.x[chunk] - g) / data.size for chunk, g in self.g.items()}
         for shard in self._owners.owned if self.g else ():
             average[shard.chunk][shard.start : shard.stop] += self.e[shard.chunk]
@@ -101,6 +101,7 @@ class CocktailSGD(AllReduce):
         for chunk, g in self.g.items():
             average[chunk] += g
         self._final = average
+        return data.bytes_sent - bytes_before
 
     @contextmanager
     def shared_model(self) -> Iterator[None]:
@@ -125,12 +126,9 @@ class CocktailSGD(AllReduce):
         if self.exact:
             return super().pieces()
         replica = self.groups.data.index
-        pieces = self.updater.pieces(replica)
-        for shard in self._owners.owned:
-            chunk = shard.chunk
-            pieces += chunk.whole().pieces(WEIGHTS, self.g[chunk]) + chunk.whole().pieces(LOCAL, self.x[chunk], replica)
-            pieces += shard.pieces(ERROR, self.e[chunk])
-        return pieces + [piece for chunk, flat in self._final.items() for piece in chunk.whole().pieces(FINAL, flat)]
+        own = [piece for chunk, x in self.x.items() for piece in chunk.whole().pieces(LOCAL, x, replica)]
+        own += [piece for shard in self._owners.owned for piece in shard.pieces(ERROR, self.e[shard.chunk])]
+        return copies(WEIGHTS, self.g) + copies(FINAL, self._final) + own + self.updater.pieces(replica)
 
     def state(self) -> dict[str, Any] | None:
         if self.exact:

@@ -1,7 +1,7 @@
 """What a DP mode is: everything from "gradients are ready" to "parameters are updated", with its own state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,6 +37,10 @@ class Context:
     seed: int
 
 
+def copies(kind: str, vector: Mapping[Chunk, Tensor]) -> list[Piece]:
+    return [piece for chunk, flat in vector.items() for piece in chunk.whole().pieces(kind, flat, copied=True)]
+
+
 class Shared(NamedTuple):
     """What an update's sync brought, and what it cost this rank."""
 
@@ -52,6 +56,7 @@ class Outcome(NamedTuple):
 class Mode(ABC):
     def __init__(self, context: Context, stepped: Sequence[Shard]) -> None:
         self.context, self.groups, self.chunks = context, context.groups, context.weights.chunks
+        self.masters = {chunk: chunk.master for chunk in self.chunks}
         self.updater = Updater(context.optimizer, context.total_updates, context.scale, context.groups, stepped)
 
     @property
@@ -72,13 +77,13 @@ class Mode(ABC):
         """Inside, the stage computes with the model that all replicas share, and the data group is idle."""
         yield
 
-    def finish(self) -> None:  # noqa: B027
-        """End the run: from here on, the shared model is the one to export."""
+    def finish(self) -> int:
+        """End the run: from here on, the shared model is the one to export. Returns the bytes that this sent."""
+        return 0
 
+    @abstractmethod
     def pieces(self) -> list[Piece]:
         """Live views of every tensor of the state. A checkpoint reads them, and a resume writes into them."""
-        masters = [piece for chunk in self.chunks for piece in chunk.whole().pieces(WEIGHTS, chunk.master)]
-        return masters + self.updater.pieces()
 
     def state(self) -> dict[str, Any] | None:
         """As JSON, what else a compressed mode needs in order to go on. None while the replicas are identical."""

@@ -43,10 +43,14 @@ class Owners:
         self._shards = [[chunk.shard(owner, size) for chunk in chunks] for owner in range(size)]
         self.owned = self._shards[index]
         if (longest := max(chunks, key=lambda chunk: chunk.length)).length > MAX_LENGTH * size:
-            raise UsageError(f"{longest.name} has {longest.length:,} weights, but the limit is {MAX_LENGTH:,} a replica.")
+            raise UsageError(
+                f"{longest.name} has {longest.length:,} weights, but the limit is {MAX_LENGTH:,} a replica."
+            )
         self._sizes = [[self._payload_size(shard) for shard in shards] for shards in self._shards]
 
-    def exchange(self, data: Group, number: int, x: Vector, base: Vector, error: Vector, loss: float, tokens: int) -> Sync:
+    def exchange(
+        self, data: Group, number: int, x: Vector, base: Vector, error: Vector, loss: float, tokens: int
+    ) -> Sync:
         """Send compress(x − base) to the owners, and gather compress(mean + error) from them. Reads only."""
         bytes_before = data.bytes_sent
         sent = [self._message(owner, number, loss * tokens, tokens) for owner in range(data.size)]
@@ -55,7 +59,9 @@ class Owners:
                 part = slice(shard.start, shard.stop)
                 key = key_of(mask, number, shard.chunk.name, self._seed, "replica", self._index)
                 self._kernels.encode(x[shard.chunk][part], base[shard.chunk][part], mask, self._format, key, payload)
-        received = [sent[peer] if peer == self._index else torch.empty_like(sent[self._index]) for peer in range(data.size)]
+        received = [
+            sent[peer] if peer == self._index else torch.empty_like(sent[self._index]) for peer in range(data.size)
+        ]
         data.exchange({peer: sent[peer] for peer in data.peers}, {peer: received[peer] for peer in data.peers}).wait()
         loss_sum, all_tokens = self._read_headers(data, number, received)
 
@@ -103,7 +109,11 @@ class Owners:
         method, ratio = self._config.random_method, self._config.randomp_ratio
         for shard, payload in zip(self._shards[owner], message[HEADER_BYTES:].split(self._sizes[owner]), strict=True):
             if length := shard.stop - shard.start:
-                yield shard, choose_mask(method, ratio, length, f"{shard.chunk.name}/{owner}", self._seed, number), payload
+                yield (
+                    shard,
+                    choose_mask(method, ratio, length, f"{shard.chunk.name}/{owner}", self._seed, number),
+                    payload,
+                )
 
     def _read_headers(self, data: Group, number: int, messages: Sequence[Tensor]) -> tuple[float, float]:
         headers = torch.stack([message[:HEADER_BYTES] for message in messages]).view(torch.float64).tolist()

@@ -12,8 +12,8 @@ from torch import Tensor
 from highball.background import finished
 from highball.comm.codec.mask import key_of
 from highball.comm.group import Transfer, wait_all
-from highball.data_parallel.mode import Context, Mode, Outcome, Shared
-from highball.optimizer.chunks import Chunk, Shard
+from highball.data_parallel.mode import WEIGHTS, Context, Mode, Outcome, Shared, copies
+from highball.optimizer.chunks import Chunk, Piece, Shard
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.rules import needs_whole_tensor
 
@@ -26,7 +26,9 @@ def split(chunk: Chunk, servers: int, optimizer: OptimizerConfig) -> list[Shard]
     for weight, span in chunk.spans.items():
         if needs_whole_tensor(optimizer, weight):
             middle = (span.start + span.stop) / 2
-            cuts = [(span.start if cut < middle else span.stop) if span.start < cut < span.stop else cut for cut in cuts]
+            cuts = [
+                (span.start if cut < middle else span.stop) if span.start < cut < span.stop else cut for cut in cuts
+            ]
     shards = deque(Shard(chunk, start, stop) for start, stop in itertools.pairwise(cuts))
     shards.rotate(key_of(chunk.name) % servers)  # Blocks are alike, so one server would get every large shard.
     return list(shards)
@@ -64,6 +66,9 @@ class ShardedPS(Mode):
             ]
             wait_all(returns)
         return Outcome(step, finished(Shared(step.loss, data.bytes_sent - self._bytes_before)))
+
+    def pieces(self) -> list[Piece]:
+        return copies(WEIGHTS, self.masters) + self.updater.pieces()
 
     def _sum_arrivals(self, leave: int) -> None:
         while len(self._arriving) > leave:

@@ -13,6 +13,10 @@ class UsageError(HighballError):
     exit_status = 2
 
 
+class Stopped(HighballError):
+    """A signal ended the run early, on every rank at the same update."""
+
+
 class PeerError(HighballError):
     """This rank stops because of another, so its message is not the first cause."""
 

@@ -72,7 +72,9 @@ def castable_parameters(stage: Stage) -> set[Tensor]:
     """Those that autocast would cast at every use, so that a 16-bit copy changes no result."""
     modules = list(stage.model.modules())
     products = {p for module in modules if type(module) in (nn.Linear, Conv1D) for p in module.parameters()}
-    others = {p for module in modules if type(module) not in (nn.Linear, Conv1D) for p in module.parameters(recurse=False)}
+    others = {
+        p for module in modules if type(module) not in (nn.Linear, Conv1D) for p in module.parameters(recurse=False)
+    }
     return products - others
 
 

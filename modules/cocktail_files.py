@@ -1,5 +1,6 @@
 """CocktailSGD's per-layer model folders and its checkpoints, presented under transformers' names."""
 
+import json
 import re
 from pathlib import Path
 
@@ -22,7 +23,9 @@ def open_layer_folder(folder: str, model: PreTrainedModel) -> WeightFiles:
     files |= {f"pytorch_{block}.pt": block for block in range(names.depth)}
     present = {file: block for file, block in files.items() if Path(folder, file).exists()}
     locations = {
-        names.translate(key, block): (file, key) for file, block in present.items() for key in keys_in(str(Path(folder, file)))
+        names.translate(key, block): (file, key)
+        for file, block in present.items()
+        for key in keys_in(str(Path(folder, file)))
     }
     # A machine needs only its own stage's files, so an absent one is an error only once it is read.
     for name in model.state_dict():
@@ -46,8 +49,19 @@ def find_checkpoint(path: str) -> Path | None:
     return folder
 
 
+def step_of(folder: Path) -> int:
+    try:
+        return int(json.loads((folder / "meta.json").read_bytes())["step"])
+    except (OSError, ValueError, KeyError, TypeError):
+        if named := re.fullmatch(r"checkpoint_(\d+)", folder.resolve().name):
+            return int(named[1])
+    raise UsageError(f"{folder} has no meta.json that gives its step.")
+
+
 def open_checkpoint(folder: Path, model: PreTrainedModel) -> WeightFiles:
     """Keys are `<position in the stage>.<name>`; over all stages, the embeddings come first and the head last."""
+    if model.config.model_type == "h3":
+        raise UsageError(f"{folder} is CocktailSGD's, and its H3 checkpoints cannot be imported. Use another path.")
     numbers = sorted(int(path.name.split("_")[1]) for path in folder.glob("prank_[0-9]*_checkpoint.pt"))
     layers: dict[tuple[int, int], list[tuple[str, str, str]]] = {}
     for stage in numbers:

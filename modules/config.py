@@ -30,7 +30,9 @@ class ModelConfig(Settings):
         None, "H3's attention blocks, from 0, such as 1,8; or `none`. Default: 1 and 2 + depth/2."
     )
     stage_layers: str | None = flag(None, "Blocks in each stage, such as 5,7. Default: balanced by cost.")
-    untie_embeddings: bool = flag(False, "Train the head apart from the embeddings, which saves traffic between stages.")
+    untie_embeddings: bool = flag(
+        False, "Train the head apart from the embeddings, which saves traffic between stages."
+    )
     lora_rank: int | None = flag(None, "Train LoRA adapters of this rank, and freeze the rest.", at_least=1)
     lora_alpha: float | None = flag(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
     lora_targets: str | None = flag(

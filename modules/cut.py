@@ -20,7 +20,9 @@ def balanced(block_costs: Sequence[float], head_cost: float, stages: int) -> lis
         options = []
         for stop in range(first + 1, depth - left + 2):
             costs, counts = best(stop, left - 1)
-            options.append((tuple(sorted((totals[stop] - totals[first], *costs), reverse=True)), (stop - first, *counts)))
+            options.append(
+                (tuple(sorted((totals[stop] - totals[first], *costs), reverse=True)), (stop - first, *counts))
+            )
         return min(options)
 
     return list(best(0, stages)[1])
@@ -39,8 +41,8 @@ def choose_cut(
         last = depth - each * (stages - 1)
         if not 0 < last <= each or (stages == 1 and last != each):
             raise UsageError(
-                f"--num-layers {each} on each of {stages} stages places {each * stages} layers, but {name} has {depth}. "
-                "Correct it, or leave it out."
+                f"--num-layers {each} on each of {stages} stages places {each * stages} layers, "
+                f"but {name} has {depth}. Correct it, or leave it out."
             )
         cut = [each] * (stages - 1) + [last]
         if settings.layers_by_stage() not in (None, cut):

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 class Derived:
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
-        self._modules: list[Any] = [module for block in blocks for module in block.modules() if hasattr(module, "derive")]
+        self._modules: list[Any] = [
+            module for block in blocks for module in block.modules() if hasattr(module, "derive")
+        ]
         self._last_backward = False
 
     @contextmanager

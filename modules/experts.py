@@ -22,7 +22,9 @@ class RouterLoss:
         self._balance: Any = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
         coefficient = getattr(model, "router_aux_loss_coef", None) or getattr(config, "router_aux_loss_coef", None)
         coefficient = coefficient or getattr(config, "aux_loss_coef", None)
-        self._experts_per_token = getattr(model, "num_experts_per_tok", None) or getattr(config, "num_experts_per_tok", 0)
+        self._experts_per_token = getattr(model, "num_experts_per_tok", None) or getattr(
+            config, "num_experts_per_tok", 0
+        )
         self.active = bool(self._balance and coefficient and self._experts_per_token)
         if not self.active:
             return

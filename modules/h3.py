@@ -198,7 +198,9 @@ class H3PreTrainedModel(PreTrainedModel):
             module.reset_parameters()
         elif isinstance(module, Attention | H3Block):
             output = module.out_proj if isinstance(module, Attention) else module.down_proj
-            init.normal_(output.weight, std=self.config.initializer_range / math.sqrt(2 * self.config.num_hidden_layers))
+            init.normal_(
+                output.weight, std=self.config.initializer_range / math.sqrt(2 * self.config.num_hidden_layers)
+            )
         else:
             super()._init_weights(module)
 
@@ -234,7 +236,9 @@ class H3ForCausalLM(H3PreTrainedModel, GenerationMixin):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **_: Any
     ) -> CausalLMOutput:
         logits = self.lm_head(self.model(input_ids, attention_mask).last_hidden_state)
-        loss = None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
+        loss = (
+            None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
+        )
         return CausalLMOutput(loss=loss, logits=logits)
 
     def prepare_inputs_for_generation(

@@ -25,16 +25,15 @@ from highball.text import some_of
 
 @torch.no_grad()
 def fill(stage: Stage, settings: ModelConfig, seed: int, files: WeightFiles | None = None) -> None:
-    """Give every parameter of the stage its first value. The trainable ones must have their memory already."""
+    """Give every parameter of the stage its first value. They must have their memory already."""
     parameters = stage.parameters()
-    for parameter in parameters.values():
-        if not parameter.requires_grad:
-            parameter.data = torch.empty(parameter.shape)
     base = {base_name(name): parameter for name, parameter in parameters.items() if not is_adapter(name)}
     if files is None and settings.load_pretrained_model:
         assert settings.model_name is not None
         per_layer = is_layer_folder(settings.model_name)
-        files = open_layer_folder(settings.model_name, stage.model) if per_layer else open_hub_files(settings.model_name)
+        files = (
+            open_layer_folder(settings.model_name, stage.model) if per_layer else open_hub_files(settings.model_name)
+        )
     if files is None:
         _initialize(stage.model, base, seed)
     else:
@@ -116,7 +115,9 @@ class _Reader:
             raise UsageError(f"The weight files of {self._files.model_name} lack {some_of(missing)}.")
 
     def _key_for(self, target: Tensor) -> str | None:
-        keys = [self._plain[alias] for alias, tensor in self._known.items() if tensor is target and alias in self._plain]
+        keys = [
+            self._plain[alias] for alias, tensor in self._known.items() if tensor is target and alias in self._plain
+        ]
         if len(keys) > 1 and not torch.equal(*(self._files.read(key).flatten()[-4096:] for key in keys[:2])):
             raise UsageError(
                 f"The config ties {keys[0]} to {keys[1]}, but they differ in {self._files.model_name}. "

@@ -24,7 +24,7 @@ _FOLD = 8
 def parameters_on_meta() -> Iterator[None]:
     """Only parameters: buffers such as rotary frequencies are computed once, and must stay real."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         if parameter is None or parameter.is_meta:
             return None  # Keeps the object, and with it any tie.
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

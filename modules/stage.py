@@ -65,7 +65,9 @@ class Stage:
         """Buffers that weight files hold. Those outside the blocks belong to every stage."""
         elsewhere = {buffer for block in self.survey.blocks if block not in self.blocks for buffer in block.buffers()}
         stored = self.model.state_dict(keep_vars=True)
-        return {name: buffer for name, buffer in self.model.named_buffers() if name in stored and buffer not in elsewhere}
+        return {
+            name: buffer for name, buffer in self.model.named_buffers() if name in stored and buffer not in elsewhere
+        }
 
     def forward(self, tokens: Tensor, received: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The next block's input, or on the last stage the head's; and the experts' auxiliary loss, if any."""

@@ -97,7 +97,9 @@ def take_survey(model: PreTrainedModel, seq_length: int) -> Survey:
     with ExitStack() as hooks:
         hooks.enter_context(head.register_forward_hook(observer.leave_head))
         for number, block in enumerate(survey.blocks):
-            hooks.enter_context(block.register_forward_pre_hook(partial(observer.enter_block, number), with_kwargs=True))
+            hooks.enter_context(
+                block.register_forward_pre_hook(partial(observer.enter_block, number), with_kwargs=True)
+            )
             hooks.enter_context(block.register_forward_hook(partial(observer.leave_block, number)))
             for parameter in block.parameters():  # Also those of experts that these tokens do not reach.
                 survey.places[parameter].add(number)

@@ -30,6 +30,7 @@ class Piece(NamedTuple):
     start: int
     tensor: Tensor
     replica: int | None = None  # Set where each replica has a version of its own.
+    copied: bool = False  # Every replica holds this very piece, so one for each disk saves it.
 
 
 class Chunk:
@@ -93,8 +94,8 @@ class Shard(NamedTuple):
             if start < stop:
                 yield weight, start - span.start, buffer[start - self.start : stop - self.start]
 
-    def pieces(self, kind: str, buffer: Tensor, replica: int | None = None) -> list[Piece]:
-        return [Piece(kind, weight.name, start, part, replica) for weight, start, part in self.parts(buffer)]
+    def pieces(self, kind: str, buffer: Tensor, replica: int | None = None, copied: bool = False) -> list[Piece]:
+        return [Piece(kind, weight.name, start, part, replica, copied) for weight, start, part in self.parts(buffer)]
 
 
 class FlatWeights:

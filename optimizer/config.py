@@ -10,7 +10,8 @@ class OptimizerConfig(Settings):
 
     optimizer: str = flag(
         "adamw",
-        "adam, adamw and fusedadam are all fused AdamW. muon steps the blocks' matrices with Muon, the rest with AdamW.",
+        "adam, adamw and fusedadam are all fused AdamW. "
+        "muon steps the blocks' matrices with Muon, the rest with AdamW.",
         choices=("adam", "adamw", "fusedadam", "muon"),
     )
     lr: float = flag(1e-4, "Peak learning rate.", at_least=0)

@@ -23,7 +23,9 @@ class Rules:
         adam: dict[Tensor, tuple[Weight, dict[str, Tensor]]] = {}
         muon: dict[Tensor, tuple[Weight, dict[str, Tensor]]] = {}
         for shard in shards:
-            for (weight, start, master), (_, _, grad) in zip(shard.parts(shard.master), shard.parts(shard.grad), strict=True):
+            for (weight, start, master), (_, _, grad) in zip(
+                shard.parts(shard.master), shard.parts(shard.grad), strict=True
+            ):
                 if needs_whole_tensor(config, weight):
                     momentum = self._allocate("momentum", weight, start, master)
                     stacks = (flat.view(-1, *weight.parameter.shape[-2:]) for flat in (master, grad, momentum))

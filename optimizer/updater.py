@@ -69,8 +69,8 @@ class Updater:
         self._scale.record(overflowed=skipped)
         return Step(total_loss, config.lr * factor, norm, scale if self._scale.enabled else None, skipped)
 
-    def pieces(self, replica: int | None = None) -> list[Piece]:
-        return [piece._replace(replica=replica) for piece in self._rules.pieces]
+    def pieces(self, replica: int | None = None, copied: bool = False) -> list[Piece]:
+        return [piece._replace(replica=replica, copied=copied) for piece in self._rules.pieces]
 
     def state(self) -> dict[str, Any]:
         return {"steps_taken": self._steps_taken, "loss_scale": self._scale.state()}

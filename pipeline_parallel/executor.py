@@ -38,8 +38,16 @@ class _InFlight:
 
 
 class Executor:
-    def __init__(self, stage: Stage, weights: FlatWeights, pipeline: Group, schedule: Schedule, dtype: torch.dtype) -> None:
-        self._stage, self._weights, self._pipeline, self._schedule, self._dtype = stage, weights, pipeline, schedule, dtype
+    def __init__(
+        self, stage: Stage, weights: FlatWeights, pipeline: Group, schedule: Schedule, dtype: torch.dtype
+    ) -> None:
+        self._stage, self._weights, self._pipeline, self._schedule, self._dtype = (
+            stage,
+            weights,
+            pipeline,
+            schedule,
+            dtype,
+        )
         cuda = stage.device.type == "cuda"
         self._generator = torch.cuda.default_generators[stage.device.index] if cuda else torch.default_generator
 

@@ -21,7 +21,9 @@ def encode_chat(tokenizer: Tokenizer, messages: list[dict[str, Any]], where: str
         template = None if tokenizer.own_template else PLAIN_TEMPLATE
         try:
             return str(
-                tokenizer.hf.apply_chat_template(turns, chat_template=template, tokenize=False, add_generation_prompt=prompt)
+                tokenizer.hf.apply_chat_template(
+                    turns, chat_template=template, tokenize=False, add_generation_prompt=prompt
+                )
             )
         except Exception as error:  # A template may raise anything.
             raise UsageError(f"{where}: the chat template refuses this conversation: {first_line(error)}") from None
@@ -33,7 +35,10 @@ def encode_chat(tokenizer: Tokenizer, messages: list[dict[str, Any]], where: str
     plain = not any("tool_calls" in message for message in messages)
     if plain and len(marks) == 2 * len(answers) and marked.replace(_OPEN, "").replace(_CLOSE, "") == text:
         # One character more, after any spaces: the token that ends the turn must be learnt too.
-        spans = [(start, len(text) - len(text[stop:].lstrip(" ")) + 1) for start, stop in zip(marks[::2], marks[1::2], strict=True)]
+        spans = [
+            (start, len(text) - len(text[stop:].lstrip(" ")) + 1)
+            for start, stop in zip(marks[::2], marks[1::2], strict=True)
+        ]
     else:  # The template rewrites answers, so go by how the rendering grows with each turn.
         growth = [(render(messages[:number], prompt=True), render(messages[: number + 1])) for number in answers]
         if not all(text.startswith(before) and text.startswith(after) for before, after in growth):
@@ -42,7 +47,7 @@ def encode_chat(tokenizer: Tokenizer, messages: list[dict[str, Any]], where: str
     tokens, ends = tokenizer.encode_with_ends(text)
     counted = np.zeros(len(tokens), np.bool_)
     for start, stop in spans:
-        last = ends[min(np.searchsorted(ends, stop), len(ends) - 1)]
+        last = ends[min(int(np.searchsorted(ends, stop)), len(ends) - 1)]
         counted |= (ends > start) & (ends <= last)
     return tokens, counted
 

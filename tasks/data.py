@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from highball.errors import UsageError
@@ -13,7 +14,7 @@ from highball.tasks.config import DataConfig
 from highball.tasks.hub import hub_splits
 from highball.tasks.locate import Hub, Local, locate
 from highball.tasks.mixture import Mixture
-from highball.tasks.packing import Packed
+from highball.tasks.packing import Packed, Tally
 from highball.tasks.source import LocalSource, Source
 from highball.tasks.stream import StreamSource
 from highball.tasks.token_cache import tokenized
@@ -32,6 +33,7 @@ _VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
 class Data:
     train: Mixture
     evaluation: Packed | None
+    evaluated: set[str]  # The digests of its sources.
 
     def digests(self) -> dict[str, object]:
         evaluation = self.evaluation and xxhash.xxh3_64_hexdigest(b"".join(a.tobytes() for a in self.evaluation))
@@ -40,6 +42,15 @@ class Data:
             "the weights of --task-name": [float(weight) for weight in self.train.weights],
             "the tokens of --evaluation-data": evaluation,
         }
+
+
+@dataclass(frozen=True)
+class Preview:
+    weight: float
+    streamed: bool
+    tally: Tally
+    digest: str
+    first_sample: Packed
 
 
 class DataOpener:
@@ -62,7 +73,26 @@ class DataOpener:
             if isinstance(source, LocalSource) and source.rows.start == 0:
                 sizes = [counted(source.tally.documents, "document"), counted(source.tally.tokens, "token")]
                 source.announce(self._tokenizer, config.seq_length, ", ".join(sizes))
-        return Data(Mixture(train, [entry.weight for entry in wanted]), sequences)
+        return Data(Mixture(train, [entry.weight for entry in wanted]), sequences, {s.digest for s in evaluation})
+
+    def preview(self) -> list[Preview]:
+        """Each training source, without asking that it fill a sequence."""
+        previews = []
+        for entry in locate("--task-name", str(self._config.task_name)):
+            if isinstance(entry, Local):
+                cached = tokenized(entry.name, entry.train, self._tokenizer, self._config, self._cache)
+                tally, digest, tokens = cached.tally, cached.digest, cached.tokens[: self._config.seq_length]
+                counts = np.ones(len(tokens), np.bool_) if cached.skipped is None else ~cached.skipped[: len(tokens)]
+            else:
+                source = self._source(entry, "train")
+                assert isinstance(source, StreamSource)
+                tally, (tokens, counts) = source.beginning()
+                digest = xxhash.xxh3_64_hexdigest(tokens.tobytes() + counts.tobytes())
+            length = min(tally.first_length, self._config.seq_length)
+            previews.append(
+                Preview(entry.weight, isinstance(entry, Hub), tally, digest, Packed(tokens[:length], counts[:length]))
+            )
+        return previews
 
     def _validation_of(self, entry: Local | Hub) -> Local | Hub:
         if isinstance(entry, Local) and entry.validation:
@@ -81,7 +111,8 @@ class DataOpener:
                     entry = dataclasses.replace(entry, train=rest)
                 elif not rest and len(theirs) > len(entry.train):
                     raise UsageError(
-                        f"--evaluation-data {other.name} includes the training data {entry.name}. Name the other files alone."
+                        f"--evaluation-data {other.name} includes the training data {entry.name}. "
+                        "Name the other files alone."
                     )
         return entry
 
@@ -112,8 +143,16 @@ class DataOpener:
             if total < 2:
                 raise UsageError(f"{source.name} has one sequence, so none can be held out for --evaluation-data.")
             kept = total - min(_HELD_OUT_MOST, max(1, total // _HELD_OUT_SHARE))
-            log.info("Evaluation uses the last %d of the %d sequences of %s, held out of training.", total - kept, total, source.name)
-            train, held = (LocalSource(source.name, source.cached, self._config, rows) for rows in (range(kept), range(kept, total)))
+            log.info(
+                "Evaluation uses the last %d of the %d sequences of %s, held out of training.",
+                total - kept,
+                total,
+                source.name,
+            )
+            train, held = (
+                LocalSource(source.name, source.cached, self._config, rows)
+                for rows in (range(kept), range(kept, total))
+            )
             return train, held
 
         def is_held(file: int, document: int) -> bool:

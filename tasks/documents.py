@@ -33,7 +33,9 @@ def has_known_fields(names: list[str], text_field: str | None) -> bool:
     keys = {field_key(name) for name in names}
     if text_field is not None:
         return field_key(text_field) in keys
-    return not keys.isdisjoint(("text", *_CHAT_FIELDS)) or not (keys.isdisjoint(_PROMPT_FIELDS) or keys.isdisjoint(_ANSWER_FIELDS))
+    return not keys.isdisjoint(("text", *_CHAT_FIELDS)) or not (
+        keys.isdisjoint(_PROMPT_FIELDS) or keys.isdisjoint(_ANSWER_FIELDS)
+    )
 
 
 def documents_of(row: Any, where: str, text_field: str | None) -> Iterator[Document]:

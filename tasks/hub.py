@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
 from highball.errors import HighballError, UsageError, first_line
+from highball.logs import ANY_RANK
 from highball.tasks.locate import Hub
 from highball.tasks.readers import KNOWN_SUFFIXES, format_of
 
@@ -22,7 +23,9 @@ def hub_splits(source: Hub) -> dict[str, list[str]]:
     import datasets
 
     def look_up() -> Any:
-        return datasets.load_dataset_builder(source.repository, source.config).config.data_files
+        one_file = source.split if source.split and format_of(source.split) else None
+        found = datasets.load_dataset_builder(source.repository, source.config, data_files=one_file).config.data_files
+        return {source.split: found["train"]} if one_file else found
 
     datasets.disable_progress_bars()
     try:
@@ -91,6 +94,6 @@ def _retried(attempt: Callable[[], T], what: str, patience: float, final: tuple[
             if refused or time.monotonic() + pause > deadline:
                 raise HighballError(f"Gave up reading {what}: {first_line(error)}") from None
             if pause > 1:
-                log.warning("Reading %s failed (%s). Trying again.", what, first_line(error))
+                log.warning("Reading %s failed (%s). Trying again.", what, first_line(error), extra=ANY_RANK)
             time.sleep(pause)
             pause = min(2 * pause, 10)

@@ -17,9 +17,11 @@ log = logging.getLogger(__name__)
 # CocktailSGD's task names: what each stands for, and why if that is not what CocktailSGD read.
 TASKS = {
     "pile": ("monology/pile-uncopyrighted", "the Pile's hosts are gone, and this copy lacks its copyrighted parts"),
-    "rp_sample": ("ZengXiangyu/RedPajama-Data-1T-Sample", "the original needs a script, and this is a third party's copy"),
+    "rp_sample": ("ZengXiangyu/RedPajama-Data-1T-Sample", "the original is gone, and this is a third party's copy"),
     "p3": ("Muennighoff/P3", None),
+    "p3_dehelm": ("togethercomputer/RedPajama-Instruct-Data#data/P3_decontaminated.jsonl.zst", None),
     "ni": ("./natural-instructions", None),
+    "ni_dehelm": ("./natural-instructions-dehelm", None),
     "cot": ("./data/mmlu-cot.json", None),
 }
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test"}
@@ -53,7 +55,10 @@ def locate(flag: str, text: str) -> list[Local | Hub]:
         ]
         length, name, weight = next((reading for reading in readings if _matches(reading[1])), readings[-1])
         if not name or not (math.isfinite(weight) and weight > 0):
-            raise UsageError(f"{flag} has {','.join(parts[:length])!r}, but each part must be SOURCE or SOURCE:WEIGHT, with a weight above 0.")
+            raise UsageError(
+                f"{flag} has {','.join(parts[:length])!r}, "
+                "but each part must be SOURCE or SOURCE:WEIGHT, with a weight above 0."
+            )
         sources.append(_source(flag, name, weight))
         parts = parts[length:]
     return sources
@@ -97,7 +102,9 @@ def _local(flag: str, name: str, weight: float, matches: list[str]) -> Local:
         raise UsageError(f"{flag} names {name}, which is a pipe or a device. Save the data to a file first.")
     if len(matches) == 1 and any(Path(matches[0]).glob("tasks/task*.json")):
         return _natural_instructions(name, weight, Path(matches[0]))
-    found = list(dict.fromkeys(file for match in matches for file in (_walk(match) if os.path.isdir(match) else [match])))
+    found = list(
+        dict.fromkeys(file for match in matches for file in (_walk(match) if os.path.isdir(match) else [match]))
+    )
     files = [file for file in found if format_of(file) and not _NOT_DATA.fullmatch(os.path.basename(file))]
     if not files:
         raise UsageError(f"{flag} names {name}, but no data file is there. Names must end in one of: {KNOWN_SUFFIXES}.")
@@ -122,7 +129,9 @@ def _walk(folder: str) -> list[str]:
 
 
 def _split_of(relative_path: str) -> str | None:
-    return next((_SPLIT_WORDS[word] for word in re.findall("[a-z]+", relative_path.lower()) if word in _SPLIT_WORDS), None)
+    return next(
+        (_SPLIT_WORDS[word] for word in re.findall("[a-z]+", relative_path.lower()) if word in _SPLIT_WORDS), None
+    )
 
 
 def _natural_instructions(name: str, weight: float, folder: Path) -> Local:

@@ -1,7 +1,7 @@
 """Several sources as one, sequence by sequence, in exact proportion to their weights."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -20,14 +20,13 @@ class Mixture:
         self.weights = [Fraction(str(weight)) for weight in weights]
 
     def take(self, count: int) -> Packed:
-        if len(self.sources) == 1:
-            self.taken += count
-            return self.sources[0].take(count)
-        turns = np.array([self._whose_turn(number) for number in range(self.taken, self.taken + count)])
+        sequences = self._mixed(count, lambda source, share: source.take(share))
         self.taken += count
-        by_source = joined([source.take(int((turns == index).sum())) for index, source in enumerate(self.sources)])
-        order = np.argsort(np.argsort(turns, kind="stable"))
-        return Packed(by_source.tokens[order], by_source.counted[order])
+        return sequences
+
+    def peek(self, count: int) -> Packed:
+        """Sequences like the next ones, without taking them: exactly those, up to the end of a stream's window."""
+        return self._mixed(count, lambda source, share: source.peek(share))
 
     def first(self, most: int) -> Packed:
         """Each source's first sequences, up to its share of `most`."""
@@ -44,7 +43,15 @@ class Mixture:
                 saved.remove(found)
                 source.seek(found[1])
             else:
-                log.warning("%s is not data that the checkpoint was trained on, so it starts at its beginning.", source.name)
+                log.warning(
+                    "%s is not data that the checkpoint was trained on, so it starts at its beginning.", source.name
+                )
+
+    def _mixed(self, count: int, get: Callable[[Source, int], Packed]) -> Packed:
+        turns = np.array([self._whose_turn(number) for number in range(self.taken, self.taken + count)])
+        by_source = joined([get(source, int((turns == index).sum())) for index, source in enumerate(self.sources)])
+        order = np.argsort(np.argsort(turns, kind="stable"))
+        return Packed(by_source.tokens[order], by_source.counted[order])
 
     def _whose_turn(self, number: int) -> int:
         """The first source takes its share of the numbers, evenly spaced; the others divide the rest likewise."""

@@ -4,11 +4,13 @@ import bz2
 import codecs
 import csv
 import gzip
+import importlib
 import io
 import itertools
 import json
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
@@ -80,7 +82,7 @@ def _decoded(raw: IO[bytes]) -> IO[str]:
 
 
 def _open_zstd(raw: IO[bytes]) -> Any:
-    from backports import zstd
+    zstd: Any = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
     class ZstdFile(zstd.ZstdFile):
         def read1(self, size: int = -1) -> bytes:
@@ -89,7 +91,7 @@ def _open_zstd(raw: IO[bytes]) -> Any:
             except zstd.ZstdError as error:
                 raise OSError(str(error)) from None
 
-        read = read1  # type: ignore[assignment]
+        read = read1
 
     return ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
 
@@ -155,7 +157,9 @@ def _unwrapped(name: str, where: str, value: Any) -> Rows:
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         if PurePosixPath(name).name.startswith("mmlu-cot.json"):
             lists = [list(value.values())]
-        if len(lists) == 1 and (isinstance(lists[0][0], str) or len(value) == 1 or has_known_fields(list(lists[0][0]), None)):
+        if len(lists) == 1 and (
+            isinstance(lists[0][0], str) or len(value) == 1 or has_known_fields(list(lists[0][0]), None)
+        ):
             yield from ((f"{where}, row {number}", row) for number, row in enumerate(lists[0], start=1))
             return
     yield where, value
@@ -177,10 +181,15 @@ def _csv_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
             raise UsageError(f"{where}: not valid CSV ({error}). Check the row's quotes.") from None
         if cells is None:
             return
-        if not any(cell.strip(" \x1a") for cell in cells) or [field_key(cell.lstrip("\ufeff")) for cell in cells] == keys:
+        if (
+            not any(cell.strip(" \x1a") for cell in cells)
+            or [field_key(cell.lstrip("\ufeff")) for cell in cells] == keys
+        ):
             continue
         if any(cell.strip() for cell in cells[len(keys) :]):
-            raise UsageError(f"{where}: {len(cells)} cells under {len(keys)} columns. Quote text that holds {separator!r}.")
+            raise UsageError(
+                f"{where}: {len(cells)} cells under {len(keys)} columns. Quote text that holds {separator!r}."
+            )
         yield where, {key: cell for key, cell in zip(keys, cells, strict=False) if key}
 
 

@@ -31,6 +31,9 @@ class Source(ABC):
         """The next sequences. After the last, a new epoch begins."""
 
     @abstractmethod
+    def peek(self, count: int) -> Packed: ...
+
+    @abstractmethod
     def first(self, most: int) -> Packed:
         """The first sequences as they are stored, none of them twice."""
 
@@ -65,8 +68,12 @@ class LocalSource(Source):
         self._order: tuple[tuple[int, int], NDArray[np.int64]] | None = None
 
     def take(self, count: int) -> Packed:
-        places = [self._place(*divmod(number, len(self.rows))) for number in range(self._taken, self._taken + count)]
+        sequences = self.peek(count)
         self._taken += count
+        return sequences
+
+    def peek(self, count: int) -> Packed:
+        places = [self._place(*divmod(number, len(self.rows))) for number in range(self._taken, self._taken + count)]
         return self._read(np.array(places, np.int64))
 
     def first(self, most: int) -> Packed:

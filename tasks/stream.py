@@ -53,7 +53,11 @@ class StreamSource(Source):
         most: int | None = None,
     ) -> None:
         self.name, self.urls = name, list(urls)
-        self.digest = xxhash.xxh3_64_hexdigest(json.dumps([self.urls, tokenizer.digest, keep is None]).encode())
+        self.digest = xxhash.xxh3_64_hexdigest(
+            json.dumps(
+                [self.urls, tokenizer.vocabulary_digest, config.text_field, config.seq_length, keep is None]
+            ).encode()
+        )
         self.tally = Tally()
         self._tokenizer, self._config, self._patience, self._keep, self._most = tokenizer, config, patience, keep, most
         self._worker = Worker("stream")
@@ -64,22 +68,28 @@ class StreamSource(Source):
     def take(self, count: int) -> Packed:
         parts: list[Packed] = []
         while not parts or count:
-            if self._window is None or self._taken == len(self._window.sequences.tokens):
-                self._advance()
-            assert self._window is not None
-            parts.append(Packed(*(array[self._taken : self._taken + count] for array in self._window.sequences)))
+            sequences = self._current()
+            parts.append(Packed(*(array[self._taken : self._taken + count] for array in sequences)))
             self._taken += len(parts[-1].tokens)
             count -= len(parts[-1].tokens)
         return joined(parts)
 
+    def peek(self, count: int) -> Packed:
+        sequences = self._current()
+        rows = np.arange(self._taken, self._taken + count) % len(sequences.tokens)
+        return Packed(sequences.tokens[rows], sequences.counted[rows])
+
     def first(self, most: int) -> Packed:
         parts: list[Packed] = []
         for window in self._read(_BEGINNING, shuffle=False):
-            self.tally = self.tally if parts else window.tally
             parts.append(window.sequences)
             if window.ends_epoch or sum(len(part.tokens) for part in parts) >= most:
                 break
         return Packed(*(array[:most] for array in joined(parts)))
+
+    def beginning(self) -> tuple[Tally, Packed]:
+        window = next(self._read(_BEGINNING, shuffle=False))
+        return window.tally, Packed(*(array.reshape(-1) for array in window.sequences))
 
     def position(self) -> dict[str, Any]:
         return {"window": self._window.start if self._window else self._start, "taken": self._taken}
@@ -88,6 +98,12 @@ class StreamSource(Source):
         self._start, self._taken = position["window"], position["taken"]
         self._windows = self._read(self._start, self._config.shuffle)
         self._window = self._next = None
+
+    def _current(self) -> Packed:
+        """The window that the next sequence is in."""
+        while self._window is None or self._taken >= len(self._window.sequences.tokens):
+            self._advance()
+        return self._window.sequences
 
     def _advance(self) -> None:
         windows = self._windows
@@ -120,7 +136,9 @@ class StreamSource(Source):
                 whole = len(order) * length
                 if shuffle:
                     _shuffle(order, self._config.seed, start["epoch"], start["file"], start["document"])
-                sequences = Packed(tokens[:whole].reshape(-1, length)[order], counted[:whole].reshape(-1, length)[order])
+                sequences = Packed(
+                    tokens[:whole].reshape(-1, length)[order], counted[:whole].reshape(-1, length)[order]
+                )
                 yield _Window(start, sequences, packer.tally, ends_epoch)
                 start = {**cursor, "tokens": tokens[whole:].tolist(), "counted": counted[whole:].tolist()}
             start = {**_BEGINNING, "epoch": start["epoch"] + 1}
@@ -134,7 +152,9 @@ class StreamSource(Source):
             skip = cursor["document"] if place == cursor["file"] else 0
             url = self.urls[order[place]]
             with open_remote(url, self._patience) as raw:
-                for number, document in itertools.islice(enumerate(read_documents(url, raw, self._config)), skip, self._most):
+                for number, document in itertools.islice(
+                    enumerate(read_documents(url, raw, self._config)), skip, self._most
+                ):
                     cursor.update(file=place, document=number + 1)
                     if self._keep is None or self._keep(order[place], number):
                         yield document

@@ -84,7 +84,9 @@ def _open(entry: Path, stamps: list[list[Any]]) -> Cached | None:
         tally = Tally(**meta["tally"])
         tokens = np.memmap(entry / "tokens", meta["dtype"], "r")
         skipped = np.memmap(entry / "skipped", np.bool_, "r") if tally.samples else None
-        if meta["files"] != stamps or any(len(array) != tally.tokens for array in (tokens, skipped) if array is not None):
+        if meta["files"] != stamps or any(
+            len(array) != tally.tokens for array in (tokens, skipped) if array is not None
+        ):
             return None
         if tokens.nbytes <= _VERIFIED_BYTES and _digest(entry) != meta["digest"]:
             return None

@@ -38,8 +38,13 @@ class Tokenizer:
         return int(max(self.hf.get_vocab().values())) + 1
 
     @cached_property
+    def vocabulary_digest(self) -> str:
+        """Unlike `digest`, the same under every version of the libraries."""
+        return xxhash.xxh3_64_hexdigest(json.dumps(sorted(self.hf.get_vocab().items())).encode())
+
+    @cached_property
     def digest(self) -> str:
-        rules = self._backend.to_str() if self._backend is not None else sorted(self.hf.get_vocab().items())
+        rules = self._backend.to_str() if self._backend is not None else self.vocabulary_digest
         return xxhash.xxh3_64_hexdigest(json.dumps([rules, self.end, self.start, self.own_template]).encode())
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
@@ -47,7 +52,9 @@ class Tokenizer:
             return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
         if self._backend is None:
             return [np.array(self.hf.encode(text, add_special_tokens=False), np.int32) for text in texts]
-        return [np.array(found.ids, np.int32) for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [
+            np.array(found.ids, np.int32) for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
 
     def encode_with_ends(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
         """The tokens, and the index of the character after each."""

@@ -54,7 +54,9 @@ class Format:
             index_bits = 0
         position_bits = 0 if kept == length else kept * index_bits or length
         scale_bytes = 0 if self.bits == UNQUANTIZED or not length else 2
-        return Block(length, kept, index_bits, scale_bytes, math.ceil(position_bits / 8), math.ceil(kept * self.bits / 8))
+        return Block(
+            length, kept, index_bits, scale_bytes, math.ceil(position_bits / 8), math.ceil(kept * self.bits / 8)
+        )
 
     def blocks(self, count: int) -> tuple[Block, int, Block]:
         """The full block's layout, the number of them, and the layout of the rest."""

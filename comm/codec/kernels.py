@@ -12,7 +12,9 @@ from highball.comm.codec.mask import Mask
 class Kernels(Protocol):
     """Vectors are flat and fp32; payloads are uint8, of `format.size(mask.count)` bytes."""
 
-    def encode(self, x: Tensor, base: Tensor | None, mask: Mask, format: Format, noise_key: int, payload: Tensor) -> None:
+    def encode(
+        self, x: Tensor, base: Tensor | None, mask: Mask, format: Format, noise_key: int, payload: Tensor
+    ) -> None:
         """payload = quantize(top_k(mask(x − base)))"""
 
     def add_decoded(self, payload: Tensor, mask: Mask, format: Format, weight: float, target: Tensor) -> None:

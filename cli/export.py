@@ -1,0 +1,61 @@
+"""`highball export`"""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from highball.errors import UsageError
+from highball.logs import print_logs
+from highball.training.flags import Parser, build_config
+
+
+def add_checkpoint_paths(parser: Parser, required: bool) -> None:
+    parser.add_argument(
+        "--checkpoint-path",
+        dest="paths",
+        metavar="PATH",
+        nargs="+",
+        action="extend",
+        default=[],
+        required=required,
+        help="A run's checkpoint folder, or one step's. Give several if the machines shared no disk.",
+    )
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball export", description)
+    add_checkpoint_paths(parser, required=True)
+    parser.add_argument("--output", metavar="DIR", required=True, help="The folder to write.")
+    parser.add_argument(
+        "--adapter", action="store_true", help="Of a LoRA run, write the adapter and not a merged model."
+    )
+    parser.add_argument("--overwrite", action="store_true", help="Replace the model in a folder that is not empty.")
+    parser.add_settings({"model_name", "tokenizer_name"})
+    parsed = parser.parse(arguments)
+    output = Path(parsed.output).expanduser()
+    if output.exists() and not (output.is_dir() and (parsed.overwrite or not any(output.iterdir()))):
+        raise UsageError(f"--output {output} is not an empty folder. Choose another, or pass --overwrite.")
+    print_logs()
+    from safetensors import SafetensorError
+
+    from highball.modules.export import save_model
+    from highball.training.stored_model import load_model
+
+    model, _ = load_model(parsed.paths, build_config(parsed).model)
+    if parsed.adapter and not model.settings.lora_rank:
+        raise UsageError("--adapter needs a run with --lora-rank, but this one trained all its weights.")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        # A failure halfway must not leave a folder that loads as something else.
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=output) as draft:
+            save_model(model.stage.model, model.settings, Path(draft), parsed.adapter)
+            model.tokenizer.hf.save_pretrained(draft)
+            for pattern in ("model*.safetensors*", "adapter_config.json", "adapter_model.safetensors"):
+                for stale in output.glob(pattern):
+                    stale.unlink()
+            shutil.copytree(draft, output, copy_function=shutil.move, dirs_exist_ok=True)
+        output.chmod(output.stat().st_mode | output.parent.stat().st_mode & 0o055)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Cannot write --output {output}: {error}") from None
+    print(f"Exported to {output}.")

@@ -1,0 +1,35 @@
+"""`highball train`"""
+
+import re
+from collections.abc import Sequence
+
+from highball.cli.launcher import launch
+from highball.cli.rank import check_required
+from highball.errors import UsageError
+from highball.training.flags import Parser, build_config
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball train", description)
+    parser.add_argument("--ranks", metavar="4-7", help="Start only these ranks, such as 4-7 or 0,2. Default: all.")
+    parser.add_settings()
+    parsed = parser.parse(arguments)
+    config = build_config(parsed)
+    check_required(config)
+    layout = config.layout
+    if parsed.ranks is not None and layout.rank is not None:
+        raise UsageError("--ranks and --rank contradict each other. Leave one out.")
+    if parsed.ranks is not None:
+        launch(config, _ranks(parsed.ranks, layout.ranks))
+    else:
+        launch(config, range(layout.ranks) if layout.rank is None else [layout.rank])
+
+
+def _ranks(text: str, size: int) -> list[int]:
+    ranks: set[int] = set()
+    for part in text.split(","):
+        span = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
+        if not span or not int(span[1]) <= int(span[2] or span[1]) < size:
+            raise UsageError(f"--ranks is {text!r}, but must name ranks from 0 to {size - 1}, such as 0-{size - 1}.")
+        ranks.update(range(int(span[1]), int(span[2] or span[1]) + 1))
+    return sorted(ranks)

@@ -1,0 +1,32 @@
+"""Writing a whole model as a folder that `from_pretrained` loads."""
+
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from highball.modules.config import ModelConfig
+from highball.modules.lora import adapter_config, base_name, is_adapter
+from highball.modules.skeleton import build_skeleton
+
+
+def save_model(model: PreTrainedModel, settings: ModelConfig, folder: Path, adapter_only: bool = False) -> None:
+    """Takes the weights out of `model`, a lone stage, so that the export has no stubs and no shared buffers."""
+    plain = build_skeleton(model.config)
+    plain.generation_config = model.generation_config
+    tensors = {base_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+    for name, tensor in plain.state_dict(keep_vars=True).items():
+        tensor.data = torch.from_numpy(tensors[name].detach().numpy())  # The same memory, as a storage of its own.
+    if settings.lora_rank:
+        from peft import get_peft_model
+
+        plain.name_or_path = settings.model_name
+        adapted = get_peft_model(plain, adapter_config(plain, settings))
+        for name, parameter in adapted.base_model.model.named_parameters():
+            if is_adapter(name):
+                parameter.data = tensors[name].detach().clone()
+        if adapter_only:
+            adapted.save_pretrained(folder, save_embedding_layers=False)
+            return
+        plain = adapted.merge_and_unload()
+    plain.save_pretrained(folder)

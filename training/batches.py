@@ -1,0 +1,36 @@
+"""Dealing sequences out to replicas, iterations and micro-batches."""
+
+import torch
+
+from highball.comm.codec.mask import key_of
+from highball.pipeline_parallel.executor import MicroBatch
+from highball.tasks.packing import Packed
+from highball.training.config import Config
+
+
+def counted_tokens(sequences: Packed) -> int:
+    return int(sequences.counted[:, 1:].sum())  # Nothing predicts a sequence's first token.
+
+
+def rows_of(sequences: Packed, start: int, count: int) -> Packed:
+    return Packed(sequences.tokens[start : start + count], sequences.counted[start : start + count])
+
+
+def micro_batches(sequences: Packed, size: int, *dropout_key: int) -> list[MicroBatch]:
+    parts = zip(
+        torch.from_numpy(sequences.tokens).long().split(size),
+        torch.from_numpy(sequences.counted).split(size),
+        strict=True,
+    )
+    return [MicroBatch(tokens, counted, key_of(*dropout_key, number)) for number, (tokens, counted) in enumerate(parts)]
+
+
+def replica_share(sequences: Packed, config: Config) -> Packed:
+    share = len(sequences.tokens) // config.layout.data_group_size
+    return rows_of(sequences, config.layout.replica * share, share)
+
+
+def iterations(share: Packed, config: Config, update: int) -> list[list[MicroBatch]]:
+    size, key = config.batch.batch_size, (config.data.seed, update, config.layout.rank or 0)
+    starts = range(0, len(share.tokens), size)
+    return [micro_batches(rows_of(share, start, size), config.batch.micro_batch_size, *key, start) for start in starts]

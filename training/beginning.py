@@ -1,0 +1,157 @@
+"""Where a run begins: afresh, from one of our checkpoints, or from one of CocktailSGD's."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from highball.comm.group import wait_all
+from highball.comm.rendezvous import Rendezvous
+from highball.comm.topology import Groups
+from highball.data_parallel.mode import Mode
+from highball.errors import UsageError
+from highball.modules import cocktail_files
+from highball.modules.config import ModelConfig
+from highball.modules.loading import fill
+from highball.settings import flag_name
+from highball.tasks.data import Data
+from highball.text import some_of
+from highball.training.checkpoint.restore import restore_mode
+from highball.training.checkpoint.saver import Saver
+from highball.training.checkpoint.search import Found, find_checkpoint
+from highball.training.checkpoint.storage import Storage
+from highball.training.clock import Clock
+from highball.training.config import Config
+from highball.training.model import ModelPart
+from highball.training.run import Lineage
+
+log = logging.getLogger(__name__)
+
+_PLACEMENT = {"rank", "cuda_id", "dist_url", "world_size"}  # These change all the time, and change nothing.
+
+
+class Beginning:
+    def __init__(self, config: Config, rendezvous: Rendezvous, saver: Saver) -> None:
+        self._config, self._rendezvous = config, rendezvous
+        own, other = config.checkpoints.checkpoint_path, config.checkpoints.load_checkpoint_path
+        self._found: Found | None = None
+        self._imported: Path | None = None
+        if saver.storage:
+            self._found = find_checkpoint([saver.storage], rendezvous, saver.disk)
+        if self._found and not config.checkpoints.load_checkpoint:
+            raise UsageError(
+                f"--load-checkpoint is false, but {own} holds a checkpoint at step {self._found.step}. "
+                "Give the new run another --checkpoint-path, or remove the old one."
+            )
+        if self._found and other:
+            log.info("--checkpoint-path has a checkpoint, so --load-checkpoint-path is not needed.")
+        if not self._found and config.checkpoints.load_checkpoint:
+            self._look_elsewhere(other, own)
+        self._state: dict[str, Any] = self._found.state if self._found else {}
+        self.finished = bool(self._state.get("finished"))
+
+    def _look_elsewhere(self, other: str | None, own: str | None) -> None:
+        self._imported = cocktail_files.find_checkpoint(path) if (path := other or own) else None
+        self._rendezvous.agree("import", {"CocktailSGD's checkpoint": self._imported and self._imported.name})
+        if not self._imported and any(self._rendezvous.gather("elsewhere", bool(other))):
+            storages = [Storage("--load-checkpoint-path", other)] if other else []
+            self._found = find_checkpoint(storages, self._rendezvous)
+            if not self._found:
+                raise UsageError(f"--load-checkpoint-path {other} holds no checkpoint.")
+
+    def model_settings(self, architecture: PreTrainedConfig) -> ModelConfig:
+        """CocktailSGD trains a tied head untied, so a run that began from its checkpoint stays untied."""
+        was_untied = self._imported or self._state.get("lineage", {}).get("imported")
+        if was_untied and getattr(architecture, "tie_word_embeddings", False):
+            return dataclasses.replace(self._config.model, untie_embeddings=True)
+        return self._config.model
+
+    def check_model(self, model: ModelPart) -> None:
+        if not self._found:
+            return
+        saved, now = self._state["model"], model.identity()
+        changed = [key for key in now if key in saved and saved[key] != now[key]]
+        if refused := [key for key in changed if "drop" not in key]:
+            lines = [f"  {key}: {saved[key]} there, but {now[key]} here" for key in refused[:8]]
+            raise self._another_model("\n" + "\n".join(lines) + "\n")
+        before, after = saved | self._state["settings"], now | self._config.public_values()
+        changed += [
+            key for key in self._state["settings"].keys() & after.keys() - _PLACEMENT if before[key] != after[key]
+        ]
+        log.info("Resuming from step %d.", self._found.step)
+        if changed:
+            names = {key: key if key in now else flag_name(key) for key in sorted(changed)}
+            log.warning(
+                "Changed since the checkpoint: %s.",
+                "; ".join(f"{n} {before[k]} → {after[k]}" for k, n in names.items()),
+            )
+
+    def set_position(self, clock: Clock, data: Data, sequences_per_update: int) -> None:
+        if self._found:
+            clock.step, clock.update, clock.tokens = (self._state["clock"][key] for key in ("step", "update", "tokens"))
+            data.train.seek(self._state["data"])
+        elif self._imported:
+            clock.step = cocktail_files.step_of(self._imported)
+            clock.update = clock.step // clock.accumulation
+            clock.tokens = clock.update * sequences_per_update * self._config.data.seq_length
+            log.warning(
+                "Importing the weights of %s, at step %d. Its optimizer state and place in the data are not imported.",
+                *(self._imported, clock.step),
+            )
+
+    def fill(self, model: ModelPart, groups: Groups, new_id: str) -> Lineage:
+        """Load the weights that the run began with, unless the checkpoint makes them needless."""
+        config, settings = self._config, model.settings
+        if self._found:
+            lineage = Lineage(**self._state["lineage"])
+            renamed = settings.load_pretrained_model and settings.model_name != self._state["settings"]["model_name"]
+            if settings.lora_rank or (
+                renamed and self._state["settings"]["load_pretrained_model"] and not lineage.imported
+            ):
+                fill(model.stage, settings, lineage.seed)
+                if differing := [
+                    name for name, digest in model.digests().items() if lineage.origin.get(name) != digest
+                ]:
+                    raise self._another_model(f" it began with other values of {some_of(differing, 2)}. ")
+            return lineage
+        if self._imported and settings.lora_rank:
+            raise UsageError("--lora-rank needs its base in --model-name. Export CocktailSGD's checkpoint first.")
+        files = cocktail_files.open_checkpoint(self._imported, model.stage.model) if self._imported else None
+        fill(model.stage, settings, config.data.seed, files)
+        return Lineage(new_id, self._agreed_origin(model, groups), config.data.seed, imported=bool(self._imported))
+
+    def restore(self, model: ModelPart, mode: Mode, clock: Clock) -> None:
+        if self._found:
+            restore_mode(self._found, self._config, mode, clock.update, model.constants())
+            model.weights.publish()
+
+    def _agreed_origin(self, model: ModelPart, groups: Groups) -> dict[str, str]:
+        origin: dict[str, tuple[int, str]] = {}
+        for rank, digests in enumerate(self._rendezvous.gather("origin", model.digests())):
+            for name, digest in digests.items():
+                first, expected = origin.setdefault(name, (rank, digest))
+                if digest == expected:
+                    continue
+                if model.settings.load_pretrained_model or model.settings.lora_rank or self._imported:
+                    raise UsageError(
+                        f"The ranks have different weights under --model-name: {name} has the digest {expected} "
+                        f"on rank {first}, but {digest} on rank {rank}."
+                    )
+                _take_first_ranks_weights(model, groups)  # Random numbers differ in their last bit between CPUs.
+                return {}
+        return {name: digest for name, (_, digest) in origin.items()}
+
+    def _another_model(self, difference: str) -> UsageError:
+        assert self._found is not None
+        return UsageError(
+            f"The checkpoint at step {self._found.step} is of another model:{difference}"
+            "Check --model-name, or give the new run another --checkpoint-path."
+        )
+
+
+def _take_first_ranks_weights(model: ModelPart, groups: Groups) -> None:
+    tied = [chunk for chunk in model.weights.chunks if chunk.tied]
+    for group, chunks in ((groups.tied, tied), (groups.data, model.weights.chunks)):
+        wait_all([group.all_reduce(chunk.master.zero_() if group.index else chunk.master) for chunk in chunks])

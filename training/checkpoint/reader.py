@@ -1,0 +1,141 @@
+"""Reading pieces from a checkpoint into tensors of any layout, fetching from peers what this disk lacks."""
+
+import logging
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from highball.comm.topology import build_group
+from highball.data_parallel.mode import ERROR, FINAL, LOCAL, WEIGHTS
+from highball.errors import HighballError, UsageError
+from highball.optimizer.chunks import Piece
+from highball.text import byte_size
+from highball.training.checkpoint import format
+from highball.training.checkpoint.search import Found
+
+log = logging.getLogger(__name__)
+
+File = tuple[int, str]  # The rank that wrote it, and its name.
+
+
+class _Stored(NamedTuple):
+    file: File
+    start: int
+    length: int
+
+
+class _Read(NamedTuple):
+    key: str
+    offset: int
+    target: Tensor
+    weight: float | None  # None copies; a number adds.
+
+
+class Reader:
+    """Say what is wanted, and then call `read`, on every rank."""
+
+    def __init__(self, found: Found) -> None:
+        self._found = found
+        self._stored: dict[tuple[str, str, int | None], list[_Stored]] = defaultdict(list)
+        self._reads: dict[File, list[_Read]] = defaultdict(list)
+        lost = {rank for replica in found.lost_replicas() for rank in found.ranks_of(replica)}
+        for rank, part in sorted(found.parts.items(), key=lambda item: (item[1].place is None, item[0])):
+            for file, entry in part.manifest["files"].items():
+                # Half a replica is of no use: its stages' tied weights would differ.
+                if rank not in lost or entry["kind"] not in (LOCAL, ERROR):
+                    for name, start, length in entry["pieces"]:
+                        self._stored[entry["kind"], name, entry["replica"]].append(_Stored((rank, file), start, length))
+        self.kinds = {kind for kind, _, _ in self._stored}
+
+    def sizes(self, kind: str) -> dict[str, int]:
+        return {
+            key[1]: max(s.start + s.length for s in stored) for key, stored in self._stored.items() if key[0] == kind
+        }
+
+    def want(self, piece: Piece, weight: float | None = None, partly: bool = False) -> None:
+        missing = [(piece.start, piece.start + len(piece.tensor))]
+        for stored in self._stored.get((piece.kind, piece.name, piece.replica), []):
+            gaps, missing = missing, []
+            for start, stop in gaps:
+                low, high = max(start, stored.start), min(stop, stored.start + stored.length)
+                if low >= high:
+                    missing.append((start, stop))
+                    continue
+                target = piece.tensor[low - piece.start : high - piece.start]
+                self._reads[stored.file].append(
+                    _Read(f"{piece.name}@{stored.start}", low - stored.start, target, weight)
+                )
+                missing += [gap for gap in ((start, low), (high, stop)) if gap[0] < gap[1]]
+        if missing and not partly:
+            raise UsageError(f"The checkpoint at step {self._found.step} lacks the {piece.kind} of {piece.name}.")
+
+    def want_model(self, piece: Piece) -> None:
+        """The best single model. From a compressed mode, that includes what each replica still owes to it."""
+        found = self._found
+        if not found.compressed or FINAL in self.kinds:
+            self.want(piece._replace(kind=FINAL if found.compressed else WEIGHTS, replica=None))
+            return
+        piece.tensor.zero_()
+        share = 1 / found.manifest["replicas"]
+        for replica in found.whole_replicas():
+            self.want(piece._replace(kind=LOCAL, replica=replica), share)
+        self.want(piece._replace(kind=ERROR, replica=None), 1.0, partly=bool(found.lost_replicas()))
+        if found.lost_replicas():
+            self.want(piece._replace(kind=WEIGHTS, replica=None), share * len(found.lost_replicas()))
+
+    def read(self) -> None:
+        def order(file: File) -> tuple[bool, bool, File]:
+            """Sums must round alike on every rank, whichever copies it reads."""
+            kind = self._entry(file)["kind"]
+            return kind == WEIGHTS, kind == ERROR, file
+
+        with tempfile.TemporaryDirectory(prefix="highball-") as fetched:
+            self._trade([file for file in self._reads if self._found.parts[file[0]].place is None], Path(fetched))
+            for file in sorted(self._reads, key=order):
+                tensors = safetensors.torch.load(self._bytes(file, Path(fetched)))
+                for key, offset, target, weight in self._reads.pop(file):
+                    source = tensors[key][offset : offset + len(target)].to(target.device)
+                    target.copy_(source) if weight is None else target.add_(source * weight)
+
+    def _entry(self, file: File) -> format.Manifest:
+        entry: format.Manifest = self._found.parts[file[0]].manifest["files"][file[1]]
+        return entry
+
+    def _bytes(self, file: File, fetched: Path) -> bytes:
+        place = self._found.parts[file[0]].place
+        try:
+            data = place[0].read(f"{place[1]}/{file[1]}") if place else (fetched / f"{file[0]}-{file[1]}").read_bytes()
+            return format.verified(data, self._entry(file), file[1])
+        except (OSError, format.Damaged) as error:
+            raise HighballError(
+                f"{self._found.name}/{format.part_name(file[0])} changed while it was read: {error}"
+            ) from None
+
+    def _trade(self, lacking: list[File], fetched: Path) -> None:
+        rendezvous, parts = self._found.rendezvous, self._found.parts
+        routes: dict[tuple[int, int], list[File]] = defaultdict(list)
+        for rank, files in enumerate(rendezvous.gather("resume/lacking", lacking)):
+            for writer, name in files:
+                routes[parts[writer].holders[rank % len(parts[writer].holders)], rank].append((writer, name))
+        if not routes:
+            return
+        everyone = build_group(rendezvous, "resume", range(rendezvous.size))
+        for (holder, taker), files in routes.items():
+            size = byte_size(sum(self._entry(file)["bytes"] for file in files))
+            log.info("Rank %d takes %s of the checkpoint from rank %d.", taker, size, holder)
+            for file in files:
+                if rendezvous.rank == holder:
+                    everyone.send(
+                        torch.frombuffer(bytearray(self._bytes(file, fetched)), dtype=torch.uint8), taker
+                    ).wait()
+                elif rendezvous.rank == taker:
+                    data = torch.empty(self._entry(file)["bytes"], dtype=torch.uint8)
+                    everyone.receive(data, holder).wait()
+                    (fetched / f"{file[0]}-{file[1]}").write_bytes(data.numpy().data)
+            rendezvous.gather(f"resume/{holder}/{taker}", None)  # The others wait here, where no link times out.
+        rendezvous.bytes_sent += everyone.bytes_sent

@@ -1,0 +1,49 @@
+"""Putting a checkpoint's state into a DP mode, whatever layout and mode it was saved from."""
+
+import logging
+
+from highball.data_parallel.mode import ERROR, LOCAL, WEIGHTS, Mode
+from highball.optimizer.chunks import Piece
+from highball.training.checkpoint.reader import Reader
+from highball.training.checkpoint.search import Found
+from highball.training.config import Config
+
+log = logging.getLogger(__name__)
+
+
+def restore_mode(found: Found, config: Config, mode: Mode, update: int, constants: list[Piece]) -> None:
+    saved, replica, lost = found.state["settings"], config.layout.replica, found.lost_replicas()
+    same_replicas = (saved["dp_mode"], saved["data_group_size"]) == (
+        config.replicas.dp_mode,
+        config.layout.data_group_size,
+    )
+    carries_on = found.compressed and same_replicas and update >= mode.context.exact_updates
+    if lost:
+        log.warning(
+            "The own state of replica %s is gone. It restarts from the shared model.", ", ".join(map(str, lost))
+        )
+    if found.compressed and not carries_on:
+        log.info("What each replica still owed is folded into the model.")
+    # Where a replica has no state of its own, it takes another's. Replicas that step together must take the same.
+    donor = replica if carries_on and replica not in lost else next(iter(found.whole_replicas()), None)
+    state = found.state if donor is None else found.parts[found.ranks_of(donor)[0]].manifest["state"]
+    keeps_moments = (saved["optimizer"] == "muon") == (config.optimizer.optimizer == "muon")
+    keeps_moments = keeps_moments and (donor is not None or not found.compressed)
+    if not keeps_moments:
+        log.warning("The checkpoint has no state for this optimizer, so that starts from zero.")
+
+    mode.prepare_resume(state["mode"] if carries_on else None)
+    reader = Reader(found)
+    for piece in constants:
+        reader.want(piece, partly=True)
+    for piece in mode.pieces():
+        if piece.kind == WEIGHTS:
+            reader.want(piece) if carries_on else reader.want_model(piece)
+        elif piece.kind == LOCAL:
+            reader.want(piece._replace(kind=WEIGHTS, replica=None) if replica in lost else piece)
+        elif piece.kind == ERROR:
+            reader.want(piece, partly=replica in lost)
+        elif keeps_moments:
+            reader.want(piece._replace(replica=donor if found.compressed else None))
+    reader.read()
+    mode.updater.restore(state["updater"] | ({} if keeps_moments else {"steps_taken": 0}))

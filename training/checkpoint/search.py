@@ -1,0 +1,178 @@
+"""Finding the newest checkpoint that is whole among the disks of all ranks."""
+
+import logging
+import posixpath
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from highball.comm.rendezvous import Rendezvous
+from highball.errors import UsageError, first_line
+from highball.training.checkpoint import format
+from highball.training.checkpoint.storage import Storage
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Part:
+    """What one rank wrote."""
+
+    manifest: format.Manifest
+    holders: list[int]  # The ranks that can read an intact copy of it.
+    place: tuple[Storage, str] | None = None  # Where this rank can, if it is one of them.
+
+
+@dataclass
+class Found:
+    name: str
+    rendezvous: Rendezvous
+    complete: bool  # Every rank once finished saving it.
+    parts: dict[int, Part] = field(default_factory=dict)
+    damage: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def step(self) -> int:
+        return format.step_of(self.name)
+
+    @property
+    def manifest(self) -> format.Manifest:
+        return self.parts[min(self.parts)].manifest
+
+    @property
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = self.manifest["state"]
+        return state
+
+    @property
+    def compressed(self) -> bool:
+        return self.state["mode"] is not None
+
+    def ranks_of(self, replica: int) -> range:
+        return range(replica * self.manifest["stages"], (replica + 1) * self.manifest["stages"])
+
+    def whole_replicas(self) -> list[int]:
+        return [r for r in range(self.manifest["replicas"]) if all(rank in self.parts for rank in self.ranks_of(r))]
+
+    def lost_replicas(self) -> list[int]:
+        """Those whose own weights are gone, in a mode where each has its own."""
+        return sorted(set(range(self.manifest["replicas"])) - set(self.whole_replicas())) if self.compressed else []
+
+    def gaps(self, model_only: bool) -> list[str]:
+        """What nobody holds, and cannot be done without."""
+        if not self.parts:
+            return [*self.damage.values()][:3] or ["no rank's part is there"]
+        stages, replicas = self.manifest["stages"], self.manifest["replicas"]
+        copied = {rank % stages for rank, part in self.parts.items() if part.manifest["has_copies"]}
+        gaps = [f"nobody holds stage {stage} of {stages}" for stage in range(stages) if stage not in copied]
+        if self.manifest["has_own_state"] and not (self.compressed or model_only or gaps):
+            missing = [rank for rank in range(stages * replicas) if rank not in self.parts]
+            gaps = [f"nobody holds shard {r // stages} of stage {r % stages} ({format.part_name(r)})" for r in missing]
+        return gaps and [*gaps[:4], *[*self.damage.values()][:3]]
+
+
+def find_checkpoint(
+    storages: Sequence[Storage], rendezvous: Rendezvous, disk: str | None = None, model_only: bool = False
+) -> Found | None:
+    """None if no checkpoint was ever completed. Ranks with the same `disk` share the work of checking it."""
+    search = _Search(storages, rendezvous, disk)
+    passed_over: dict[str, list[str]] = {}
+    chosen = fallback = None
+    existed = False
+    for name in search.names():
+        found = search.inspect(name)
+        gaps = found.gaps(model_only)
+        if not gaps and not (found.lost_replicas() and (found.damage or not found.complete)):
+            chosen = found
+            break
+        # A replica's part may be lacking only in this checkpoint, so an older one may still be exact.
+        fallback = fallback or (None if gaps else found)
+        existed = existed or found.complete or any("is missing" not in damage for damage in found.damage.values())
+        passed_over[name] = gaps or [*found.damage.values()] or ["some ranks never finished it"]
+    if chosen is None and fallback is not None and (fallback.complete or existed):
+        chosen = fallback
+    lines = [
+        f"step {format.step_of(name)}: {'; '.join(why)}"
+        for name, why in passed_over.items()
+        if not chosen or name > chosen.name
+    ]
+    if chosen is None and existed:
+        where = ", ".join(storage.url for storage in storages)
+        advice = "Bring the missing parts back, or use another path to start afresh."
+        raise UsageError("\n  ".join([f"No checkpoint in {where} is whole:", *lines[:5]]) + f"\n{advice}")
+    for line in lines:
+        log.warning("Passing over a checkpoint that is not whole, at %s.", line)
+    for damage in chosen.damage.values() if chosen else ():
+        log.warning("%s. The checkpoint is used without it.", damage)
+    return chosen
+
+
+class _Search:
+    def __init__(self, storages: Sequence[Storage], rendezvous: Rendezvous, disk: str | None) -> None:
+        self._rendezvous, self._topic = rendezvous, "search/own" if disk else "search/other"
+        self._disk = disk or f"{socket.gethostname()} {[storage.root for storage in storages]}"
+        self._folders: dict[str, list[tuple[Storage, str]]] = {}
+        for storage in storages:
+            itself = posixpath.basename(storage.root.rstrip("/"))
+            try:
+                inside = {itself: "."} if format.CHECKPOINT_NAME.fullmatch(itself) else {n: n for n in storage.list()}
+            except OSError as error:
+                raise UsageError(f"Cannot read {storage.flag} {storage.url}: {first_line(error)}") from None
+            for name in filter(format.CHECKPOINT_NAME.fullmatch, inside):
+                self._folders.setdefault(name, []).append((storage, inside[name]))
+
+    def names(self) -> list[str]:
+        listed = self._rendezvous.gather(f"{self._topic}/names", list(self._folders))
+        return sorted({name for names in listed for name in names}, reverse=True)
+
+    def inspect(self, name: str) -> Found:
+        rendezvous, places, complete = self._rendezvous, dict[int, list[tuple[Storage, str]]](), False
+        for storage, folder in self._folders.get(name, []):
+            entries = storage.list(folder)
+            complete = complete or format.COMPLETE in entries
+            for named in filter(None, map(format.PART_NAME.fullmatch, entries)):
+                places.setdefault(int(named[1]), []).append((storage, f"{folder}/{named[0]}"))
+        views = rendezvous.gather(f"{self._topic}/{name}/seen", [self._disk, sorted(places), complete])
+
+        def sharers(rank: int, writer: int) -> list[int]:
+            return [other for other, view in enumerate(views) if view[0] == views[rank][0] and writer in view[1]]
+
+        mine = [w for w in places if (ranks := sharers(rendezvous.rank, w))[w % len(ranks)] == rendezvous.rank]
+        verdicts = rendezvous.gather(f"{self._topic}/{name}/checked", [[w, *_check(places[w])] for w in mine])
+        found = Found(name, rendezvous, any(view[2] for view in views))
+        for rank, checked in enumerate(verdicts):
+            for writer, copy, outcome in checked:
+                if copy is None:
+                    found.damage[writer] = outcome
+                    continue
+                part = found.parts.setdefault(writer, Part(outcome, []))
+                part.holders += sharers(rank, writer)
+                if rendezvous.rank in sharers(rank, writer):
+                    part.place = places[writer][copy]
+        return found
+
+
+def _check(copies: list[tuple[Storage, str]]) -> tuple[int | None, Any]:
+    """Which copy of a part is intact, and its manifest; or None, and what is wrong."""
+    trouble = ""
+    for number, (storage, folder) in enumerate(copies):
+        file = f"{folder}/{format.MANIFEST}"
+        try:
+            manifest = format.decode_manifest(storage.read(file), storage.path(file))
+            for name, entry in manifest["files"].items():
+                file = f"{folder}/{name}"
+                if not format.FILE_NAME.fullmatch(name):
+                    raise format.Damaged(f"{storage.path(folder)} lists the strange file {name!r}")
+                format.verified(storage.read(file), entry, storage.path(file))
+            return number, manifest
+        except format.Damaged as damage:
+            trouble = str(damage)
+        except FileNotFoundError:
+            trouble = f"{storage.path(file)} is missing"
+        except OSError as error:
+            # An outage is no damage: going back to an older checkpoint would throw work away.
+            if not storage.local or isinstance(error, PermissionError):
+                raise UsageError(f"Cannot read {storage.path(file)}: {first_line(error)}") from None
+            trouble = f"{storage.path(file)} cannot be read ({error.strerror})"
+    return None, trouble

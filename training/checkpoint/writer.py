@@ -1,0 +1,83 @@
+"""Writing one rank's part of a checkpoint, straight from the live tensors."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import safetensors.numpy
+
+from highball.optimizer.chunks import Piece
+from highball.training.checkpoint import format
+from highball.training.checkpoint.storage import Storage
+
+
+class PartWriter:
+    """The state does not change during forward and backward, so `write` can run behind them without a copy of it.
+    Before the state does change, `release` copies what has not been written yet."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self._unwritten = deque(_by_file(pieces))
+        self._live = True
+        self._lock = threading.Lock()
+        self._writer_may_go_on = threading.Event()
+        self._writer_may_go_on.set()
+
+    def release(self) -> None:
+        if not self._live:
+            return
+        self._writer_may_go_on.clear()  # Python's locks are not fair.
+        try:
+            with self._lock:
+                for pieces in self._unwritten:
+                    pieces[:] = [piece._replace(tensor=piece.tensor.to("cpu", copy=True)) for piece in pieces]
+                self._live = False
+        finally:
+            self._writer_may_go_on.set()
+
+    def write(self, storage: Storage, folder: str, manifest: format.Manifest) -> None:
+        files: dict[str, Any] = {}
+        try:
+            while self._unwritten:
+                self._writer_may_go_on.wait()
+                with self._lock:
+                    pieces = self._unwritten.popleft()
+                    data = _serialized(pieces)
+                name = f"{pieces[0].kind}-{len(files):05}.safetensors"
+                storage.write(f"{folder}/{name}", data)
+                files[name] = {
+                    "bytes": len(data),
+                    "checksum": format.checksum(data),
+                    "kind": pieces[0].kind,
+                    "replica": pieces[0].replica,
+                    "pieces": [[piece.name, piece.start, len(piece.tensor)] for piece in pieces],
+                }
+        finally:
+            with self._lock:
+                self._unwritten.clear()
+        for name in files:
+            storage.sync(f"{folder}/{name}")
+        storage.commit(f"{folder}/{format.MANIFEST}", format.encode_manifest({**manifest, "files": files}))
+
+
+def _by_file(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """A file holds one kind, so that a reader fetches only what it needs."""
+    for kind in dict.fromkeys(piece.kind for piece in pieces):
+        batch: list[Piece] = []
+        size = 0
+        for piece in (piece for piece in pieces if piece.kind == kind):
+            most = format.FILE_BYTES // piece.tensor.element_size()
+            for offset in range(0, len(piece.tensor), most):
+                part = piece.tensor[offset : offset + most]
+                if size + part.nbytes > format.FILE_BYTES:
+                    yield batch
+                    batch, size = [], 0
+                batch.append(piece._replace(start=piece.start + offset, tensor=part))
+                size += part.nbytes
+        if batch:
+            yield batch
+
+
+def _serialized(pieces: Sequence[Piece]) -> bytes:
+    # The torch interface refuses views that share a buffer.
+    return safetensors.numpy.save({f"{piece.name}@{piece.start}": piece.tensor.cpu().numpy() for piece in pieces})

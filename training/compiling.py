@@ -1,0 +1,43 @@
+"""Compiling a stage's blocks, where that pays and is possible."""
+
+import logging
+import time
+import warnings
+
+import torch
+
+from highball.errors import first_line
+from highball.logs import ANY_RANK
+from highball.modules.stage import Stage
+from highball.pipeline_parallel.executor import Executor, MicroBatch
+
+log = logging.getLogger(__name__)
+
+# Compiling takes seconds once its cache is warm, and saves about a quarter of a step. A shorter run is a trial.
+_MIN_UPDATES = 25
+_MIN_FLOPS = 1e12
+
+
+def pays(stage: Stage, updates: int, flops: float) -> bool:
+    """Experts' routing has shapes that change with the data, which defeats the compiler."""
+    has_experts = any("expert" in name for name in stage.parameters())
+    return updates >= _MIN_UPDATES and flops >= _MIN_FLOPS and not has_experts
+
+
+def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBatch]) -> None:
+    """Compile now, for one micro-batch of each size, so that a failure costs nothing and no peer waits on it."""
+    log.info("Compiling the blocks (--compile false skips this).")
+    started = time.monotonic()
+    for block in stage.blocks:
+        block.compile(dynamic=False)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for micro_batch in micro_batches:
+                executor.rehearse(micro_batch)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        for block in stage.blocks:
+            block._compiled_call_impl = None
+        reason = first_line(getattr(error, "inner_exception", error))
+        log.warning("The blocks cannot be compiled here, so they run eagerly: %s", reason, extra=ANY_RANK)
+    else:
+        log.info("Compiled in %.0f s.", time.monotonic() - started)

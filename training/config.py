@@ -1,0 +1,143 @@
+"""All the settings of a run."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from highball.comm.config import LayoutConfig, NetworkConfig
+from highball.data_parallel.config import COMPRESSED_MODES, CompressionConfig, ReplicaConfig
+from highball.errors import UsageError
+from highball.modules.config import ModelConfig
+from highball.optimizer.config import OptimizerConfig, PrecisionConfig
+from highball.pipeline_parallel.config import PipelineConfig
+from highball.settings import Settings, flag, flag_name
+from highball.tasks.config import DataConfig
+
+
+@dataclass(frozen=True)
+class BatchConfig(Settings):
+    """Batch"""
+
+    batch_size: int = flag(32, "Sequences for each replica and iteration.", at_least=1)
+    micro_batch_size: int = flag(8, "Sequences in one forward pass; it need not divide the batch.", at_least=1)
+    gradient_accumulate_step: int = flag(1, "Iterations in one update.", at_least=1)
+    total_steps: int | None = flag(None, "Iterations in the run. Default: one pass over local data.", at_least=1)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig(Settings):
+    """Checkpoints"""
+
+    checkpoint_path: str | None = flag(
+        None, "A folder or an fsspec URL. A checkpoint is always written at the end.", per_rank=True
+    )
+    checkpoint_steps: int = flag(0, "Iterations between checkpoints; 0 saves only at the end.", at_least=0)
+    load_checkpoint: bool = flag(True, "Resume if there is a checkpoint.")
+    load_checkpoint_path: str | None = flag(
+        None, "Where to resume from while --checkpoint-path has no checkpoint. May be CocktailSGD's.", per_rank=True
+    )
+    keep_checkpoints: int | None = flag(None, "Remove all but this many of the newest. Default: keep all.", at_least=1)
+
+    def check(self) -> None:
+        if not self.checkpoint_path and (self.checkpoint_steps or self.keep_checkpoints):
+            raise UsageError("--checkpoint-steps and --keep-checkpoints need --checkpoint-path.")
+        if self.load_checkpoint_path and not self.load_checkpoint:
+            raise UsageError("--load-checkpoint-path contradicts --load-checkpoint false.")
+
+
+@dataclass(frozen=True)
+class TrackingConfig(Settings):
+    """Tracking"""
+
+    project_name: str | None = flag(None, "Log to this wandb project.", variable="WANDB_PROJECT", per_rank=True)
+    metrics_file: str | None = flag(None, "Where rank 0 writes its metrics, as JSON Lines.", per_rank=True)
+    profiling: str = flag("no-profiling", "No profiler is available yet.", choices=("no-profiling",))
+    trace_postfix: str = flag("default", "Names a profile's files.", per_rank=True)
+
+
+@dataclass(frozen=True)
+class CacheConfig(Settings):
+    """Cache"""
+
+    cache_dir: str | None = flag(
+        None, "Where tokenized data is kept. Default: ~/.cache/highball.", variable="HIGHBALL_CACHE", per_rank=True
+    )
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What the variables around a process say, beyond flags."""
+
+    user_cache: str = "~/.cache"
+    threads_are_set: bool = False
+    visible_gpus: str | None = None
+    attempt: str = "0"  # torchrun keeps its store when it restarts the ranks.
+    wandb_wanted: bool = False
+    wandb_run_id: str | None = None
+    wandb_name: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    layout: LayoutConfig = field(default_factory=LayoutConfig)
+    network: NetworkConfig = field(default_factory=NetworkConfig)
+    replicas: ReplicaConfig = field(default_factory=ReplicaConfig)
+    compression: CompressionConfig = field(default_factory=CompressionConfig)
+    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    checkpoints: CheckpointConfig = field(default_factory=CheckpointConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
+    cache: CacheConfig = field(default_factory=CacheConfig)
+    environment: Environment = field(default_factory=Environment)
+
+    @property
+    def sequences_per_update(self) -> int:
+        return self.batch.batch_size * self.batch.gradient_accumulate_step * self.layout.data_group_size
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache.cache_dir or f"{self.environment.user_cache}/highball").expanduser()
+
+    def flags(self) -> Iterator[tuple[Settings, dataclasses.Field[Any], Any]]:
+        for section in vars(self).values():
+            if isinstance(section, Settings):
+                yield from ((section, item, getattr(section, item.name)) for item in dataclasses.fields(section))
+
+    def public_values(self) -> dict[str, Any]:
+        """Every setting by its field's name, without the passwords and signatures that a URL may hold."""
+        return {
+            item.name: re.sub(r"(?<=://)[^/]*@|\?.*", "", value) if isinstance(value, str) and "://" in value else value
+            for _, item, value in self.flags()
+        }
+
+    def shared_values(self) -> dict[str, Any]:
+        """What must be the same on every rank. Paths may differ, so what they hold is compared instead."""
+        values = {flag_name(item.name): value for _, item, value in self.flags() if not item.metadata["flag"].per_rank}
+        optional_paths = {
+            "--checkpoint-path": self.checkpoints.checkpoint_path,
+            "--evaluation-data": self.data.evaluation_data,
+        }
+        values |= {name: "given" if path else "not given" for name, path in optional_paths.items()}
+        return values | {"--world-size": self.layout.ranks, "--fp16": None, "--precision": self.precision.requested}
+
+    def idle_flags(self, precision: str) -> list[str]:
+        """Flags that were set, but that the rest of the settings leave without effect."""
+        idle = {"trace_postfix"}
+        if self.replicas.dp_mode not in COMPRESSED_MODES:
+            idle |= {"train_warmup_steps", "sync_steps", *vars(self.compression)}
+        if precision != "fp16" or self.precision.loss_scale:
+            idle |= {"initial_loss_scale", "min_loss_scale", "max_loss_scale", "loss_scale_window", "hysteresis"}
+        if precision != "fp16":
+            idle.add("loss_scale")
+        if self.optimizer.scheduler == "constant":
+            idle.add("total_scheduler_steps")
+        if not self.data.evaluation_data:
+            idle.add("evaluation_num_batch")
+        return [flag_name(item.name) for _, item, value in self.flags() if item.name in idle and value != item.default]

@@ -1,0 +1,27 @@
+"""The mean loss over held-out sequences."""
+
+import torch
+
+from highball.comm.topology import Groups
+from highball.errors import UsageError
+from highball.pipeline_parallel.executor import Executor
+from highball.tasks.packing import Packed
+from highball.training.batches import counted_tokens, micro_batches, rows_of
+from highball.training.config import BatchConfig
+
+
+def check_evaluable(sequences: Packed) -> None:
+    if not counted_tokens(sequences):
+        raise UsageError("No token of --evaluation-data counts in the loss. Raise --seq-length, or check the data.")
+
+
+def held_out_loss(executor: Executor, sequences: Packed, batch: BatchConfig, groups: Groups) -> float:
+    """The replicas take the batches in turn."""
+    total = torch.zeros((), dtype=torch.float64)
+    for start in range(0, len(sequences.tokens), batch.batch_size)[groups.data.index :: groups.data.size]:
+        total += executor.evaluate(
+            micro_batches(rows_of(sequences, start, batch.batch_size), batch.micro_batch_size)
+        ).cpu()
+    for group in (groups.data, groups.pipeline):
+        group.all_reduce(total).wait()
+    return float(total) / counted_tokens(sequences)

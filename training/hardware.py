@@ -1,0 +1,73 @@
+"""A rank's device, threads and precision, settled with the other ranks before anything is loaded."""
+
+import ctypes
+import logging
+import os
+import socket
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from highball.comm.rendezvous import Rendezvous
+from highball.errors import UsageError
+from highball.text import counted
+from highball.training.config import Config
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+
+def choose_device(use_cuda: bool | None, cuda_id: int | None, gpus: int, place: int, neighbours: int) -> torch.device:
+    """`place` is this rank's among the `neighbours` that see the same `gpus`."""
+    if use_cuda is False or (use_cuda is None and not gpus):
+        return torch.device("cpu")
+    if cuda_id is not None and cuda_id >= gpus:
+        raise UsageError(f"--cuda-id is {cuda_id}, but this machine has {counted(gpus, 'GPU')}, numbered from 0.")
+    if cuda_id is None and neighbours > gpus:
+        raise UsageError(
+            f"This machine runs {counted(neighbours, 'rank')}, but has {counted(gpus, 'GPU')}. Start fewer, "
+            "share a GPU with --cuda-id, or pass --use-cuda false."
+        )
+    return torch.device("cuda", place if cuda_id is None else cuda_id)
+
+
+def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
+    layout = config.layout
+    machine = [socket.gethostname(), config.environment.visible_gpus, layout.use_cuda is False]
+    machines = rendezvous.gather("machines", machine)
+    neighbours = [rank for rank, theirs in enumerate(machines) if theirs == machine]
+    gpus = 0 if layout.use_cuda is False else torch.cuda.device_count()
+    device = choose_device(layout.use_cuda, layout.cuda_id, gpus, neighbours.index(rendezvous.rank), len(neighbours))
+    best = "fp32"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    elif layout.cuda_id is not None:
+        log.warning("--cuda-id has no effect: this run is on the CPU.")
+    if not config.environment.threads_are_set:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        sharing = sum(theirs[0] == machine[0] for theirs in machines)
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // sharing)))
+    offered = rendezvous.gather("precisions", best)
+    common = next(precision for precision in ("fp32", "fp16", "bf16") if precision in offered)
+    return Hardware(device, common if config.precision.requested == "auto" else config.precision.requested)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, so every step would fault its activations' pages in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)

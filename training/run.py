@@ -1,0 +1,71 @@
+"""Everything that one rank trains with."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from highball.comm.topology import Groups
+from highball.data_parallel.mode import Mode
+from highball.errors import HighballError
+from highball.optimizer.loss_scale import LossScale
+from highball.pipeline_parallel.executor import Executor
+from highball.tasks.data import Data
+from highball.training.checkpoint.saver import Saver
+from highball.training.clock import Clock
+from highball.training.config import Config
+from highball.training.model import ModelPart
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Lineage:
+    """What a run keeps through every resume."""
+
+    run_id: str
+    origin: dict[str, str]  # A digest of each weight as the run began.
+    seed: int  # Of random first weights.
+    imported: bool = False  # It began from a checkpoint of CocktailSGD's.
+    compiled: bool | None = None  # What --compile auto chose. Another choice would round differently.
+
+
+@dataclass
+class Run:
+    config: Config
+    lineage: Lineage
+    clock: Clock
+    groups: Groups
+    model: ModelPart
+    data: Data
+    scale: LossScale
+    mode: Mode
+    executor: Executor
+    saver: Saver
+
+    def save(self, last: bool = False) -> bool:
+        """Save in the background; or, if `last`, before returning. False if there is nowhere to save."""
+        healthy = not self.mode.updater.failures
+        if self.saver.enabled:
+            pieces = self.model.files + self.model.constants() + self.mode.pieces()
+            self.saver.start(self.clock.step, pieces if healthy else None, self._state())
+        if last:
+            trouble = self.saver.wait()
+            if not healthy:
+                trouble = "the loss or its gradient is NaN or infinite. Try a lower --lr"
+            if trouble:
+                raise HighballError(f"The run ended at step {self.clock.step} without a new checkpoint: {trouble}.")
+        return self.saver.enabled
+
+    def _state(self) -> dict[str, Any]:
+        clock = self.clock
+        return {
+            "lineage": dataclasses.asdict(self.lineage),
+            "clock": {"step": clock.step, "update": clock.update, "tokens": clock.tokens},
+            "settings": self.config.public_values(),
+            "model": self.model.identity(),
+            "data": self.data.train.position(),
+            "updater": self.mode.updater.state(),
+            "mode": self.mode.state(),
+            "finished": clock.done,
+        }
