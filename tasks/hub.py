@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import time
 from collections.abc import Callable
 from typing import IO, Any, TypeVar
@@ -31,6 +32,8 @@ def hub_splits(source: Hub) -> dict[str, list[str]]:
     try:
         files = _retried(look_up, source.name, _LOOKUP_SECONDS, final=(FileNotFoundError, ValueError, RuntimeError))
     except Exception as error:  # datasets raises all sorts.
+        if configs := re.search(r"(?:[Aa]vailable configs|Available): (\[.*\])", str(error)):
+            raise UsageError(f"{source.repository} needs one of its configs, as NAME@CONFIG: {configs[1]}.") from None
         raise UsageError(
             f"{source.name} is no file or folder here, and cannot be opened as a Hub data set: {first_line(error)}"
         ) from None

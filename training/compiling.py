@@ -10,18 +10,27 @@ from highball.errors import first_line
 from highball.logs import ANY_RANK
 from highball.modules.stage import Stage
 from highball.pipeline_parallel.executor import Executor, MicroBatch
+from highball.training.hardware import Hardware
 
 log = logging.getLogger(__name__)
 
 # Compiling takes seconds once its cache is warm, and saves about a quarter of a step. A shorter run is a trial.
 _MIN_UPDATES = 25
 _MIN_FLOPS = 1e12
+_SHORT_SEQUENCE = 256
 
 
 def pays(stage: Stage, updates: int, flops: float) -> bool:
     """Experts' routing has shapes that change with the data, which defeats the compiler."""
     has_experts = any("expert" in name for name in stage.parameters())
     return updates >= _MIN_UPDATES and flops >= _MIN_FLOPS and not has_experts
+
+
+def choose_attention(hardware: Hardware, seq_length: int) -> None:
+    """On a CPU in bf16, torch's fused attention has a fixed cost that short sequences do not win back."""
+    if hardware.device.type == "cpu" and hardware.precision == "bf16" and seq_length <= _SHORT_SEQUENCE:
+        torch.backends.cuda.enable_flash_sdp(False)  # Despite their names, both apply to the CPU.
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
 
 
 def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBatch]) -> None:

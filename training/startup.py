@@ -117,6 +117,7 @@ def assemble(config: Config, rendezvous: Rendezvous, cleanup: ExitStack) -> Run 
     announce(run, hardware, first)
     if _should_compile(run):
         by_size = {len(part.tokens): part for part in iterations(first, config, 0)[0]}
+        compiling.choose_attention(hardware, config.data.seq_length)
         compiling.compile_blocks(model.stage, executor, list(by_size.values()))
     return run
 

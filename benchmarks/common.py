@@ -1,0 +1,66 @@
+"""What the benchmarks share: corpora, metrics and tables."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+MODELS = ROOT / "benchmarks" / "models"
+HIGHBALL = [sys.executable, "-m", "highball"]
+
+
+def add_corpus_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--corpus", type=Path, help="A folder with train.jsonl and valid.jsonl. Default: Python's source."
+    )
+
+
+def corpus_or_default(given: Path | None, scratch: Path) -> Path:
+    if given:
+        return given.resolve()
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    for name, files in (("train", [m for i, m in enumerate(modules) if i % 20]), ("valid", modules[::20])):
+        rows = (json.dumps({"text": file.read_text("utf-8", "replace")}) + "\n" for file in files)
+        (scratch / f"{name}.jsonl").write_text("".join(rows))
+    return scratch
+
+
+def records(path: Path, event: str = "train") -> list[dict[str, Any]]:
+    """Of a metrics file, which may still be growing."""
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [record for record in map(json.loads, lines) if record["event"] == event]
+
+
+def run_quietly(command: Sequence[object], **options: Any) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT, **options)
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return str(done.stdout)
+
+
+def spread(values: Sequence[float], style: str = ".3g") -> str:
+    """The median, and the range."""
+    middle = f"{statistics.median(values):{style}}"
+    return f"{middle} ({min(values):{style}} to {max(values):{style}})" if len(values) > 1 else middle
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+
+
+def target_row(what: str, values: Sequence[float], limit: float, at_most: bool = True) -> list[str]:
+    middle = statistics.median(values)
+    met = middle <= limit if at_most else middle >= limit
+    return [what, spread(values), f"at {'most' if at_most else 'least'} {limit:g}", "met" if met else "MISSED"]
+
+
+def print_targets(rows: Iterable[Sequence[object]]) -> None:
+    print_table(["ratio", "measured", "target", ""], rows)

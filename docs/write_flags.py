@@ -1,0 +1,22 @@
+"""Print flags.md from the config dataclasses."""
+
+from highball.settings import flag_name
+from highball.training.flags import NOT_YET, describe, placeholder, sections, typed_fields
+
+print("""# Flags
+
+These are the flags of `highball train` and `dist_lm_train.py`; `make docs` writes this page from the code.
+
+- A boolean takes `true` or `false`, and a bare one means true. The last of a repeated flag wins.
+- A flag wins over its variable.
+- Steps are iterations of `--batch-size` sequences, unless a flag says updates. A count that falls inside an
+  accumulation rounds up.
+- Flags marked \\* may differ between ranks. All others are compared before training.
+- The exit status is 0 when done, 2 for bad flags or input, and 1 otherwise, also after a stop by a signal.""")
+for section in sections().values():
+    print(f"\n## {section.__doc__}\n\n| flag | meaning |\n| --- | --- |")
+    for item, kind in typed_fields(section):
+        value = placeholder(item, kind).replace("|", "\\|")
+        mark = " \\*" if item.metadata["flag"].per_rank else ""
+        print(f"| `{flag_name(item.name)} {value}`{mark} | {describe(item)} |")
+print(f"\n## Reserved\n\nThese are refused by name: {', '.join(f'`{name}`' for name in NOT_YET)}.")

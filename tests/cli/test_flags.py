@@ -1,0 +1,86 @@
+import subprocess
+import sys
+
+import pytest
+
+from highball.cli.main import main
+from highball.training.flags import Parser, build_config
+from tests.support.jobs import ROOT, layout
+
+
+def config_of(flags, **environ):
+    parser = Parser("test", "")
+    parser.add_settings()
+    return build_config(parser.parse(flags.split()), environ)
+
+
+def test_booleans_may_be_bare_and_the_last_flag_wins():
+    config = config_of("--fp16 --shuffle False --lr 1 --untie-embeddings true --lr=2 --compile")
+    assert (config.precision.requested, config.data.shuffle, config.model.untie_embeddings) == ("fp16", False, True)
+    assert (config.optimizer.lr, config.precision.compile) == (2, "true")
+
+
+def test_compression_is_read_from_its_variables_and_the_flag_wins():
+    variables = {"QUANT_BITS": "32", "TOPK_RATIO": "0.5", "RANDOMP_RATIO": "0.4", "QUANT_BUCKET_SIZE": "64"}
+    variables |= {"QUANT_STOCHASTIC": "1", "RANDOM_METHOD": "random_w_replacement"}
+    compression = config_of("--topk-ratio 0.3", **variables).compression
+    assert list(vars(compression).values()) == [32, 0.3, 0.4, 64, True, "random_w_replacement"]
+
+
+def test_torchrun_and_slurm_give_the_rank_and_the_address():
+    config = config_of("--pipeline-group-size 2", RANK="3", WORLD_SIZE="6", MASTER_ADDR="::1", MASTER_PORT="7")
+    assert (config.layout.stage, config.layout.replica, config.layout.data_group_size) == (1, 1, 3)
+    assert config.network.address() == ("::1", 7)
+    config = config_of("", SLURM_PROCID="1", SLURM_NTASKS="4", SLURM_JOB_NODELIST="gpu[07-09,12],x1", SLURM_JOB_ID="5")
+    assert (config.layout.rank, config.layout.ranks, config.network.address()) == (1, 4, ("gpu07", 20005))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--totl-steps 3", "Did you mean --total-steps"),
+        ("--lr fast", "--lr is 'fast', but must be a number"),
+        ("--lr nan", "--lr is nan"),
+        ("--batch-size 0", "--batch-size is 0, but must be at least 1"),
+        ("--quant-bits 9", "--quant-bits is 9"),
+        ("--shuffle maybe", "true or false"),
+        ("--dp-mode cocktail_sgd_grad", "Use --dp-mode cocktail_sgd."),
+        ("--dp-mode zero3", "--dp-mode is 'zero3'"),
+        ("--tensor-group-size 2", "--tensor-group-size is not available"),
+        ("--use-offload", "--use-offload is not available"),
+        ("--world-size 3 --data-group-size 2", "--world-size is 3"),
+        ("--rank 2 --data-group-size 2", "--rank is 2"),
+        ("--ranks 1-5 --data-group-size 2", "--ranks is '1-5'"),
+        ("--dist-url localhost", "--dist-url"),
+        ("--fp16 --precision bf16", "--fp16 contradicts"),
+        ("--checkpoint-steps 5", "need --checkpoint-path"),
+        ("--evaluation-steps 5", "needs --evaluation-data"),
+    ],
+)
+def test_a_bad_flag_is_named(capsys, flags, message):
+    assert main(["train", "--model-name", "m", "--task-name", "t", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_bad_variable_is_named(capsys, monkeypatch):
+    monkeypatch.setenv("TOPK_RATIO", "2")
+    assert main(["train"]) == 2
+    assert "TOPK_RATIO (--topk-ratio) is 2.0" in capsys.readouterr().err
+
+
+def test_flags_without_effect_are_reported_once(job):
+    result = job.run(*layout(1, 2), "--hysteresis", 3, env={"QUANT_BITS": "2"}).ok()
+    assert result.stderr == "Warning: These have no effect with the other settings: --hysteresis, --quant-bits.\n"
+
+
+@pytest.mark.parametrize("command", ["train", "demo", "export", "eval", "data"])
+def test_help_does_not_import_torch(command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "highball", command, "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "--model-name" in done.stdout and " torch" not in done.stderr
+
+
+def test_the_flag_reference_is_current():
+    generated = subprocess.run([sys.executable, "docs/write_flags.py"], capture_output=True, text=True, cwd=ROOT).stdout
+    assert (ROOT / "docs" / "flags.md").read_text() == generated, "Run `make docs`."

@@ -1,0 +1,74 @@
+import os
+
+from highball.cli.process import quiet_libraries
+
+for name in list(os.environ):
+    if name.startswith(("WANDB_", "SLURM_", "QUANT_", "MASTER_")) or name in (
+        "RANK",
+        "WORLD_SIZE",
+        "GLOO_SOCKET_IFNAME",
+    ):
+        del os.environ[name]
+os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Whatever a test does, wandb reaches nothing but loopback.
+os.environ |= {"WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
+quiet_libraries()
+
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import jobs, samples  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    os.environ["HIGHBALL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left():
+    yield
+    jobs.end_all()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return samples.write_rows(
+        tmp_path_factory.mktemp("corpus") / "text.jsonl", [{"text": t} for t in samples.prose(60)]
+    )
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """models(family, **config) is a folder with tiny pretrained weights."""
+    made = {}
+
+    def folder(family="gpt2", **changes):
+        key = (family, repr(changes))
+        if key not in made:
+            made[key] = tmp_path_factory.mktemp(family)
+            samples.tiny_model(family, **changes).save_pretrained(made[key])
+        return made[key]
+
+    return folder
+
+
+@pytest.fixture
+def job(tmp_path, corpus, models):
+    return jobs.Job(tmp_path, models(), corpus)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """hub_model(name) downloads a real model, or skips the test on a machine that cannot."""
+    from huggingface_hub import snapshot_download
+
+    def download(name, weights=True):
+        patterns = ["config.json", "generation_config.json", "tokenizer*.json", "vocab.json", "merges.txt", "*.jinja"]
+        try:
+            return snapshot_download(name, allow_patterns=patterns + ["model.safetensors"] * weights)
+        except Exception as error:
+            pytest.skip(f"{name} cannot be downloaded: {error}")
+
+    return download

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.support import plain, samples
+from tests.support.jobs import highball, layout, stored_tensors
+
+TOKENS = torch.arange(32).view(2, 16)
+
+
+def adapted(base, adapter, **options):
+    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("gpt2", layout(2, 2)),
+        ("llama", [*layout(3, 1), "--lora-targets", "q_proj,v_proj", "--lora-alpha", 3]),
+        ("opt", layout(1, 2, "sharded_ps")),
+        ("h3", layout(2, 1)),
+    ],
+)
+def test_lora_follows_a_plain_peft_loop_and_exports_both_ways(job, models, corpus, family, flags):
+    job = job.variant("lora", *flags, "--model-name", models(family), "--lora-rank", 2, "--batch-size", 8 // flags[3])
+    untrained = job.variant("untrained")
+    untrained.run("--lr", 0, "--total-steps", 1).ok()
+    expected = adapted(models(family), untrained.export("--adapter"), is_trainable=True)
+    history = plain.train(expected, plain.byte_sequences(corpus), 5, batch=8)
+
+    job.run("--total-steps", 5).ok()
+    plain.assert_follows(job, history)
+    for exported in (job.exported_model(), adapted(models(family), job.export("--adapter"))):
+        torch.testing.assert_close(
+            exported(input_ids=TOKENS).logits, expected(input_ids=TOKENS).logits, atol=1e-3, rtol=0
+        )
+    assert all("lora_" in key for _, _, key in stored_tensors(job.saved()[5]))
+    assert max(job.column("dp_bytes")) <= 4 * expected.get_nb_trainable_parameters()[0] + 64
+
+
+def test_lora_learns_under_cocktail_sgd_in_bf16(job):
+    job.run(*layout(2, 2, "cocktail_sgd"), "--lora-rank", 4, "--total-steps", 20, "--precision", "bf16").ok()
+    assert job.column("loss")[-1] < job.column("loss")[0] - 0.1
+    assert max(job.column("dp_bytes")) < 200
+
+
+def test_adapters_are_never_put_on_another_base(job, tmp_path):
+    samples.tiny_model("gpt2", seed=1).save_pretrained(other := tmp_path / "other")
+    job.run("--lora-rank", 2).ok()
+    job.run("--lora-rank", 2, "--total-steps", 6, "--model-name", other).fails(2, "another model")
+    export = ["export", "--checkpoint-path", job.checkpoints, "--output", tmp_path / "out"]
+    highball(*export, "--model-name", other).fails(2, "not the base")

@@ -1,0 +1,33 @@
+import itertools
+
+import pytest
+
+from highball.pipeline_parallel.schedules import SCHEDULES, Do, forward_only, gpipe
+
+SHAPES = list(itertools.product([1, 2, 3, 5], [1, 2, 7]))
+
+
+def test_a_lone_stage_runs_each_backward_after_its_forward():
+    assert [(do, number) for do, number in gpipe(1, 0, 3)] == [
+        (do, n) for n in range(3) for do in (Do.FORWARD, Do.BACKWARD)
+    ]
+
+
+@pytest.mark.parametrize(("stages", "micro_batches"), SHAPES)
+@pytest.mark.parametrize("schedule", [*SCHEDULES.values(), forward_only])
+def test_neighbours_start_their_transfers_in_the_same_order(schedule, stages, micro_batches):
+    matching = {Do.SEND_ACTIVATION: Do.RECEIVE_ACTIVATION, Do.RECEIVE_GRADIENT: Do.SEND_GRADIENT}
+    lists = [schedule(stages, stage, micro_batches) for stage in range(stages)]
+    for earlier, later in itertools.pairwise(lists):
+        outgoing = [(matching[do], number) for do, number in earlier if do in matching]
+        assert outgoing == [(do, number) for do, number in later if do in matching.values()]
+        assert len(outgoing) == micro_batches * (1 if schedule is forward_only else 2)
+
+
+@pytest.mark.parametrize(("stages", "micro_batches"), SHAPES)
+def test_gpipe_posts_every_receive_before_it_computes(stages, micro_batches):
+    for stage in range(stages):
+        dos = [do for do, _ in gpipe(stages, stage, micro_batches)]
+        assert dos.count(Do.FORWARD) == dos.count(Do.BACKWARD) == micro_batches
+        assert Do.RECEIVE_ACTIVATION not in dos[dos.index(Do.FORWARD) :]
+        assert Do.RECEIVE_GRADIENT not in dos[dos.index(Do.BACKWARD) :]

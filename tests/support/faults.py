@@ -1,0 +1,103 @@
+"""Ways to break a job from inside. Bind the arguments with `functools.partial`, and pass the result as `fault`."""
+
+import errno
+import itertools
+import os
+import signal
+import sys
+import time
+
+import torch
+
+from highball.training import loop
+from highball.training.checkpoint.storage import Storage
+
+
+def _before_update(action, rank, updates):
+    original = loop.update
+
+    def update(run, reporter):
+        if run.config.layout.rank == rank and run.clock.update in updates:
+            action(run)
+        original(run, reporter)
+
+    loop.update = update
+
+
+def crash(rank, update):
+    def fail(run):
+        raise ZeroDivisionError("the first cause")
+
+    _before_update(fail, rank, [update])
+
+
+def send_signal(rank, update, number):
+    def send(run):
+        os.kill(os.getpid(), number)
+        time.sleep(1.5)  # Every rank hears of it during this update.
+
+    _before_update(send, rank, [update])
+
+
+def overflow(rank, updates):
+    """One of the rank's gradients becomes infinite, as in fp16."""
+
+    def poison(run):
+        def once(gradient):
+            hook.remove()
+            return gradient * torch.inf
+
+        hook = next(run.model.stage.blocks[0].parameters()).register_hook(once)
+
+    _before_update(poison, rank, updates)
+
+
+def nan_weights(rank, update):
+    def poison(run):
+        run.saver.wait()
+        run.model.weights.chunks[-1].master.fill_(torch.nan)
+        run.model.weights.publish()
+
+    _before_update(poison, rank, [update])
+
+
+def _on_write(action, step, rank, nth):
+    original, count = Storage.write, itertools.count()
+
+    def write(storage, name, data):
+        if name.startswith(f"step-{step:09}") and f"rank-{rank:04}" in name and next(count) == nth:
+            original(storage, name, data[: len(data) // 2])
+            action()
+        original(storage, name, data)
+
+    Storage.write = write
+
+
+def killed_while_saving(step, rank, nth):
+    _on_write(lambda: os.killpg(0, signal.SIGKILL), step, rank, nth)
+
+
+def disk_full(step, rank):
+    def fail():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    _on_write(fail, step, rank, 1)
+
+
+def slow_disk():
+    """Training overtakes each save."""
+    original = Storage.write
+
+    def write(storage, name, data):
+        time.sleep(0.1)
+        original(storage, name, data)
+
+    Storage.write = write
+
+
+def gpus(count):
+    torch.cuda.device_count = lambda: count
+
+
+def hide_wandb():
+    sys.modules["wandb"] = None
