@@ -138,6 +138,13 @@ class DiagonalSSM(StateSpace):
         return 2 * (rows.real @ columns.real - rows.imag @ columns.imag).flatten(1)[:, :length]
 
 
+def _small_output(inputs: int, outputs: int) -> nn.Linear:
+    """A layer whose first weights shrink with the depth, since it adds to the residual stream."""
+    linear: Any = nn.Linear(inputs, outputs)
+    linear.starts_small = True
+    return linear
+
+
 class H3Mixer(nn.Module):
     def __init__(self, config: H3Config) -> None:
         super().__init__()
@@ -158,7 +165,8 @@ class Attention(nn.Module):
     def __init__(self, config: H3Config) -> None:
         super().__init__()
         width, self.heads = config.hidden_size, config.num_attention_heads
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, width) for _ in range(3))
+        self.out_proj = _small_output(width, width)
 
     def forward(self, hidden: Tensor, present: Tensor | None) -> Tensor:
         projections = (self.q_proj, self.k_proj, self.v_proj)
@@ -178,7 +186,7 @@ class H3Block(nn.Module):
         self.mixer = Attention(config) if attention else H3Mixer(config)
         self.mlp_norm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size)
+        self.down_proj = _small_output(config.intermediate_size, config.hidden_size)
 
     def forward(self, residual: Tensor, present: Tensor | None = None) -> Tensor:
         """The residual stream stays in fp32, whatever the weights' type."""
@@ -196,13 +204,11 @@ class H3PreTrainedModel(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, StateSpace):
             module.reset_parameters()
-        elif isinstance(module, Attention | H3Block):
-            output = module.out_proj if isinstance(module, Attention) else module.down_proj
-            init.normal_(
-                output.weight, std=self.config.initializer_range / math.sqrt(2 * self.config.num_hidden_layers)
-            )
-        else:
-            super()._init_weights(module)
+            return
+        super()._init_weights(module)
+        if getattr(module, "starts_small", False):
+            deviation = self.config.initializer_range / math.sqrt(2 * self.config.num_hidden_layers)
+            init.normal_(module.weight, std=deviation)
 
 
 class H3Model(H3PreTrainedModel):

@@ -17,13 +17,15 @@ log = logging.getLogger(__name__)
 # Compiling takes seconds once its cache is warm, and saves about a quarter of a step. A shorter run is a trial.
 _MIN_UPDATES = 25
 _MIN_FLOPS = 1e12
+_MIN_FLOPS_PER_UPDATE = 1e9  # Below this, an update is mostly spent outside the blocks.
 _SHORT_SEQUENCE = 256
 
 
-def pays(stage: Stage, updates: int, flops: float) -> bool:
+def pays(stage: Stage, updates: int, flops_per_update: float) -> bool:
     """Experts' routing has shapes that change with the data, which defeats the compiler."""
     has_experts = any("expert" in name for name in stage.parameters())
-    return updates >= _MIN_UPDATES and flops >= _MIN_FLOPS and not has_experts
+    long_enough = updates >= _MIN_UPDATES and updates * flops_per_update >= _MIN_FLOPS
+    return long_enough and flops_per_update >= _MIN_FLOPS_PER_UPDATE and not has_experts
 
 
 def choose_attention(hardware: Hardware, seq_length: int) -> None:

@@ -1,6 +1,5 @@
 """From a Config to a trained model, on one rank."""
 
-import dataclasses
 import logging
 import secrets
 from contextlib import ExitStack
@@ -143,8 +142,7 @@ def _total_steps(config: Config, data: Data) -> int:
 def _should_compile(run: Run) -> bool:
     if run.lineage.compiled is None:
         config, updates = run.config, run.clock.updates_at(run.clock.total_steps)
-        flops = run.model.outline.flops_per_token * config.sequences_per_update * config.data.seq_length * updates
-        run.lineage = dataclasses.replace(
-            run.lineage, compiled=compiling.pays(run.model.stage, updates, flops / config.layout.ranks)
-        )
+        tokens = config.sequences_per_update * config.data.seq_length
+        flops = run.model.outline.flops_per_token * tokens / config.layout.ranks
+        run.lineage.compiled = compiling.pays(run.model.stage, updates, flops)
     return {"true": True, "false": False, "auto": bool(run.lineage.compiled)}[run.config.precision.compile]

@@ -57,11 +57,11 @@ def test_saving_and_evaluating_do_not_change_the_run_and_a_slow_save_holds_its_o
     torch.testing.assert_close(stored_tensors(resumed.saved()[9]), stored_tensors(quiet.saved()[9]), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("flags", [layout(2, 2), [*COCKTAIL, "--sync-steps", 4]], ids=["allreduce", "rare syncs"])
+@pytest.mark.parametrize("flags", [layout(2, 2), [*COCKTAIL, "--sync-steps", 3]], ids=["allreduce", "rare syncs"])
 def test_a_signal_to_any_rank_saves_on_all_and_the_run_carries_on(random_job, flags):
     whole, stopped = (random_job.variant(folder, *flags) for folder in ("whole", "stopped"))
     whole.run().ok()
-    for rank, update, number in ((3, 1, signal.SIGTERM), (0, 5, signal.SIGINT)):
+    for rank, update, number in ((3, 0, signal.SIGTERM), (0, 4, signal.SIGINT)):
         stopped.run(fault=partial(faults.send_signal, rank, update, number)).fails(1, "The same command resumes it")
         step = max(stopped.saved())
         assert update < step < 9 and "final" not in {kind for _, kind, _ in stored_tensors(stopped.saved()[step])}

@@ -1,0 +1,82 @@
+"""How long a checkpoint pauses training, against `torch.save` with fsync of the same state, for GPT-2 (124M)."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from transformers import GPT2Config
+
+from benchmarks import common
+from highball.comm.rendezvous import Rendezvous
+from highball.training import loop
+from highball.training.flags import Parser, build_config
+from highball.training.reporter import Reporter
+from highball.training.startup import assemble
+
+_FLAGS = """--load-pretrained-model false --tokenizer-name bytes --seq-length 128 --batch-size 4 --micro-batch-size 4
+    --total-steps 1000 --compile false --precision bf16 --use-cuda false --keep-checkpoints 1"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", help="On the disk to measure. Default: the temporary one.")
+    parser.add_argument("--rounds", type=int, default=5)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=flags.folder) as scratch, ExitStack() as cleanup:
+        GPT2Config().save_pretrained(scratch)
+        data = common.corpus_or_default(None, Path(scratch)) / "train.jsonl"
+        paths = [
+            f"--model-name={scratch}",
+            f"--task-name={data}",
+            f"--cache-dir={scratch}",
+            f"--checkpoint-path={scratch}/run",
+        ]
+        training = Parser("", "")
+        training.add_settings()
+        config = build_config(training.parse([*_FLAGS.split(), *paths]), {"OMP_NUM_THREADS": "1"})
+        torch.set_num_threads(1)
+        run = assemble(config, Rendezvous(config.network, 0, 1), cleanup)
+        assert run is not None
+        reporter = Reporter(config, run.clock, "", 0)
+
+        def seconds(save: bool) -> float:
+            """Three updates, which outlast the save. So this counts any slowing by the writer, too."""
+            started = time.perf_counter()
+            if save:
+                run.save()
+            for _ in range(3):
+                loop.update(run, reporter)
+            return time.perf_counter() - started
+
+        def torch_save() -> float:
+            state = {f"{piece.kind}/{piece.name}": piece.tensor for piece in run.mode.pieces()}
+            started = time.perf_counter()
+            with open(Path(scratch, "state.pt"), "wb") as file:
+                torch.save(state, file)
+                file.flush()
+                os.fsync(file.fileno())
+            return time.perf_counter() - started
+
+        seconds(save=False)
+        steps, pauses, peers = [], [], []
+        for _ in range(flags.rounds):
+            before, saving = seconds(save=False), seconds(save=True)
+            run.saver.wait()
+            usual = statistics.mean([before, seconds(save=False)])
+            steps.append(usual / 3)
+            pauses.append(saving - usual)
+            peers.append(torch_save())
+            Path(scratch, "state.pt").unlink()
+    header = ["an update, s", "time lost to a checkpoint, s", "torch.save with fsync, s"]
+    common.print_table(header, [[common.spread(values, ".2f") for values in (steps, pauses, peers)]])
+    ratios = [pause / peer for pause, peer in zip(pauses, peers, strict=True)]
+    common.print_targets([common.target_row("time lost / torch.save", ratios, 0.25)])
+
+
+if __name__ == "__main__":
+    main()

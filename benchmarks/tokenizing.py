@@ -1,0 +1,72 @@
+"""Building the token cache: speed against the tokenizer's own batches, memory as the text grows, and a second start."""
+
+import argparse
+import json
+import multiprocessing
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import common
+from benchmarks.memory import Peak
+from highball.tasks.config import DataConfig
+from highball.tasks.data import DataOpener
+from highball.tasks.tokenizer import Tokenizer
+
+
+def open_data(path: Path, tokenizer_name: str, cache: str) -> tuple[float, int]:
+    """Seconds up to the first batch, and the peak of memory."""
+    tokenizer = Tokenizer(tokenizer_name)
+    started = time.perf_counter()
+    with Peak() as peak:
+        DataOpener(DataConfig(task_name=str(path)), tokenizer, Path(cache), 60).open(1).train.take(32)
+    return time.perf_counter() - started, peak.above_start
+
+
+def tokenize_alone(path: Path, tokenizer_name: str) -> float:
+    """The quickest call that the library has, on text that is already in memory, keeping no result."""
+    backend = Tokenizer(tokenizer_name).hf.backend_tokenizer
+    with path.open() as lines:
+        texts = [json.loads(line)["text"] for line in lines]
+    started = time.perf_counter()
+    for start in range(0, len(texts), 1000):
+        backend.encode_batch_fast(texts[start : start + 1000], add_special_tokens=False)
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokenizer-name", default="distilbert/distilgpt2")
+    parser.add_argument("--megabytes", type=int, nargs=2, default=[100, 1000])
+    common.add_corpus_flag(parser)
+    flags = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh,
+    ):
+        text = (common.corpus_or_default(flags.corpus, Path(scratch)) / "train.jsonl").read_bytes()
+        results = []
+        for megabytes in flags.megabytes:
+            with open(path := Path(scratch, f"{megabytes}.jsonl"), "wb") as file:
+                file.writelines([text] * max(1, round(megabytes * 1e6 / len(text))))
+            first, peak = fresh.apply(open_data, (path, flags.tokenizer_name, scratch))
+            second, _ = fresh.apply(open_data, (path, flags.tokenizer_name, scratch))
+            if not results:
+                alone = fresh.apply(tokenize_alone, (path, flags.tokenizer_name))
+            results.append((path.stat().st_size / 1e6, first, peak / 1e6, second))
+    rows = [
+        [f"{size:.0f}", f"{size / first:.2f}", f"{peak:.0f}", f"{second:.2f}"] for size, first, peak, second in results
+    ]
+    common.print_table(["text, MB", "MB/s", "peak above the imports, MB", "second start, s"], rows)
+    small, large = results
+    common.print_targets(
+        [
+            common.target_row("speed, ours / the tokenizer alone", [alone / small[1]], 0.8, at_most=False),
+            common.target_row("peak memory, large / small", [large[2] / small[2]], 1.1),
+            common.target_row("second start, seconds", [max(small[3], large[3])], 1),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()
