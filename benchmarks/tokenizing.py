@@ -45,7 +45,7 @@ def main() -> None:
         multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh,
     ):
         text = (common.corpus_or_default(flags.corpus, Path(scratch)) / "train.jsonl").read_bytes()
-        results = []
+        results: list[tuple[float, float, float, float]] = []
         for megabytes in flags.megabytes:
             with open(path := Path(scratch, f"{megabytes}.jsonl"), "wb") as file:
                 file.writelines([text] * max(1, round(megabytes * 1e6 / len(text))))
