@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint docs
+.PHONY: setup demo test lint docs test-gpu bench-gpu
 
 setup: .venv/.installed
 
@@ -26,6 +26,16 @@ lint: .venv/.dev-installed
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses 2
+
+# These two use .venv if there is one, and else $(PYTHON) as it is: GPU machines often come with their own torch.
+GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+test-gpu:
+	$(GPU_PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
+	HIGHBALL_TEST_DEVICE=cuda $(GPU_PYTHON) -m pytest --quiet tests/gpu
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 docs: setup
 	$(BIN)/python docs/write_flags.py > docs/flags.md

@@ -1,15 +1,12 @@
 """`highball eval`"""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 
 from highball.cli.export import add_checkpoint_paths
 from highball.errors import UsageError
 from highball.logs import print_logs
 from highball.training.flags import Parser, build_config
-
-log = logging.getLogger(__name__)
 
 _FLAGS = {"model_name", "tokenizer_name", "evaluation_data", "evaluation_num_batch", "task_name", "seq_length"}
 _FLAGS |= {
@@ -57,8 +54,7 @@ def main(arguments: Sequence[str], description: str) -> None:
     check_fits(model.architecture, model.tokenizer.size, config.data.seq_length)
     data = open_data(config, model.tokenizer)
     assert data.evaluation is not None
-    if state and not config.data.task_name and {digest for digest, _ in state["data"]["sources"]} & data.evaluated:
-        log.warning("The checkpoint was trained on this data. Add the run's --task-name to use only its held-out part.")
+    data.warn_if_trained_on(state["lineage"]["trained"] if state else {})
     model.start(hardware)
     groups = build_groups(alone, config.layout, config.network, hardware.device, tied=False)
     executor = Executor(model.stage, model.weights, groups.pipeline, forward_only, hardware.dtype)

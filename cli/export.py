@@ -9,6 +9,11 @@ from highball.errors import UsageError
 from highball.logs import print_logs
 from highball.training.flags import Parser, build_config
 
+# An earlier model's files, which a loader would mix with the new ones.
+_MODEL_FILES = """model*.safetensors* pytorch_*.bin* pytorch_*.pt adapter_config.json adapter_model.* config.json
+    generation_config.json tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json
+    added_tokens.json vocab.json merges.txt chat_template.j*"""
+
 
 def add_checkpoint_paths(parser: Parser, required: bool) -> None:
     parser.add_argument(
@@ -51,11 +56,12 @@ def main(arguments: Sequence[str], description: str) -> None:
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=output) as draft:
             save_model(model.stage.model, model.settings, Path(draft), parsed.adapter)
             model.tokenizer.hf.save_pretrained(draft)
-            for pattern in ("model*.safetensors*", "adapter_config.json", "adapter_model.safetensors"):
+            for pattern in _MODEL_FILES.split():
                 for stale in output.glob(pattern):
                     stale.unlink()
-            shutil.copytree(draft, output, copy_function=shutil.move, dirs_exist_ok=True)
-        output.chmod(output.stat().st_mode | output.parent.stat().st_mode & 0o055)
+            for entry in Path(draft).iterdir():
+                shutil.rmtree(output / entry.name, ignore_errors=True)  # If it is a folder, of chat templates.
+                entry.replace(output / entry.name)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Cannot write --output {output}: {error}") from None
     print(f"Exported to {output}.")

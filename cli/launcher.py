@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from highball.cli import rank as one_rank
@@ -40,12 +41,16 @@ def launch(config: Config, ranks: Sequence[int]) -> None:
     quiet_libraries()
     # The ranks are forked after the slow imports, so they start at once and share that memory.
     importlib.import_module("highball.training.startup")
+    import torch
+
     from highball.comm.addresses import free_loopback_url
 
     whole_job = len(ranks) == config.layout.ranks
     if whole_job and config.network.dist_url is None and len(ranks) > 1:
         config = dataclasses.replace(config, network=dataclasses.replace(config.network, dist_url=free_loopback_url()))
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    # But CUDA does not survive a fork, and an import may have touched it.
+    on_cpu = config.layout.use_cuda is False or not (torch.version.cuda and torch.cuda.device_count())
+    context: Any = multiprocessing.get_context("fork" if on_cpu and sys.platform == "linux" else "spawn")
     running: dict[int, tuple[Any, Connection]] = {}
     try:
         for rank in ranks:
@@ -140,10 +145,16 @@ def _run_rank(config: Config, report: Connection) -> None:
 
 
 def _kill_with_children(pid: int) -> None:
-    import psutil
+    """The children are wandb's service and the compiler's workers."""
+    children = [child for listing in Path(f"/proc/{pid}/task").glob("*/children") for child in _numbers_in(listing)]
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+    for child in children:
+        _kill_with_children(child)
 
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        for doomed in (process, *process.children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                doomed.kill()
+
+def _numbers_in(path: Path) -> list[int]:
+    try:
+        return [int(word) for word in path.read_text().split()]
+    except OSError:  # The thread has ended.
+        return []

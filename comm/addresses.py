@@ -1,13 +1,15 @@
 """Which of this machine's addresses a rank listens on."""
 
+import ipaddress
+import os
 import socket
-
-import psutil
 
 from highball.errors import UsageError
 
 
 def interface_address(name: str) -> str:
+    import psutil
+
     interfaces = {
         interface: [a for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)]
         for interface, addresses in psutil.net_if_addrs().items()
@@ -24,6 +26,12 @@ def interface_address(name: str) -> str:
             f"with an address. It has: {listed}."
         )
     return usable[name]
+
+
+def steer_nccl(address: str, interface: str | None) -> None:
+    """NCCL would pick an interface by itself, and never loopback. It takes the choice only from this variable."""
+    if chosen := interface or ("lo" if ipaddress.ip_address(address).is_loopback else None):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={chosen}")
 
 
 def resolve(host: str) -> str:

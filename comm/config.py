@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 from highball.errors import UsageError
 from highball.settings import Settings, flag
 
-BACKENDS = ("gloo", "nccl")
+BACKENDS = ("gloo", "nccl", "cupy_nccl")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,9 @@ class NetworkConfig(Settings):
         per_rank=True,
     )
     dist_backend: str | None = flag(None, "Between stages. Default: nccl on GPUs, else gloo.", choices=BACKENDS)
-    dp_backend: str | None = flag(None, "Between replicas. Default: nccl on GPUs, else gloo.", choices=BACKENDS)
+    dp_backend: str | None = flag(
+        None, "Between replicas. Default: nccl for exact modes on GPUs, else gloo.", choices=BACKENDS
+    )
     timeout: float = flag(300.0, "Seconds to wait for another rank.", above=0, at_most=10**6, per_rank=True)
     job_id: str = flag("0", "Keeps apart jobs that meet at one address, and names the run.")
 

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
 _PATIENCE_SECONDS = 15.0
+_LIVING = "living"
 
 
 class Rendezvous:
@@ -37,7 +38,14 @@ class Rendezvous:
         if size == 1:
             return
         host, port = network.address()
-        host = resolve(host)
+        name, host = host, resolve(host)
+        self._hint = ""
+        # Debian's /etc/hosts gives a machine's own name a loopback address, which no other machine can reach.
+        if host.startswith("127.") and name not in (host, "localhost"):
+            if network.net_interface:
+                host = self.address
+            else:
+                self._hint = f" {name} is a loopback address here: for other machines to connect, set --net-interface."
         if not network.net_interface:
             self.address = address_towards(host)
         if rank == 0:
@@ -51,8 +59,11 @@ class Rendezvous:
         self.store.call(lambda store: store.add("present", 1))
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
-    def gather(self, topic: str, value: Any, announce: bool = True) -> list[Any]:
-        """Every rank's value, by rank. A rank that is busy but alive is waited for; a silent one is named."""
+    def gather(self, topic: str, value: Any, task: str = _LIVING) -> list[Any]:
+        """Every rank's value, by rank. A busy rank is waited for while it sends a `pulse` for the task.
+
+        Every rank has a heartbeat, which is the pulse of the default task.
+        """
         if self.size == 1:
             return [json.loads(json.dumps(value))]
         keys = [f"{topic}/{rank}" for rank in range(self.size)]
@@ -60,6 +71,7 @@ class Rendezvous:
         self.bytes_sent += len(packed)
         self.store.call(lambda store: store.set(keys[self.rank], packed))
         started = reviewed = time.monotonic()
+        announce = task == _LIVING
         heard = dict.fromkeys(range(self.size), (0, started))
         while not self._unless_failed(lambda store: store.check(keys)):
             now = time.monotonic()
@@ -68,18 +80,23 @@ class Rendezvous:
                 continue
             reviewed = now
             missing = self._unless_failed(lambda store: [r for r, key in enumerate(keys) if not store.check([key])])
-            for rank, beats in self._beats(missing).items():
+            for rank, beats in self._beats(missing, task=task).items():
                 if beats != heard[rank][0]:
                     heard[rank] = (beats, now)
             if silent := [rank for rank in missing if now - heard[rank][1] > self.timeout]:
+                advice = "Check that every rank is running, with the same --dist-url and --job-id." + self._hint
                 raise HighballError(
                     f"Waited {self.timeout:g} s (--timeout) for {named_ranks(silent)} of {self.size} on "
-                    f"{self.store.where}. Check that every rank is running, with the same --dist-url and --job-id."
+                    f"{self.store.where}. {advice if task == _LIVING else f'There was no progress in {task}.'}"
                 )
             if announce and missing and now - started > _PATIENCE_SECONDS:
                 log.info("Waiting for %s.", named_ranks(missing))
                 announce = False
         return [json.loads(zlib.decompress(data)) for data in self._unless_failed(lambda store: store.multi_get(keys))]
+
+    def pulse(self, task: str = _LIVING) -> None:
+        if self.size > 1:
+            self.store.call(lambda store: store.add(f"{task}/{self.rank}", 1))
 
     def agree(self, topic: str, settings: dict[str, Any]) -> None:
         """Refuse to go on unless every rank has the same settings."""
@@ -138,12 +155,12 @@ class Rendezvous:
         rank, cause, exit_status = json.loads(self._failure)
         return PeerError(f"Rank {rank} stopped the job: {cause}", exit_status)
 
-    def _beats(self, ranks: list[int], timeout: float | None = None) -> dict[int, int]:
-        return self.store.call(lambda store: {rank: store.add(f"beats/{rank}", 0) for rank in ranks}, timeout)
+    def _beats(self, ranks: list[int], timeout: float | None = None, task: str = _LIVING) -> dict[int, int]:
+        return self.store.call(lambda store: {rank: store.add(f"{task}/{rank}", 0) for rank in ranks}, timeout)
 
     def _beat(self) -> None:
         with contextlib.suppress(PeerError):  # Whoever needs the store next reports its loss.
             while not self._closed.is_set():
-                self.store.call(lambda store: store.add(f"beats/{self.rank}", 1))
+                self.pulse()
                 self._failure = self._failure or self.store.read("failure")
                 self._closed.wait(HEARTBEAT_SECONDS)

@@ -1,17 +1,22 @@
 """Building the groups that a rank belongs to."""
 
+import importlib
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from highball.comm.addresses import steer_nccl
 from highball.comm.config import LayoutConfig, NetworkConfig
-from highball.comm.group import Group, link_error
+from highball.comm.gloo import Gloo, StagedGloo
+from highball.comm.group import Group, wait_all
+from highball.comm.nccl import CupyNccl, TorchNccl
 from highball.comm.rendezvous import Rendezvous
-from highball.errors import UsageError
+from highball.errors import HighballError, UsageError, first_line
+
+CPU = torch.device("cpu")
 
 
 @dataclass
@@ -19,6 +24,9 @@ class Groups:
     pipeline: Group  # The stages of this replica.
     data: Group  # This stage in every replica.
     tied: Group  # The first and last stage of this replica, if this rank is one and they share weights.
+    # Unlike devices round an optimizer's step differently, so copies of a weight on them would drift apart.
+    unlike_replicas: bool = False
+    unlike_ends: bool = False
 
     @property
     def bytes_between_stages(self) -> int:
@@ -26,47 +34,76 @@ class Groups:
 
 
 def build_group(
-    rendezvous: Rendezvous, name: str, ranks: Sequence[int], backend: str = "gloo", device: torch.device | None = None
+    rendezvous: Rendezvous, name: str, ranks: Sequence[int], backend: str = "gloo", device: torch.device = CPU
 ) -> Group:
-    if len(ranks) == 1:
-        return Group.alone(name, rendezvous.rank)
-    store = rendezvous.store.for_group(f"group/{name}/{ranks[0]}")
-    index, timeout = ranks.index(rendezvous.rank), timedelta(seconds=rendezvous.timeout)
-    options: Any
+    group = Group(name, ranks, rendezvous.rank, None)
+    if len(ranks) > 1:
+        connect(group, rendezvous.store.for_group(f"group/{name}/{ranks[0]}"), rendezvous, backend, device)
+    return group
+
+
+def connect(group: Group, store: dist.Store, rendezvous: Rendezvous, backend: str, device: torch.device) -> None:
+    place = (store, group.index, group.size)
     try:
         if backend == "nccl":
-            assert device is not None
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            return Group(name, ranks, rendezvous.rank, dist.ProcessGroupNCCL(store, index, len(ranks), options), device)
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout = timeout
-        options._devices = [gloo.create_device(hostname=rendezvous.address)]
-        return Group(name, ranks, rendezvous.rank, gloo(store, index, len(ranks), options), torch.device("cpu"))
+            group.transport = TorchNccl(*place, rendezvous.timeout)
+        elif backend == "cupy_nccl":
+            group.transport = CupyNccl(*place, rendezvous.timeout, device, group.link_error)
+        else:
+            gloo = Gloo(*place, rendezvous.address, rendezvous.timeout)
+            group.transport = gloo if device.type == "cpu" else StagedGloo(gloo, device)
     except RuntimeError as error:
-        raise link_error(name, [rank for rank in ranks if rank != rendezvous.rank], error) from None
+        raise group.link_error(None, error) from None
+
+
+def prove(group: Group, device: torch.device) -> None:
+    """Run each kind of operation on known values, before any gradient is trusted to it."""
+    pattern = torch.arange(1.0, 1001, device=device)
+    total, mine = pattern * (group.index + 1), pattern * (group.index + 1)
+    exchanged = {peer: torch.zeros_like(pattern) for peer in group.peers}
+    passed_on = torch.zeros_like(pattern)
+    group.all_reduce(total).wait()
+    group.exchange(dict.fromkeys(group.peers, mine), exchanged).wait()
+    transfers = [group.receive(passed_on, group.index - 1)] if group.index else []
+    wait_all(transfers + ([group.send(mine, group.index + 1)] if group.index + 1 < group.size else []))
+    results = [(total, sum(range(group.size + 1))), (passed_on, group.index)]
+    results += [(tensor, peer + 1) for peer, tensor in exchanged.items()]
+    if not all(torch.equal(tensor, pattern * factor) for tensor, factor in results):
+        raise HighballError(f"The {group.name} group's backend delivered wrong values in a trial. Try another backend.")
 
 
 def choose_backend(flag: str, requested: str | None, gpus: Sequence[str | None]) -> str:
     """`gpus` identifies each member's card, with None for a CPU. NCCL needs a separate card for each."""
     separate_cards = None not in gpus and len(set(gpus)) == len(gpus)
-    if requested == "nccl" and not separate_cards:
+    if requested in (None, "gloo"):
+        return requested or ("nccl" if separate_cards and dist.is_nccl_available() else "gloo")
+    if not separate_cards:
         found = "some run on a CPU" if None in gpus else "some share a GPU"
-        raise UsageError(f"{flag} nccl needs a GPU for each rank of the group, but {found}. Use {flag} gloo.")
-    return requested or ("nccl" if separate_cards and dist.is_nccl_available() else "gloo")
+        raise UsageError(f"{flag} {requested} needs a GPU for each rank of the group, but {found}. Use {flag} gloo.")
+    if requested == "nccl" and not dist.is_nccl_available():
+        raise UsageError(f"{flag} is nccl, but this build of torch has no NCCL. Use {flag} gloo.")
+    if requested == "cupy_nccl" and len(gpus) > 1:
+        try:
+            importlib.import_module("cupy.cuda.nccl").get_version()
+        except Exception as error:  # CuPy fails in many ways where its libraries are missing.
+            raise UsageError(
+                f"{flag} is cupy_nccl, but CuPy's NCCL does not load: {first_line(error)}. Use {flag} nccl."
+            ) from None
+    return str(requested)
 
 
 def build_groups(
     rendezvous: Rendezvous, layout: LayoutConfig, network: NetworkConfig, device: torch.device, tied: bool
 ) -> Groups:
-    gpus = rendezvous.gather(
-        "gpus", str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-    )
+    gpus, kinds = zip(*rendezvous.gather("devices", _identify(device)), strict=True)
+    if device.type == "cuda":
+        steer_nccl(rendezvous.address, network.net_interface)
 
     def build(name: str, ranks: Sequence[int], flag: str, requested: str | None) -> Group:
-        backend = choose_backend(flag, requested, [gpus[rank] for rank in ranks])
-        return build_group(rendezvous, name, ranks, backend, device)
+        group = build_group(rendezvous, name, ranks, choose_backend(flag, requested, [gpus[r] for r in ranks]), device)
+        if any(gpus):
+            prove(group, device)
+        return group
 
     stages = layout.pipeline_group_size
     pipeline = range(layout.replica * stages, (layout.replica + 1) * stages)
@@ -76,4 +113,20 @@ def build_groups(
         pipeline=build("pipeline", pipeline, "--dist-backend", network.dist_backend),
         data=build("data", range(layout.stage, layout.ranks, stages), "--dp-backend", network.dp_backend),
         tied=build("tied-weights", sharing, "--dist-backend", network.dist_backend),
+        unlike_replicas=any(len(set(kinds[stage::stages])) > 1 for stage in range(stages)),
+        unlike_ends=tied and kinds[::stages] != kinds[stages - 1 :: stages],
     )
+
+
+def _identify(device: torch.device) -> tuple[str | None, str]:
+    """Which card this is, if any, and all that decides how it rounds."""
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        return str(card.uuid), f"{torch.__version__} {card.name}"
+    instructions = sorted(name for name, value in _cpu_capabilities().items() if value is True)
+    cpu = [platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads(), instructions]
+    return None, f"{torch.__version__} {cpu}"
+
+
+def _cpu_capabilities() -> dict[str, object]:
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from highball.background import finished
 from highball.comm.group import Transfer, wait_all
-from highball.data_parallel.mode import WEIGHTS, Context, Mode, Outcome, Shared, copies
+from highball.data_parallel.mode import WEIGHTS, Context, Mode, Outcome, Shared, copies, return_weights
 from highball.optimizer.chunks import Chunk, Piece
 
 
@@ -28,6 +28,10 @@ class AllReduce(Mode):
         self._sums = []
         measured = [chunk.shard(data.index, data.size) for chunk in self.chunks]
         step = self.updater.step(update, loss, measured, data)
+        if self.groups.unlike_replicas and not step.skipped:
+            return_weights(
+                data, [[chunk.shard(index, data.size) for index in range(data.size)] for chunk in self.chunks]
+            )
         return Outcome(step, finished(Shared(step.loss, data.bytes_sent - self._bytes_before)))
 
     def pieces(self) -> list[Piece]:

@@ -25,6 +25,7 @@ from torch import Tensor
 
 from highball.background import Worker, finished
 from highball.comm.group import Group, wait_all
+from highball.comm.streams import Mark, SideStream
 from highball.data_parallel.allreduce import AllReduce
 from highball.data_parallel.mode import ERROR, FINAL, LOCAL, WEIGHTS, Context, Outcome, Shared, copies
 from highball.data_parallel.owners import Owners, Sync, Vector
@@ -42,7 +43,8 @@ class CocktailSGD(AllReduce):
         self.g: Vector = {}
         self.e: Vector = {}
         self._final: Vector = {}
-        self._worker = Worker("sync")
+        self._device = self.chunks[0].master.device
+        self._worker, self._stream = Worker("sync"), SideStream(self._device)
         self._sync: Future[Sync] | None = None
         self._syncs_applied = self._updates_since_sync = 0
         self._tally: tuple[float, int] | None = None  # The loss and tokens that the sync in flight carries.
@@ -72,9 +74,8 @@ class CocktailSGD(AllReduce):
         return Outcome(step, self._worker.submit(lambda: Shared(sync.result().loss, sync.result().bytes_sent)))
 
     def _apply(self, sync: Sync) -> None:
-        self._owners.add(self.x, sync.number, sync.sent, -1.0)
-        self._owners.add(self.x, sync.number, sync.merged, 1.0)
-        self._owners.add(self.g, sync.number, sync.merged, 1.0)
+        self._owners.add(sync.number, sync.sent, -1.0, self.x)
+        self._owners.add(sync.number, sync.merged, 1.0, self.x, self.g)
         self._owners.keep_remainder(self.e, sync)
         self._sync, self._tally, self._known_loss = None, None, sync.loss
         self._syncs_applied += 1
@@ -82,7 +83,13 @@ class CocktailSGD(AllReduce):
     def _start_sync(self) -> Future[Sync]:
         assert self._tally is not None
         arguments = (self.groups.data, self._syncs_applied, self.x, self.g, self.e, *self._tally)
-        self._sync = self._worker.submit(lambda: self._owners.exchange(*arguments))
+        stepped = Mark(self._device)
+
+        def exchange() -> Sync:
+            with self._stream.after(stepped):  # It ends by reading headers, so its stream is then idle.
+                return self._owners.exchange(*arguments)
+
+        self._sync = self._worker.submit(exchange)
         return self._sync
 
     def _part_ways(self) -> None:

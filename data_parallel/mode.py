@@ -1,7 +1,7 @@
 """What a DP mode is: everything from "gradients are ready" to "parameters are updated", with its own state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from highball.comm.group import Group
+from highball.comm.group import Group, wait_all
 from highball.comm.topology import Groups
 from highball.data_parallel.config import CompressionConfig
 from highball.optimizer.chunks import Chunk, FlatWeights, Piece, Shard
@@ -39,6 +39,18 @@ class Context:
 
 def copies(kind: str, vector: Mapping[Chunk, Tensor]) -> list[Piece]:
     return [piece for chunk, flat in vector.items() for piece in chunk.whole().pieces(kind, flat, copied=True)]
+
+
+def return_weights(data: Group, shards: Iterable[Sequence[Shard]]) -> None:
+    """Of each chunk, every replica takes the weights of shard i from replica i."""
+    wait_all(
+        [
+            data.exchange(
+                dict.fromkeys(data.peers, own[data.index].master), {peer: own[peer].master for peer in data.peers}
+            )
+            for own in shards
+        ]
+    )
 
 
 class Shared(NamedTuple):

@@ -28,7 +28,7 @@ class Sync:
 
     number: int
     sent: list[Tensor]  # This replica's contribution, by owner.
-    received: list[Tensor]  # The contributions to this replica's shard, by replica.
+    received: Tensor  # The contributions to this replica's shard, a row for each replica.
     merged: list[Tensor]  # By owner.
     loss: float
     bytes_sent: int
@@ -39,7 +39,7 @@ class Owners:
         self._config, self._seed, self._index = config, seed, index
         self._format = Format(config.quant_bits, config.topk_ratio, config.quant_bucket_size, config.quant_stochastic)
         self._device = chunks[0].master.device
-        self._kernels = kernels_for(self._device)
+        self._kernels = kernels_for(self._device, self._format)
         self._shards = [[chunk.shard(owner, size) for chunk in chunks] for owner in range(size)]
         self.owned = self._shards[index]
         if (longest := max(chunks, key=lambda chunk: chunk.length)).length > MAX_LENGTH * size:
@@ -59,19 +59,15 @@ class Owners:
                 part = slice(shard.start, shard.stop)
                 key = key_of(mask, number, shard.chunk.name, self._seed, "replica", self._index)
                 self._kernels.encode(x[shard.chunk][part], base[shard.chunk][part], mask, self._format, key, payload)
-        received = [
-            sent[peer] if peer == self._index else torch.empty_like(sent[self._index]) for peer in range(data.size)
-        ]
+        received = sent[self._index].repeat(data.size, 1)
         data.exchange({peer: sent[peer] for peer in data.peers}, {peer: received[peer] for peer in data.peers}).wait()
-        loss_sum, all_tokens = self._read_headers(data, number, received)
+        loss_sum, all_tokens = self._read_headers(data, number, list(received))
 
         mine = self._message(self._index, number)
-        for (shard, mask, payload), *contributions in zip(
-            *(self._parts(self._index, number, message) for message in (mine, *received)), strict=True
-        ):
+        parts = zip(self._parts(self._index, number, mine), self._parts(self._index, number, received), strict=True)
+        for (shard, mask, payload), (_, _, contributions) in parts:
             total = error[shard.chunk].clone()
-            for _, _, contribution in contributions:
-                self._kernels.add_decoded(contribution, mask, self._format, 1 / data.size, total)
+            self._kernels.add_decoded(contributions, mask, self._format, 1 / data.size, total)
             key = key_of(mask, number, shard.chunk.name, self._seed, "owner", self._index)
             self._kernels.encode(total, None, mask, self._format, key, payload)
         merged = [mine if owner == self._index else torch.empty_like(sent[owner]) for owner in range(data.size)]
@@ -79,17 +75,16 @@ class Owners:
         self._read_headers(data, number, merged)
         return Sync(number, sent, received, merged, loss_sum / max(1, all_tokens), data.bytes_sent - bytes_before)
 
-    def add(self, target: Vector, number: int, messages: Sequence[Tensor], weight: float) -> None:
-        """target += weight × the vector that one message for each owner encodes."""
+    def add(self, number: int, messages: Sequence[Tensor], weight: float, *targets: Vector) -> None:
+        """To one or two targets, add weight × the vector that a message for each owner encodes."""
         for owner, message in enumerate(messages):
             for shard, mask, payload in self._parts(owner, number, message):
-                part = target[shard.chunk][shard.start : shard.stop]
-                self._kernels.add_decoded(payload, mask, self._format, weight, part)
+                parts = (target[shard.chunk][shard.start : shard.stop] for target in targets)
+                self._kernels.add_decoded(payload, mask, self._format, weight, *parts)
 
     def keep_remainder(self, error: Vector, sync: Sync) -> None:
         """error += mean(received) − merged, on this replica's shards."""
-        terms = [(message, 1 / len(sync.received)) for message in sync.received] + [(sync.merged[self._index], -1.0)]
-        for message, weight in terms:
+        for message, weight in ((sync.received, 1 / len(sync.received)), (sync.merged[self._index], -1.0)):
             for shard, mask, payload in self._parts(self._index, sync.number, message):
                 self._kernels.add_decoded(payload, mask, self._format, weight, error[shard.chunk])
 
@@ -107,7 +102,9 @@ class Owners:
 
     def _parts(self, owner: int, number: int, message: Tensor) -> Iterator[tuple[Shard, Mask, Tensor]]:
         method, ratio = self._config.random_method, self._config.randomp_ratio
-        for shard, payload in zip(self._shards[owner], message[HEADER_BYTES:].split(self._sizes[owner]), strict=True):
+        for shard, payload in zip(
+            self._shards[owner], message[..., HEADER_BYTES:].split(self._sizes[owner], dim=-1), strict=True
+        ):
             if length := shard.stop - shard.start:
                 yield (
                     shard,

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from highball.background import finished
 from highball.comm.codec.mask import key_of
-from highball.comm.group import Transfer, wait_all
-from highball.data_parallel.mode import WEIGHTS, Context, Mode, Outcome, Shared, copies
+from highball.comm.group import Transfer
+from highball.data_parallel.mode import WEIGHTS, Context, Mode, Outcome, Shared, copies, return_weights
 from highball.optimizer.chunks import Chunk, Piece, Shard
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.rules import needs_whole_tensor
@@ -57,14 +57,7 @@ class ShardedPS(Mode):
         self._sum_arrivals(leave=0)
         step = self.updater.step(update, loss, self._served, data)
         if not step.skipped:
-            returns = [
-                data.exchange(
-                    dict.fromkeys(data.peers, shards[data.index].master),
-                    {peer: shards[peer].master for peer in data.peers},
-                )
-                for shards in self._shards.values()
-            ]
-            wait_all(returns)
+            return_weights(data, self._shards.values())
         return Outcome(step, finished(Shared(step.loss, data.bytes_sent - self._bytes_before)))
 
     def pieces(self) -> list[Piece]:

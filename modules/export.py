@@ -13,7 +13,6 @@ from highball.modules.skeleton import build_skeleton
 def save_model(model: PreTrainedModel, settings: ModelConfig, folder: Path, adapter_only: bool = False) -> None:
     """Takes the weights out of `model`, a lone stage, so that the export has no stubs and no shared buffers."""
     plain = build_skeleton(model.config)
-    plain.generation_config = model.generation_config
     tensors = {base_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
     for name, tensor in plain.state_dict(keep_vars=True).items():
         tensor.data = torch.from_numpy(tensors[name].detach().numpy())  # The same memory, as a storage of its own.
@@ -30,3 +29,5 @@ def save_model(model: PreTrainedModel, settings: ModelConfig, folder: Path, adap
             return
         plain = adapted.merge_and_unload()
     plain.save_pretrained(folder)
+    # Some published settings do not pass the checks that saving would make.
+    model.generation_config.to_json_file(folder / "generation_config.json")

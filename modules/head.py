@@ -83,7 +83,10 @@ class Head:
         return self.linear.weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
 
     def _slices(self, tokens: int) -> Iterator[slice]:
-        return (slice(start, start + self._rows) for start in range(0, tokens, self._rows))
+        rows = self._rows
+        if self.linear.weight.is_cuda:  # Each slice costs a pass over the head's gradient, so take fewer.
+            rows *= min(max(1, tokens // (8 * rows)), 8)
+        return (slice(start, start + rows) for start in range(0, tokens, rows))
 
 
 def _add_product(target: Tensor, left: Tensor, right: Tensor) -> None:
@@ -91,5 +94,6 @@ def _add_product(target: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == target.dtype:
         target.addmm_(left, right)
         return
-    for target_rows, left_rows in zip(target.split(_WORDS_AT_ONCE), left.split(_WORDS_AT_ONCE), strict=True):
+    words = len(target) // 4 + 1 if target.is_cuda else _WORDS_AT_ONCE
+    for target_rows, left_rows in zip(target.split(words), left.split(words), strict=True):
         target_rows.add_(left_rows @ right)

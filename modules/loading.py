@@ -1,6 +1,7 @@
 """Filling a stage's tensors: from weight files, or at random. All of it happens on the host."""
 
 import copy
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
@@ -18,9 +19,11 @@ from highball.modules.cocktail_files import is_layer_folder, open_layer_folder
 from highball.modules.config import ModelConfig
 from highball.modules.lora import base_name, initialize_adapter, is_adapter
 from highball.modules.stage import Stage
-from highball.modules.survey import unsupported
+from highball.modules.survey import find_blocks, unsupported
 from highball.modules.weight_files import WeightFiles, check_shape, open_hub_files
 from highball.text import some_of
+
+log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
@@ -97,6 +100,15 @@ class _Reader:
                 self._plain[name] = key
             else:
                 self._converted[name].append((key, pattern))
+
+        blocks = {module: name for name, module in model.named_modules()}[find_blocks(model)]
+        beyond = f"{blocks}.{len(model.get_submodule(blocks))}."
+        if any(
+            name.startswith(beyond) or f"{model.base_model_prefix}.{name}".startswith(beyond) for name in self._plain
+        ):
+            log.warning(
+                "The weight files of %s have more layers than its config, and the rest go unused.", files.model_name
+            )
 
     def read(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
         left = {**parameters, **buffers}

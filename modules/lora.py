@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from highball.errors import UsageError
+from highball.errors import UsageError, first_line
 from highball.modules.config import ModelConfig
 from highball.modules.survey import find_blocks
 
@@ -22,12 +22,17 @@ def base_name(name: str) -> str:
     return name.replace(".base_layer", "")
 
 
+def _is_linear(module: nn.Module) -> bool:
+    """Some routers derive from nn.Linear, and return more than a product."""
+    return isinstance(module, nn.Linear | Conv1D) and type(module).__name__.endswith(("Linear", "Conv1D"))
+
+
 def adapter_config(model: PreTrainedModel, settings: ModelConfig) -> Any:
     from peft import LoraConfig
 
     assert settings.lora_rank is not None
     in_blocks = set(find_blocks(model).modules())
-    layers = {name: m for name, m in model.named_modules() if m in in_blocks and type(m) in (nn.Linear, Conv1D)}
+    layers = {name: m for name, m in model.named_modules() if m in in_blocks and _is_linear(m)}
     if settings.lora_targets is not None:
         targets = [target.strip() for target in settings.lora_targets.split(",")]
         for target in targets:
@@ -47,7 +52,12 @@ def adapter_config(model: PreTrainedModel, settings: ModelConfig) -> Any:
 def add_adapters(model: PreTrainedModel, settings: ModelConfig) -> None:
     from peft import inject_adapter_in_model
 
-    inject_adapter_in_model(adapter_config(model, settings), model)
+    try:
+        inject_adapter_in_model(adapter_config(model, settings), model)
+    except ValueError as error:
+        raise UsageError(
+            f"peft cannot adapt these layers; name others with --lora-targets: {first_line(error)}"
+        ) from None
 
 
 def initialize_adapter(name: str, weight: Tensor, generator: torch.Generator) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, masking_utils
 
 from highball.errors import UsageError, first_line
 from highball.modules.derived import Derived
@@ -28,6 +28,17 @@ class _Reached(Exception):
 
 def _stop(*args: Any, **kwargs: Any) -> None:
     raise _Reached(first_tensor(args, kwargs))
+
+
+@contextmanager
+def _positions_never_restart() -> Iterator[None]:
+    """transformers looks for that in every forward pass, and waits for the GPU to tell it that there is none."""
+    search = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = search
 
 
 class Stage:
@@ -73,7 +84,8 @@ class Stage:
         """The next block's input, or on the last stage the head's; and the experts' auxiliary loss, if any."""
         self._received = received
         try:
-            self.model(input_ids=tokens, use_cache=False)
+            with _positions_never_restart():
+                self.model(input_ids=tokens, use_cache=False)
         except _Reached as reached:
             return reached.hidden, self.router_loss.take(len(tokens))
         finally:

@@ -131,6 +131,9 @@ class FlatWeights:
         for chunk in self.chunks:
             chunk.publish()
 
+    def finite(self) -> bool:
+        return all(chunk.master.isfinite().all() for chunk in self.chunks)
+
     def zero_gradients(self) -> None:
         for chunk in self.chunks:
             chunk.grad.zero_()

@@ -38,6 +38,7 @@ class PrecisionConfig(Settings):
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     fp16: bool = flag(False, "The same as --precision fp16.")
+    tf32: bool = flag(True, "Under fp32, let a GPU round the inputs of matrix products to TF32.")
     loss_scale: float = flag(0.0, "A fixed loss scale for fp16; 0 makes it dynamic.", at_least=0)
     initial_loss_scale: float = flag(32768.0, "Where the dynamic scale starts.", above=0)
     min_loss_scale: float = flag(1.0, "The dynamic scale's floor.", above=0)

@@ -1,5 +1,6 @@
 """From gradients to new master weights: sum the tied ones, take the whole model's norm, then clip and step, or skip."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,11 +12,14 @@ from torch import Tensor
 from highball.comm.group import Group
 from highball.comm.topology import Groups
 from highball.errors import HighballError
+from highball.logs import ANY_RANK
 from highball.optimizer.chunks import Piece, Shard
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.rules import Rules
 from highball.optimizer.schedule import rate_factor
+
+log = logging.getLogger(__name__)
 
 MAX_FAILURES = 10
 _NORM_PIECE = 1 << 20  # An fp32 sum over many more elements than this loses digits.
@@ -35,6 +39,7 @@ class Updater:
         self, config: OptimizerConfig, total_updates: int, scale: LossScale, groups: Groups, shards: Sequence[Shard]
     ) -> None:
         self.failures = 0  # Updates in a row that were not finite, and that a lower loss scale cannot mend.
+        self.diverged = False  # The loss itself, and more than once.
         self._config, self._scale, self._groups, self._shards = config, scale, groups, shards
         self._schedule_length = config.total_scheduler_steps or total_updates
         self._rules = Rules(config, shards)
@@ -55,7 +60,7 @@ class Updater:
         for group in (replicas, self._groups.pipeline):
             if group is not None:
                 group.all_reduce(totals).wait()
-        total_loss, squared_norm = totals.tolist()
+        total_loss, squared_norm = totals.tolist()  # The only time in an update that the host waits for a GPU.
 
         scale, config = self._scale.value, self._config
         norm = math.sqrt(squared_norm) / scale
@@ -65,7 +70,8 @@ class Updater:
             excess = max(1.0, (norm + 1e-6) / config.clip_grad) if config.clip_grad else 1.0
             self._rules.step(factor, scale * excess)
             self._steps_taken += 1
-        self._count_failure(skipped, total_loss)
+            self._keep_tied()
+        self._count_failure(skipped, total_loss, alone=replicas is None)
         self._scale.record(overflowed=skipped)
         return Step(total_loss, config.lr * factor, norm, scale if self._scale.enabled else None, skipped)
 
@@ -80,9 +86,20 @@ class Updater:
         self._rules.set_steps_taken(self._steps_taken)
         self._scale.restore(state["loss_scale"])
 
-    def _count_failure(self, skipped: bool, loss: float) -> None:
+    def _keep_tied(self) -> None:
+        tied = self._groups.tied
+        for shard in self._shards if self._groups.unlike_ends else ():
+            if shard.chunk.tied:
+                (tied.receive(shard.master, 0) if tied.index else tied.send(shard.master, 1)).wait()
+
+    def _count_failure(self, skipped: bool, loss: float, alone: bool) -> None:
         failed = skipped and not (self._scale.can_fall and math.isfinite(loss))
         self.failures = self.failures + 1 if failed else 0
+        self.diverged = self.failures > 1 and not math.isfinite(loss)
+        if self.failures == 1 and not self._groups.pipeline.index:
+            log.warning(
+                "An update was skipped, as its loss or gradient is NaN or infinite.", extra=ANY_RANK if alone else None
+            )
         if self.failures >= MAX_FAILURES:
             what = "gradient" if math.isfinite(loss) else "loss"
             advice = ", a lower loss scale or --precision bf16" if self._scale.enabled else ""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from highball.comm.group import Group, Transfer, wait_all
+from highball.comm.streams import upload
 from highball.modules.stage import Stage
 from highball.optimizer.chunks import Chunk, FlatWeights
 from highball.pipeline_parallel.schedules import Do, Schedule, forward_only
@@ -50,6 +51,7 @@ class Executor:
         )
         cuda = stage.device.type == "cuda"
         self._generator = torch.cuda.default_generators[stage.device.index] if cuda else torch.default_generator
+        self.device = stage.device
 
     def train(
         self, batches: Sequence[Sequence[MicroBatch]], objective: Objective, on_ready: Callable[[Chunk], None]
@@ -131,7 +133,7 @@ class Executor:
             flight.received.requires_grad_(objective is not None)
         self._generator.manual_seed(micro_batch.seed)
         with torch.autocast(stage.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            hidden, flight.auxiliary = stage.forward(micro_batch.tokens.to(stage.device), flight.received)
+            hidden, flight.auxiliary = stage.forward(upload(micro_batch.tokens, stage.device), flight.received)
         loss: Tensor | float = 0.0
         if objective is not None and flight.auxiliary is not None:
             loss = flight.auxiliary.detach().double() * objective.sequence_weight
@@ -140,8 +142,8 @@ class Executor:
             return loss
         # Position i predicts token i + 1. The head's gradient is taken here and now, so that no logits are kept.
         rows, columns = micro_batch.counted[:, 1:].nonzero(as_tuple=True)
-        targets = micro_batch.tokens[rows, columns + 1].to(stage.device)
-        predicting = hidden.flatten(0, 1).index_select(0, (rows * hidden.shape[1] + columns).to(stage.device))
+        targets = upload(micro_batch.tokens[rows, columns + 1], stage.device)
+        predicting = hidden.flatten(0, 1).index_select(0, upload(rows * hidden.shape[1] + columns, stage.device))
         if objective is None:
             return stage.head.loss(predicting, targets, self._dtype)
         weight = objective.token_weight * objective.scale

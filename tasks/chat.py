@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from highball.errors import UsageError, first_line
+from highball.tasks.documents import Document
 from highball.tasks.tokenizer import Tokenizer, Tokens
 
 PLAIN_TEMPLATE = (
@@ -16,7 +17,9 @@ PLAIN_TEMPLATE = (
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"  # Private-use characters.
 
 
-def encode_chat(tokenizer: Tokenizer, messages: list[dict[str, Any]], where: str) -> tuple[Tokens, NDArray[np.bool_]]:
+def encode_chat(tokenizer: Tokenizer, document: Document) -> tuple[Tokens, NDArray[np.bool_]]:
+    messages, where = document.messages or [], document.where
+
     def render(turns: list[dict[str, Any]], prompt: bool = False) -> str:
         template = None if tokenizer.own_template else PLAIN_TEMPLATE
         try:
@@ -29,15 +32,17 @@ def encode_chat(tokenizer: Tokenizer, messages: list[dict[str, Any]], where: str
             raise UsageError(f"{where}: the chat template refuses this conversation: {first_line(error)}") from None
 
     text = render(messages)
-    answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+    answers = [
+        number
+        for number, message in enumerate(messages)
+        if message["role"] == "assistant" and number >= document.given_turns
+    ]
     marked = render([_marked(message) if number in answers else message for number, message in enumerate(messages)])
     marks = [found.start() - count for count, found in enumerate(re.finditer(f"[{_OPEN}{_CLOSE}]", marked))]
     plain = not any("tool_calls" in message for message in messages)
     if plain and len(marks) == 2 * len(answers) and marked.replace(_OPEN, "").replace(_CLOSE, "") == text:
-        # One character more, after any spaces: the token that ends the turn must be learnt too.
         spans = [
-            (start, len(text) - len(text[stop:].lstrip(" ")) + 1)
-            for start, stop in zip(marks[::2], marks[1::2], strict=True)
+            (start, _end_of_turn(tokenizer, text, stop)) for start, stop in zip(marks[::2], marks[1::2], strict=True)
         ]
     else:  # The template rewrites answers, so go by how the rendering grows with each turn.
         growth = [(render(messages[:number], prompt=True), render(messages[: number + 1])) for number in answers]
@@ -50,6 +55,12 @@ def encode_chat(tokenizer: Tokenizer, messages: list[dict[str, Any]], where: str
         last = ends[min(int(np.searchsorted(ends, stop)), len(ends) - 1)]
         counted |= (ends > start) & (ends <= last)
     return tokens, counted
+
+
+def _end_of_turn(tokenizer: Tokenizer, text: str, stop: int) -> int:
+    """Just inside the token that ends the turn, which must be learnt too: a special one, or else whatever follows."""
+    rest = text[stop:].lstrip()
+    return len(text) - len(rest if rest.startswith(tokenizer.added) else text[stop:].lstrip(" ")) + 1
 
 
 def _marked(message: dict[str, Any]) -> dict[str, Any]:

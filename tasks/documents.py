@@ -11,8 +11,9 @@ from highball.text import some_of
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _PROMPT_FIELDS = ("prompt", "instruction", "question", "query", "inputs_pretokenized", "inputs", "input")
 _ANSWER_FIELDS = ("completion", "response", "answer", "output", "targets_pretokenized", "targets", "target")
-_CONTEXT_FIELDS = ("input", "context")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES |= {"chatgpt": "assistant", "ai": "assistant"}
+_SYSTEM_FIELDS = ("system", "system_prompt")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Document:
     text: str = ""  # Its tokens count in the loss.
     prompt: str | None = None  # Comes before the text, and does not count.
     messages: list[dict[str, Any]] | None = None
+    given_turns: int = 0  # The first messages, which are a prompt whoever speaks.
     continues: bool = False  # The next one is more of the same document.
 
 
@@ -52,7 +54,11 @@ def documents_of(row: Any, where: str, text_field: str | None) -> Iterator[Docum
     elif "definition" in fields and "instances" in fields:
         yield from _natural_instructions(fields, where)
     elif chat := next((name for name in _CHAT_FIELDS if fields.get(name)), None):
-        yield Document(where, chat, messages=_messages(fields[chat], where))
+        messages = _messages(fields[chat], where)
+        system = next((fields[name] for name in _SYSTEM_FIELDS if fields.get(name)), None)
+        if system and all(message["role"] != "system" for message in messages):
+            messages.insert(0, {"role": "system", "content": _string(system, "system", where)})
+        yield Document(where, chat, messages=messages)
     elif pair := _pair(fields):
         yield _answered(fields, *pair, where)
     elif any(value not in (None, "") for value in fields.values()):
@@ -79,11 +85,19 @@ def _pair(fields: Mapping[str, Any]) -> tuple[str, str] | None:
 def _answered(fields: Mapping[str, Any], prompt_field: str, answer_field: str, where: str) -> Document:
     names, asked, answered = f"{prompt_field} and {answer_field}", fields[prompt_field], fields[answer_field]
     if isinstance(asked, list) and isinstance(answered, list):
-        return Document(where, names, messages=_messages(asked + answered, where))
+        return Document(where, names, messages=_messages(asked + answered, where), given_turns=len(asked))
     answer = _string(answered, answer_field, where)
-    parts = dict.fromkeys(name for name in (prompt_field, *_CONTEXT_FIELDS) if name == prompt_field or fields.get(name))
-    prompt = "\n\n".join(_string(fields[name], name, where) for name in parts)
-    if prompt_field != "prompt" and not (prompt[-1:].isspace() or answer[:1].isspace()):
+    parts = {prompt_field: _string(asked, prompt_field, where)}
+    for name in (*_SYSTEM_FIELDS, "text", *_PROMPT_FIELDS, "context"):
+        # Other fields add to the prompt, unless they only repeat it: `text` is often the whole sample again.
+        if isinstance(more := fields.get(name), str) and more.strip():
+            repeats = (
+                parts[prompt_field].strip() in more if name == "text" else any(more in part for part in parts.values())
+            )
+            parts |= {} if repeats else {name: checked_text(more, where)}
+    order = sorted(parts, key=lambda name: (name not in _SYSTEM_FIELDS, name != "text"))
+    names, prompt = f"{', '.join(order)} and {answer_field}", "\n\n".join(parts[name] for name in order)
+    if order[-1] != "prompt" and not (prompt[-1:].isspace() or answer[:1].isspace()):
         prompt += "\n"  # A `prompt` is taken as it stands; the other fields are bare sentences.
     return Document(where, names, answer, prompt)
 

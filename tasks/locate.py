@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from highball.errors import UsageError
-from highball.tasks.readers import KNOWN_SUFFIXES, format_of
+from highball.tasks.readers import COMPRESSED_SUFFIXES, KNOWN_SUFFIXES, format_of
 from highball.text import counted, some_of
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class Local:
     weight: float
     train: tuple[str, ...]
     validation: tuple[str, ...] = ()
+    test: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -111,14 +112,17 @@ def _local(flag: str, name: str, weight: float, matches: list[str]) -> Local:
     if others := sorted(set(found) - set(files)):
         log.info("In %s, these are not read as data: %s.", name, some_of(map(os.path.basename, others)))
     root = os.path.commonpath(files)
-    splits = {file: _split_of(os.path.relpath(file, root)) for file in files}
-    if "train" not in splits.values():
-        return Local(name, weight, tuple(files))
+    splits = {file: _split_of(os.path.relpath(file, root), loosely=True) for file in files}
+    if "train" not in splits.values():  # Then blood-test.txt is no split, but test.jsonl still is.
+        splits = {file: _split_of(os.path.relpath(file, root), loosely=False) for file in files}
     train = tuple(file for file in files if splits[file] in ("train", None))
+    if not train:
+        return Local(name, weight, tuple(files))
     if len(train) < len(files):
         held = [os.path.relpath(file, root) for file in files if file not in train]
         log.info("%s trains on %s, and not on %s.", name, counted(len(train), "file"), some_of(held))
-    return Local(name, weight, train, tuple(file for file in files if splits[file] == "validation"))
+    validation, test = (tuple(file for file in files if splits[file] == split) for split in ("validation", "test"))
+    return Local(name, weight, train, validation, test)
 
 
 def _walk(folder: str) -> list[str]:
@@ -128,10 +132,15 @@ def _walk(folder: str) -> list[str]:
     return sorted(files, key=_natural_order)
 
 
-def _split_of(relative_path: str) -> str | None:
-    return next(
-        (_SPLIT_WORDS[word] for word in re.findall("[a-z]+", relative_path.lower()) if word in _SPLIT_WORDS), None
-    )
+def _split_of(relative_path: str, loosely: bool) -> str | None:
+    """From the file's name, or else its nearest folder's. Loosely, the word need only end or begin the name."""
+    for part in reversed(Path(relative_path.lower()).parts):
+        stem = part.rsplit(".", 2 if Path(part).suffix in COMPRESSED_SUFFIXES else 1)[0]
+        words = [word for word in re.findall("[a-z]+", stem) if word != "of"]
+        for word in (words[-1:] + words[:1]) if loosely or len(words) == 1 else ():
+            if word in _SPLIT_WORDS:
+                return _SPLIT_WORDS[word]
+    return None
 
 
 def _natural_instructions(name: str, weight: float, folder: Path) -> Local:

@@ -108,7 +108,7 @@ class Packer:
         """The sample, behind any padding that it needs; None if no token of it counts."""
         if document.messages is not None:
             self.tally.chats += 1
-            tokens, counted = encode_chat(self._tokenizer, document.messages, document.where)
+            tokens, counted = encode_chat(self._tokenizer, document)
             if self._tokenizer.end not in tokens[-2:]:
                 tokens, counted = np.append(tokens, self._end), np.append(counted, counted[-2:].any())
         else:

@@ -23,7 +23,7 @@ from highball.tasks.documents import Document, checked_text, documents_of, field
 MAX_ROW_CHARACTERS = 1 << 28
 _PIECE_CHARACTERS = 1 << 16
 _HEADER_LINES = 20
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
@@ -37,7 +37,7 @@ Rows = Iterator[tuple[str, Any]]  # Each with its place in the file.
 
 def format_of(name: str) -> str | None:
     path = PurePosixPath(name.lower())
-    return _FORMATS.get((path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix)
+    return _FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix)
 
 
 def read_documents(name: str, raw: IO[bytes], config: DataConfig) -> Iterator[Document]:
@@ -50,7 +50,11 @@ def read_documents(name: str, raw: IO[bytes], config: DataConfig) -> Iterator[Do
             if format_of(name) == "text":
                 yield from _text_documents(name, text, config.text_documents)
                 return
-            rows = _csv_rows(name, text, config.text_field) if format_of(name) == "csv" else _json_rows(name, text)
+            rows = (
+                _csv_rows(name, text, config.text_field)
+                if format_of(name) == "csv"
+                else _json_rows(name, text, config.text_field)
+            )
         for where, row in rows:
             yield from documents_of(row, where, config.text_field)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
@@ -105,14 +109,16 @@ def _lines(name: str, text: IO[str]) -> Iterator[str]:
         yield line
 
 
-def _json_rows(name: str, text: IO[str]) -> Rows:
+def _json_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
     start = text.read(4096)
     text.seek(0)
     if format_of(name) is None and not start.lstrip().startswith(("{", "[")):
         raise UsageError(f"Cannot tell the format of {name}. Its name must end in one of: {KNOWN_SUFFIXES}.")
     if format_of(name) != "jsonl" or re.match(r"\s*(\[|\{\s*\n)", start):
         for where, value in _json_values(name, text):
-            yield from _unwrapped(name, where, value)
+            yield from (
+                [(where, value)] if start.lstrip().startswith("[") else _unwrapped(name, where, value, text_field)
+            )
         return
     for number, line in enumerate(_lines(name, text), start=1):
         if line := line.lstrip("\ufeff").strip().removesuffix("\x1a"):  # Joined files have marks in the middle.
@@ -151,14 +157,14 @@ def _json_values(name: str, text: IO[str]) -> Rows:
         line, at = line + buffer.count("\n", at, end), end
 
 
-def _unwrapped(name: str, where: str, value: Any) -> Rows:
+def _unwrapped(name: str, where: str, value: Any, text_field: str | None) -> Rows:
     """Rows that a JSON file keeps one level down: {"data": [rows]}, or CocktailSGD's prompts by subject."""
-    if isinstance(value, dict) and not has_known_fields(list(value), None) and "Instances" not in value:
+    if isinstance(value, dict) and not has_known_fields(list(value), text_field) and "Instances" not in value:
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         if PurePosixPath(name).name.startswith("mmlu-cot.json"):
             lists = [list(value.values())]
         if len(lists) == 1 and (
-            isinstance(lists[0][0], str) or len(value) == 1 or has_known_fields(list(lists[0][0]), None)
+            isinstance(lists[0][0], str) or len(value) == 1 or has_known_fields(list(lists[0][0]), text_field)
         ):
             yield from ((f"{where}, row {number}", row) for number, row in enumerate(lists[0], start=1))
             return
@@ -190,22 +196,29 @@ def _csv_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
             raise UsageError(
                 f"{where}: {len(cells)} cells under {len(keys)} columns. Quote text that holds {separator!r}."
             )
+        if separator == "\t" and any(cell.count("\t") >= cell.count("\n") * (len(keys) - 1) > 0 for cell in cells):
+            raise UsageError(
+                f"{where}: a quote that opens a cell here seems to swallow the rows below. Quote the cell."
+            )
         yield where, {key: cell for key, cell in zip(keys, cells, strict=False) if key}
 
 
 def _find_header(name: str, lines: Iterator[str], text_field: str | None) -> tuple[list[str], str, int]:
     """The first line that names known fields gives the separator too. Titles above it are passed over."""
-    first = None
+    above: list[str] = []
     for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), start=1):
-        first = first or line.strip()
         # The first separator is none at all: in a single column, commas are text.
         for separator in "\x1f,;\t|":
-            header = next(csv.reader([line], delimiter=separator))
-            if has_known_fields([cell.strip().strip('"') for cell in header], text_field):
+            header, *titles = (next(csv.reader([text], delimiter=separator), []) for text in (line, *above))
+            # A full row above it is the real header, and this is data that happens to look like one.
+            room = max(1, sum(map(bool, header)) - 1)
+            titled = all(sum(map(bool, title)) <= room for title in titles)
+            if titled and has_known_fields([cell.strip().strip('"') for cell in header], text_field):
                 return [cell.replace('"', "") for cell in header], separator, number
+        above += [line.strip()] if line.strip() and not line.startswith(("sep=", "#")) else []
     wanted = f"the column {text_field!r} (--text-field)" if text_field else "text, prompt and answer, or messages"
     raise UsageError(
-        f"{name}: no header line names {wanted}. The file starts with {(first or '')[:120]!r}. "
+        f"{name}: no header line names {wanted}. The file starts with {''.join(above[:1])[:120]!r}. "
         "Name its column with --text-field."
     )
 

@@ -25,6 +25,7 @@ class Source(ABC):
     name: str
     digest: str  # Of the content, so that ranks can compare theirs, and a resume can tell that it changed.
     tally: Tally
+    extent: tuple[str, float, float]  # A digest of the whole that it is part of, and its range of tokens there.
 
     @abstractmethod
     def take(self, count: int) -> Packed:
@@ -64,6 +65,7 @@ class LocalSource(Source):
         cached.tally.refuse_if_useless(name, config.seq_length)
         self.name, self.digest, self.tally, self.cached = name, cached.digest, cached.tally, cached
         self.rows = range(cached.tally.tokens // config.seq_length) if rows is None else rows
+        self.extent = (cached.digest, self.rows.start * config.seq_length, self.rows.stop * config.seq_length)
         self._config, self._taken = config, 0
         self._order: tuple[tuple[int, int], NDArray[np.int64]] | None = None
 

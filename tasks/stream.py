@@ -4,7 +4,6 @@ A position is where the window began, and how much of it was taken. So it is sma
 """
 
 import itertools
-import json
 import logging
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from highball.background import Worker
 from highball.comm.codec.mask import key_of
+from highball.digests import digest_of_json
 from highball.tasks.config import DataConfig
 from highball.tasks.documents import Document
 from highball.tasks.hub import open_remote
@@ -53,11 +52,11 @@ class StreamSource(Source):
         most: int | None = None,
     ) -> None:
         self.name, self.urls = name, list(urls)
-        self.digest = xxhash.xxh3_64_hexdigest(
-            json.dumps(
-                [self.urls, tokenizer.vocabulary_digest, config.text_field, config.seq_length, keep is None]
-            ).encode()
+        self.digest = digest_of_json(
+            [self.urls, tokenizer.vocabulary_digest, config.text_field, config.seq_length, keep is None]
         )
+        # A stream has no range. The whole of it reaches past 0, where the part for evaluation is said to start.
+        self.extent = (digest_of_json(self.urls[:1]), 0, 1 if keep is None else 0)
         self.tally = Tally()
         self._tokenizer, self._config, self._patience, self._keep, self._most = tokenizer, config, patience, keep, most
         self._worker = Worker("stream")

@@ -5,6 +5,7 @@ An entry is a folder with `tokens`, `skipped` (a byte for each token, 1 where it
 """
 
 import dataclasses
+import hashlib
 import json
 import logging
 import os
@@ -16,12 +17,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
+from highball.digests import digest_of_json
 from highball.errors import HighballError, UsageError
 from highball.tasks.config import DataConfig
 from highball.tasks.documents import Document
@@ -33,7 +34,7 @@ from highball.text import byte_size
 log = logging.getLogger(__name__)
 
 VERSION = 1  # Raise it when the same files would give other tokens.
-_VERIFIED_BYTES = 1 << 28  # Larger entries are checked by size alone, to keep a second start quick.
+_VERIFIED_BYTES = 1 << 27  # Larger entries are checked by size alone, to keep a second start quick.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Cached:
 def tokenized(name: str, files: Sequence[str], tokenizer: Tokenizer, config: DataConfig, cache: Path) -> Cached:
     stamps = _stamps(files)
     key = [VERSION, tokenizer.digest, config.text_field, config.text_documents, [stamp[0] for stamp in stamps]]
-    general = cache / "tokens" / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
+    general = cache / "tokens" / digest_of_json(key)
     for_length = general.with_suffix(f".{config.seq_length}")  # Only samples are packed for one length.
     try:
         general.parent.mkdir(parents=True, exist_ok=True)
@@ -96,12 +97,12 @@ def _open(entry: Path, stamps: list[list[Any]]) -> Cached | None:
 
 
 def _digest(entry: Path) -> str:
-    digest = xxhash.xxh3_64()
+    digest = hashlib.sha256()
     for name in ("tokens", "skipped"):
         with open(entry / name, "rb") as file:
             while block := file.read(1 << 20):
                 digest.update(block)
-    return digest.hexdigest()
+    return digest.hexdigest()[:16]
 
 
 def _write(

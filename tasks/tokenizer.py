@@ -1,16 +1,15 @@
 """Hugging Face tokenizers and the built-in byte tokenizer, behind one small interface."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tokenizers
-import xxhash
 from numpy.typing import NDArray
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from highball.digests import digest_of_json
 from highball.errors import UsageError, first_line
 from highball.modules.architecture import refuse_missing_folder
 
@@ -25,6 +24,7 @@ class Tokenizer:
         if self.hf.eos_token_id is None:
             raise UsageError(f"The tokenizer {name} has no end token (eos_token). Give --tokenizer-name one that has.")
         self.end: int = self.hf.eos_token_id
+        self.added: tuple[str, ...] = tuple(self.hf.get_added_vocab())
         self.own_template = self.hf.chat_template
         self._backend = getattr(self.hf, "backend_tokenizer", None)
         if self._backend is not None:
@@ -40,12 +40,12 @@ class Tokenizer:
     @cached_property
     def vocabulary_digest(self) -> str:
         """Unlike `digest`, the same under every version of the libraries."""
-        return xxhash.xxh3_64_hexdigest(json.dumps(sorted(self.hf.get_vocab().items())).encode())
+        return digest_of_json(sorted(self.hf.get_vocab().items()))
 
     @cached_property
     def digest(self) -> str:
         rules = self._backend.to_str() if self._backend is not None else self.vocabulary_digest
-        return xxhash.xxh3_64_hexdigest(json.dumps([rules, self.end, self.start, self.own_template]).encode())
+        return digest_of_json([rules, self.end, self.start, self.own_template])
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         if self.name == BYTES:

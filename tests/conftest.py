@@ -9,7 +9,9 @@ for name in list(os.environ):
         "GLOO_SOCKET_IFNAME",
     ):
         del os.environ[name]
-os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+if os.environ.get("HIGHBALL_TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Whatever a test does, wandb reaches nothing but loopback.
 os.environ |= {"WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
 quiet_libraries()

@@ -25,6 +25,8 @@ def announce(run: Run, hardware: Hardware, first_batch: Packed) -> None:
             "On a slow link between them, pass --untie-embeddings.",
             byte_size(4 * outline.tied),
         )
+    if (run.groups.unlike_replicas and config.replicas.dp_mode == "allreduce") or run.groups.unlike_ends:
+        log.info("The ranks' devices round differently, so copies of a weight are made equal after each step.")
     updates, each = clock.updates_at(clock.total_steps), config.sequences_per_update * config.data.seq_length
     total = clock.tokens + (updates - clock.update) * each
     log.info("%s of %s: %s in all.", counted(updates, "update"), counted(each, "token"), counted(total, "token"))

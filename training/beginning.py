@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig
 
-from highball.comm.group import wait_all
 from highball.comm.rendezvous import Rendezvous
 from highball.comm.topology import Groups
 from highball.data_parallel.mode import Mode
@@ -45,12 +45,12 @@ class Beginning:
                 f"--load-checkpoint is false, but {own} holds a checkpoint at step {self._found.step}. "
                 "Give the new run another --checkpoint-path, or remove the old one."
             )
+        self.finished = bool(self._found and self._found.state["finished"])  # And saved where this job saves.
         if self._found and other:
             log.info("--checkpoint-path has a checkpoint, so --load-checkpoint-path is not needed.")
         if not self._found and config.checkpoints.load_checkpoint:
             self._look_elsewhere(other, own)
         self._state: dict[str, Any] = self._found.state if self._found else {}
-        self.finished = bool(self._state.get("finished"))
 
     def _look_elsewhere(self, other: str | None, own: str | None) -> None:
         self._imported = cocktail_files.find_checkpoint(path) if (path := other or own) else None
@@ -92,6 +92,16 @@ class Beginning:
         if self._found:
             clock.step, clock.update, clock.tokens = (self._state["clock"][key] for key in ("step", "update", "tokens"))
             data.train.seek(self._state["data"])
+            data.warn_if_trained_on(self._state["lineage"]["trained"])
+            saved = self._state["settings"]
+            if saved["gradient_accumulate_step"] != clock.accumulation and saved["total_steps"]:
+                left = max(0, -(-(saved["total_steps"] - clock.step) // saved["gradient_accumulate_step"]))
+                if (same := clock.step + left * clock.accumulation) != clock.total_steps and left:
+                    log.warning(
+                        "--total-steps counts iterations, and the accumulation has changed. "
+                        "To keep the run's %d remaining updates and its schedule, pass --total-steps %d.",
+                        *(left, same),
+                    )
         elif self._imported:
             clock.step = cocktail_files.step_of(self._imported)
             clock.update = clock.step // clock.accumulation
@@ -101,7 +111,7 @@ class Beginning:
                 *(self._imported, clock.step),
             )
 
-    def fill(self, model: ModelPart, groups: Groups, new_id: str) -> Lineage:
+    def fill(self, model: ModelPart, groups: Groups, device: torch.device, new_id: str) -> Lineage:
         """Load the weights that the run began with, unless the checkpoint makes them needless."""
         config, settings = self._config, model.settings
         if self._found:
@@ -120,14 +130,16 @@ class Beginning:
             raise UsageError("--lora-rank needs its base in --model-name. Export CocktailSGD's checkpoint first.")
         files = cocktail_files.open_checkpoint(self._imported, model.stage.model) if self._imported else None
         fill(model.stage, settings, config.data.seed, files)
-        return Lineage(new_id, self._agreed_origin(model, groups), config.data.seed, imported=bool(self._imported))
+        return Lineage(
+            new_id, self._agreed_origin(model, groups, device), config.data.seed, imported=bool(self._imported)
+        )
 
     def restore(self, model: ModelPart, mode: Mode, clock: Clock) -> None:
         if self._found:
             restore_mode(self._found, self._config, mode, clock.update, model.constants())
             model.weights.publish()
 
-    def _agreed_origin(self, model: ModelPart, groups: Groups) -> dict[str, str]:
+    def _agreed_origin(self, model: ModelPart, groups: Groups, device: torch.device) -> dict[str, str]:
         origin: dict[str, tuple[int, str]] = {}
         for rank, digests in enumerate(self._rendezvous.gather("origin", model.digests())):
             for name, digest in digests.items():
@@ -139,7 +151,9 @@ class Beginning:
                         f"The ranks have different weights under --model-name: {name} has the digest {expected} "
                         f"on rank {first}, but {digest} on rank {rank}."
                     )
-                _take_first_ranks_weights(model, groups)  # Random numbers differ in their last bit between CPUs.
+                _take_first_ranks_weights(
+                    model, groups, device
+                )  # Random numbers differ in their last bit between CPUs.
                 return {}
         return {name: digest for name, (_, digest) in origin.items()}
 
@@ -151,7 +165,10 @@ class Beginning:
         )
 
 
-def _take_first_ranks_weights(model: ModelPart, groups: Groups) -> None:
+def _take_first_ranks_weights(model: ModelPart, groups: Groups, device: torch.device) -> None:
     tied = [chunk for chunk in model.weights.chunks if chunk.tied]
     for group, chunks in ((groups.tied, tied), (groups.data, model.weights.chunks)):
-        wait_all([group.all_reduce(chunk.master.zero_() if group.index else chunk.master) for chunk in chunks])
+        for chunk in chunks:
+            weights = (chunk.master.zero_() if group.index else chunk.master).to(device)
+            group.all_reduce(weights).wait()
+            chunk.master.copy_(weights)

@@ -23,7 +23,7 @@ _SHORT_SEQUENCE = 256
 
 def pays(stage: Stage, updates: int, flops_per_update: float) -> bool:
     """Experts' routing has shapes that change with the data, which defeats the compiler."""
-    has_experts = any("expert" in name for name in stage.parameters())
+    has_experts = any("expert" in name for name, _ in stage.model.named_parameters())
     long_enough = updates >= _MIN_UPDATES and updates * flops_per_update >= _MIN_FLOPS
     return long_enough and flops_per_update >= _MIN_FLOPS_PER_UPDATE and not has_experts
 

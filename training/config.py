@@ -134,6 +134,8 @@ class Config:
             idle |= {"train_warmup_steps", "sync_steps", *vars(self.compression)}
         if precision != "fp16" or self.precision.loss_scale:
             idle |= {"initial_loss_scale", "min_loss_scale", "max_loss_scale", "loss_scale_window", "hysteresis"}
+        if precision != "fp32":
+            idle.add("tf32")
         if precision != "fp16":
             idle.add("loss_scale")
         if self.optimizer.scheduler == "constant":

@@ -17,11 +17,9 @@ def check_evaluable(sequences: Packed) -> None:
 
 def held_out_loss(executor: Executor, sequences: Packed, batch: BatchConfig, groups: Groups) -> float:
     """The replicas take the batches in turn."""
-    total = torch.zeros((), dtype=torch.float64)
+    total = torch.zeros((), dtype=torch.float64, device=executor.device)
     for start in range(0, len(sequences.tokens), batch.batch_size)[groups.data.index :: groups.data.size]:
-        total += executor.evaluate(
-            micro_batches(rows_of(sequences, start, batch.batch_size), batch.micro_batch_size)
-        ).cpu()
+        total += executor.evaluate(micro_batches(rows_of(sequences, start, batch.batch_size), batch.micro_batch_size))
     for group in (groups.data, groups.pipeline):
         group.all_reduce(total).wait()
     return float(total) / counted_tokens(sequences)

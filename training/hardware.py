@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import resource
 import socket
 import sys
 from dataclasses import dataclass
@@ -63,7 +64,22 @@ def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // sharing)))
     offered = rendezvous.gather("precisions", best)
     common = next(precision for precision in ("fp32", "fp16", "bf16") if precision in offered)
-    return Hardware(device, common if config.precision.requested == "auto" else config.precision.requested)
+    precision = common if config.precision.requested == "auto" else config.precision.requested
+    if device.type == "cuda":
+        if precision == "bf16" and best != "bf16":
+            raise UsageError(
+                f"--precision is bf16, which {torch.cuda.get_device_name(device)} lacks. Use fp16 or auto."
+            )
+        # Under autocast, the products that stay in fp32 do so because they need its digits.
+        torch.backends.cuda.matmul.allow_tf32 = config.precision.tf32 and precision == "fp32"
+    return Hardware(device, precision)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes so far: of tensors on a GPU, and resident in the process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def keep_freed_memory() -> None:

@@ -7,6 +7,7 @@ from highball.pipeline_parallel.executor import Objective
 from highball.text import byte_size
 from highball.training.batches import counted_tokens, iterations, replica_share
 from highball.training.evaluation import held_out_loss
+from highball.training.hardware import peak_memory
 from highball.training.reporter import Reporter
 from highball.training.run import Run
 from highball.training.stopping import Stopper
@@ -47,7 +48,7 @@ def update(run: Run, reporter: Reporter) -> None:
     run.model.weights.publish()
 
     clock.tick(sequences.tokens.size)
-    reporter.updated(outcome, run.groups.bytes_between_stages - bytes_before)
+    reporter.updated(outcome, run.groups.bytes_between_stages - bytes_before, peak_memory(run.executor.device))
 
 
 def evaluate(run: Run, reporter: Reporter) -> None:

@@ -3,15 +3,14 @@
 import json
 import tempfile
 from collections import defaultdict
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 
+from highball.digests import checksum
 from highball.modules import build
 from highball.modules.architecture import check_fits, has_own_files, load_architecture
 from highball.modules.config import ModelConfig
@@ -59,6 +58,7 @@ class ModelPart:
         check_fits(architecture, tokenizer.size, seq_length)
         self.architecture, self.tokenizer, self.settings = architecture, tokenizer, settings
         self.stage, self.outline = build.build_stage(architecture, settings, seq_length, stages, index)
+        self.files: list[Piece] = []
         self._castable = build.castable_parameters(self.stage)
         self.weights = FlatWeights(self._chunks(split=stages > 1))
         for parameter in self.stage.parameters().values():
@@ -83,7 +83,7 @@ class ModelPart:
     def digests(self) -> dict[str, str]:
         """Of this stage's weights, adapters aside."""
         return {
-            base_name(name): xxhash.xxh32_hexdigest(parameter.detach().numpy().data)
+            base_name(name): checksum(parameter.detach().numpy().data)
             for name, parameter in self.stage.parameters().items()
             if not is_adapter(name)
         }
@@ -94,9 +94,8 @@ class ModelPart:
         tensors = {} if self.settings.lora_rank else frozen | self.stage.stored_buffers()
         return [Piece(CONSTANT, name, 0, tensor.reshape(-1), copied=True) for name, tensor in tensors.items()]
 
-    @cached_property
-    def files(self) -> list[Piece]:
-        """So that a checkpoint can be exported without the Hub."""
+    def prepare_files(self) -> None:
+        """So that a checkpoint can be exported without the Hub. A save itself must need no network or other disk."""
         with tempfile.TemporaryDirectory() as folder:
             self.architecture.to_json_file(Path(folder, "config.json"))
             self.tokenizer.hf.save_pretrained(folder)
@@ -105,7 +104,7 @@ class ModelPart:
             contents = {
                 str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
             }
-        return [
+        self.files = [
             Piece(FILE, name, 0, torch.frombuffer(bytearray(data), dtype=torch.uint8), copied=True)
             for name, data in sorted(contents.items())
             if data

@@ -47,7 +47,7 @@ class Reporter:
         for sink in reversed(self._sinks):
             sink.close(failed=error is not None)
 
-    def updated(self, outcome: Outcome, pp_bytes: int) -> None:
+    def updated(self, outcome: Outcome, pp_bytes: int, peak_memory: int) -> None:
         now, clock, step = time.perf_counter(), self._clock, outcome.step
         seconds, tokens = now - self._time, clock.tokens - self._tokens
         self._time, self._tokens = now, clock.tokens
@@ -64,6 +64,7 @@ class Reporter:
             "dp_bytes": None,
             "pp_bytes": pp_bytes,
             "replicas": self._replicas,
+            "peak_memory_bytes": peak_memory,
             "skipped": step.skipped,
         }
         self._waiting.append((record | ({"loss_scale": step.loss_scale} if step.loss_scale else {}), outcome.shared))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from highball.comm.topology import Groups
@@ -26,6 +26,7 @@ class Lineage:
     run_id: str
     origin: dict[str, str]  # A digest of each weight as the run began.
     seed: int  # Of random first weights.
+    trained: dict[str, float] = field(default_factory=dict)  # By content: up to which token it was trained on.
     imported: bool = False  # It began from a checkpoint of CocktailSGD's.
     compiled: bool | None = None  # What --compile auto chose. Another choice would round differently.
 
@@ -45,15 +46,16 @@ class Run:
 
     def save(self, last: bool = False) -> bool:
         """Save in the background; or, if `last`, before returning. False if there is nowhere to save."""
-        healthy = not self.mode.updater.failures
+        updater = self.mode.updater
+        # While updates are being skipped, the state may be beyond repair. Only a run's last chance is worth that risk.
+        sound = not updater.failures or (last and not updater.diverged and self.model.weights.finite())
         if self.saver.enabled:
             pieces = self.model.files + self.model.constants() + self.mode.pieces()
-            self.saver.start(self.clock.step, pieces if healthy else None, self._state())
+            self.saver.start(self.clock.step, pieces if sound else None, self._state(), doubtful=updater.failures > 0)
         if last:
-            trouble = self.saver.wait()
-            if not healthy:
-                trouble = "the loss or its gradient is NaN or infinite. Try a lower --lr"
+            trouble = self.saver.wait() if sound else "the loss is NaN or infinite. Try a lower --lr"
             if trouble:
+                self.saver.wait()
                 raise HighballError(f"The run ended at step {self.clock.step} without a new checkpoint: {trouble}.")
         return self.saver.enabled
 

@@ -1,5 +1,6 @@
 """From a Config to a trained model, on one rank."""
 
+import dataclasses
 import logging
 import secrets
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ import highball
 from highball.comm.reachability import check_reachable
 from highball.comm.rendezvous import Rendezvous
 from highball.comm.topology import build_groups
+from highball.data_parallel.config import COMPRESSED_MODES
 from highball.data_parallel.factory import create_mode
 from highball.data_parallel.mode import Context
 from highball.errors import PeerError, Stopped, UsageError
@@ -90,8 +92,12 @@ def assemble(config: Config, rendezvous: Rendezvous, cleanup: ExitStack) -> Run 
         log.info("This run has already finished, at step %d. Raise --total-steps to go on.", clock.step)
         return None
 
-    groups = build_groups(rendezvous, layout, config.network, hardware.device, tied=model.outline.tied > 0)
-    lineage = beginning.fill(model, groups, new_id=rendezvous.gather("run", secrets.token_hex(6))[0])
+    network = config.network
+    if config.replicas.dp_mode in COMPRESSED_MODES and network.dp_backend is None:
+        # Their syncs are small, and two threads that drive NCCL at once can deadlock.
+        network = dataclasses.replace(network, dp_backend="gloo")
+    groups = build_groups(rendezvous, layout, network, hardware.device, tied=model.outline.tied > 0)
+    lineage = beginning.fill(model, groups, hardware.device, new_id=rendezvous.gather("run", secrets.token_hex(6))[0])
     model.start(hardware)
     scale = LossScale(config.precision, enabled=hardware.precision == "fp16")
     context = Context(
@@ -114,6 +120,9 @@ def assemble(config: Config, rendezvous: Rendezvous, cleanup: ExitStack) -> Run 
     run = Run(config, lineage, clock, groups, model, data, scale, mode, executor, saver)
     first = replica_share(data.train.peek(config.sequences_per_update), config)
     announce(run, hardware, first)
+    lineage.trained = data.trained_after(lineage.trained)
+    if saver.enabled:
+        model.prepare_files()
     if _should_compile(run):
         by_size = {len(part.tokens): part for part in iterations(first, config, 0)[0]}
         compiling.choose_attention(hardware, config.data.seq_length)

@@ -15,6 +15,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
+from highball.comm.codec.mask import Mask
+
 UNQUANTIZED = 32
 NAN_SCALE = 0x7FC0
 LARGEST_SCALE = 0x7F7F
@@ -66,3 +70,10 @@ class Format:
     def size(self, count: int) -> int:
         block, full, rest = self.blocks(count)
         return full * block.bytes + rest.bytes
+
+
+def check_sizes(mask: Mask, format: Format, payload: Tensor, *vectors: Tensor) -> None:
+    """The fused kernels check no bounds."""
+    fit = payload.shape == (format.size(mask.count),) and all(vector.shape == (mask.length,) for vector in vectors)
+    if not (fit and all(tensor.is_contiguous() for tensor in (payload, *vectors))):
+        raise ValueError(f"The payload or the vector does not have the size that {mask} and {format} call for.")

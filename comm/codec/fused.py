@@ -9,34 +9,41 @@ import numba
 import numpy as np
 from torch import Tensor
 
-from highball.comm.codec.format import FRACTION, INFINITY_BITS, LARGEST_SCALE, NAN_SCALE, UNQUANTIZED, Block, Format
+from highball.comm.codec.format import (
+    FRACTION,
+    INFINITY_BITS,
+    LARGEST_SCALE,
+    NAN_SCALE,
+    UNQUANTIZED,
+    Block,
+    Format,
+    check_sizes,
+)
 from highball.comm.codec.mask import FEISTEL_ROUNDS, WORD, Mask
 
 Array = np.ndarray[Any, Any]
 Positions = tuple[int, int, int, int]  # A mask's length, count and key, and its half bits if it is shuffled, else 0.
 
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
-_NO_BASE = np.empty(0, np.float32)
+_NO_VECTOR = np.empty(0, np.float32)
 
 
 def encode(x: Tensor, base: Tensor | None, mask: Mask, format: Format, noise_key: int, payload: Tensor) -> None:
-    _check_sizes(mask, format, payload, x, x if base is None else base)
-    subtracted = _NO_BASE if base is None else base.numpy()
+    check_sizes(mask, format, payload, x, x if base is None else base)
+    subtracted = _NO_VECTOR if base is None else base.numpy()
     key = noise_key if format.stochastic else -1
     _encode(x.numpy(), subtracted, _positions(mask), *format.blocks(mask.count), format.bits, key, payload.numpy())
 
 
-def add_decoded(payload: Tensor, mask: Mask, format: Format, weight: float, target: Tensor) -> None:
-    _check_sizes(mask, format, payload, target)
-    blocks = format.blocks(mask.count)
-    if not _add_decoded(payload.numpy(), _positions(mask), *blocks, format.bits, np.float32(weight), target.numpy()):
-        raise ValueError("The payload's positions do not fit its blocks.")
-
-
-def _check_sizes(mask: Mask, format: Format, payload: Tensor, *vectors: Tensor) -> None:
-    # The kernels check no bounds.
-    if payload.numel() != format.size(mask.count) or any(vector.numel() != mask.length for vector in vectors):
-        raise ValueError(f"The payload or the vector does not have the size that {mask} and {format} call for.")
+def add_decoded(
+    payloads: Tensor, mask: Mask, format: Format, weight: float, target: Tensor, second: Tensor | None = None
+) -> None:
+    layout = (_positions(mask), *format.blocks(mask.count), format.bits)
+    for payload in payloads if payloads.ndim == 2 else [payloads]:
+        check_sizes(mask, format, payload, target, target if second is None else second)
+        also = _NO_VECTOR if second is None else second.numpy()
+        if not _add_decoded(payload.numpy(), *layout, np.float32(weight), target.numpy(), also):
+            raise ValueError("The payload's positions do not fit its blocks.")
 
 
 def _positions(mask: Mask) -> Positions:
@@ -212,7 +219,15 @@ def _read_chosen(payload: Array, at: int, block: Block, chosen: Array) -> bool:
 
 @kernel
 def _add_decoded(
-    payload: Array, mask: Positions, whole: Block, full: int, rest: Block, bits: int, weight: np.float32, target: Array
+    payload: Array,
+    mask: Positions,
+    whole: Block,
+    full: int,
+    rest: Block,
+    bits: int,
+    weight: np.float32,
+    target: Array,
+    second: Array,
 ) -> bool:
     room = (whole.length if full else rest.length) + 1
     where, chosen, codes = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.int64)
@@ -237,5 +252,7 @@ def _add_decoded(
                 values[i] = unit * scale
         for i in range(block.kept):
             target[np.uint64(where[i])] += values[i] * weight
+        for i in range(block.kept if len(second) else 0):
+            second[np.uint64(where[i])] += values[i] * weight
         at += block.scale_bytes + block.position_bytes + block.code_bytes
     return True

@@ -25,16 +25,20 @@ def encode(x: Tensor, base: Tensor | None, mask: Mask, format: Format, noise_key
         rows.copy_(torch.cat([*fields, _pack(codes, format.bits)], dim=1))
 
 
-def add_decoded(payload: Tensor, mask: Mask, format: Format, weight: float, target: Tensor) -> None:
+def add_decoded(
+    payloads: Tensor, mask: Mask, format: Format, weight: float, target: Tensor, second: Tensor | None = None
+) -> None:
     where = positions(mask, target.device)
-    for block, counters, rows in _equal_blocks(mask, format, payload):
+    parts = (part for payload in torch.atleast_2d(payloads) for part in _equal_blocks(mask, format, payload))
+    for block, counters, rows in parts:
         scale, places, codes = rows.split([block.scale_bytes, block.position_bytes, block.code_bytes], dim=1)
         if block.position_bytes and block.index_bits:
             counters = counters.gather(1, _unpack(places, block.index_bits, block.kept))
         elif block.position_bytes:
             counters = counters.gather(1, _largest(_unpack(places, 1, block.length).float(), block.kept))
         values = _dequantize(scale, _unpack(codes, format.bits, block.kept), format.bits)
-        target[where[counters]] += values * weight
+        for vector in (target,) if second is None else (target, second):
+            vector[where[counters]] += values * weight
 
 
 def positions(mask: Mask, device: torch.device) -> Tensor:

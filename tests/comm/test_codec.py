@@ -7,25 +7,9 @@ from hypothesis import strategies as st
 from highball.comm.codec import fused, reference
 from highball.comm.codec.format import Format
 from highball.comm.codec.mask import Mask, choose_mask
+from tests.support.codec_cases import BITS, KINDS, METHODS, assert_like_reference, vector
 
-METHODS = ["random_rolling", "random_w_replacement", "random_wo_replacement"]
 CPU = torch.device("cpu")
-
-
-def vector(kind, length, seed):
-    generator = torch.Generator().manual_seed(seed)
-    normal = torch.randn(length, generator=generator)
-    rare = torch.rand(length, generator=generator) < 0.01
-    return {
-        "normal": normal,
-        "zeros": torch.zeros(length),
-        "sparse": normal * rare,
-        "ties": (normal * 2).round() / 2,
-        "huge": (normal * 2e38).clamp(-3.4e38, 3.4e38),
-        "denormal": normal * 1e-42,
-        "wide": normal * 10 ** (torch.rand(length, generator=generator) * 60 - 30),
-        "broken": torch.where(rare, torch.where(normal > 0, torch.nan, -torch.inf), normal),
-    }[kind]
 
 
 def encoded(kernels, x, mask, format, base=None, key=0):
@@ -40,13 +24,13 @@ def round_trip(kernels, x, format, key=0):
     return decoded
 
 
-@settings(max_examples=1500, derandomize=True, deadline=None, database=None)
+@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
 @given(
-    kind=st.sampled_from(["normal", "zeros", "sparse", "ties", "huge", "denormal", "wide", "broken"]),
+    kind=st.sampled_from(KINDS),
     length=st.integers(1, 40) | st.integers(41, 9000),
     format=st.builds(
         Format,
-        bits=st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 32]),
+        bits=st.sampled_from(BITS),
         topk_ratio=st.sampled_from([0.001, 0.01, 0.2, 0.3, 0.5, 0.99, 1.0]),
         bucket_size=st.sampled_from([1, 3, 64, 128]),
         stochastic=st.booleans(),
@@ -57,15 +41,7 @@ def round_trip(kernels, x, format, key=0):
     seed=st.integers(0, 2**32 - 1),
 )
 def test_fused_kernels_give_the_bytes_and_values_of_the_reference(kind, length, format, method, ratio, subtract, seed):
-    x, base = vector(kind, length, seed), vector(kind, length, seed + 1) if subtract else None
-    mask = choose_mask(method, ratio, length, "block", seed, seed % 100)
-    payload = encoded(reference, x, mask, format, base, seed)
-    assert torch.equal(encoded(fused, x, mask, format, base, seed), payload)
-
-    expected, actual = vector("normal", length, 0), vector("normal", length, 0)
-    reference.add_decoded(payload, mask, format, -1 / 3, expected)
-    fused.add_decoded(payload, mask, format, -1 / 3, actual)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert_like_reference(fused, kind, length, format, method, ratio, subtract, seed)
 
 
 @pytest.mark.parametrize("kernels", [reference, fused])

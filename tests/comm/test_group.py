@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from highball.comm import group as group_module
-from highball.comm.topology import build_group, choose_backend
-from highball.errors import PeerError, UsageError
+from highball.comm import gloo
+from highball.comm.topology import build_group, choose_backend, prove
+from highball.errors import HighballError, PeerError, UsageError
 from tests.support.ranks import on_ranks
 
 
 def test_tensors_larger_than_a_piece_arrive_whole_and_are_counted(monkeypatch):
-    monkeypatch.setattr(group_module, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(gloo, "PIECE_BYTES", 1000)
 
     def body(rendezvous):
         group = build_group(rendezvous, "data", range(3))
@@ -24,18 +24,27 @@ def test_tensors_larger_than_a_piece_arrive_whole_and_are_counted(monkeypatch):
     on_ranks(3, body)
 
 
-def test_tensors_on_another_device_than_the_wire_are_staged():
+def test_members_that_stage_their_tensors_work_with_members_that_do_not(monkeypatch):
+    monkeypatch.setattr(gloo, "PIECE_BYTES", 520)
+
+    def body(rendezvous):
+        group = build_group(rendezvous, "data", range(3))
+        if group.index != 2:
+            group.transport = gloo.StagedGloo(group.transport, torch.device("cpu"))
+        for _ in range(20):
+            prove(group, torch.device("cpu"))
+
+    on_ranks(3, body)
+
+
+def test_the_trial_of_a_group_catches_a_backend_that_drops_an_operation():
     def body(rendezvous):
         group = build_group(rendezvous, "data", range(2))
-        group._wire = torch.device("cpu", 0)  # Unequal to every tensor's device, as the host is to a GPU's.
-        total, theirs = torch.full((5,), 1.0 + group.index), torch.zeros(5)
-        transfer = group.exchange({1 - group.index: total}, {1 - group.index: theirs})
-        assert transfer.unstage
-        transfer.wait()
-        group.all_reduce(total).wait()
-        return theirs[0].item(), total[0].item()
+        group.transport.all_reduce = lambda tensor: []
+        with pytest.raises(HighballError, match="wrong values"):
+            prove(group, torch.device("cpu"))
 
-    assert on_ranks(2, body) == [(2, 3), (1, 3)]
+    on_ranks(2, body)
 
 
 def test_a_strided_tensor_is_refused():

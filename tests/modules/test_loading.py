@@ -58,6 +58,13 @@ def test_a_stage_needs_only_its_own_shards(tmp_path):
         load_part(tmp_path, 3, 0)
 
 
+def test_weights_of_more_layers_than_the_config_are_pointed_out(tmp_path, caplog):
+    samples.tiny_model("gpt_neox").save_pretrained(tmp_path)
+    samples.tiny_config("gpt_neox", num_hidden_layers=2).save_pretrained(tmp_path)
+    load_part(tmp_path)
+    assert "more layers than its config" in caplog.text
+
+
 def test_large_16_bit_tensors_are_read_in_slabs(tmp_path):
     model = samples.tiny_model("llama", vocab_size=70_001).bfloat16()
     model.save_pretrained(tmp_path)

@@ -20,6 +20,7 @@ def adapted(base, adapter, **options):
         ("llama", [*layout(3, 1), "--lora-targets", "q_proj,v_proj", "--lora-alpha", 3]),
         ("opt", layout(1, 2, "sharded_ps")),
         ("h3", layout(2, 1)),
+        ("falcon", layout(1, 1)),
     ],
 )
 def test_lora_follows_a_plain_peft_loop_and_exports_both_ways(job, models, corpus, family, flags):

@@ -79,6 +79,11 @@ def test_a_loss_that_stays_nan_stops_the_run_and_keeps_the_last_good_checkpoint(
     assert all(parameter.isfinite().all() for parameter in job.exported_model().parameters())
 
 
+def test_one_skipped_update_at_the_end_loses_neither_the_run_nor_the_checkpoint_before_it(job):
+    result = job.run("--checkpoint-steps", 2, "--keep-checkpoints", 1, fault=partial(faults.overflow, 0, [3])).ok()
+    assert "An update was skipped" in result.stderr and list(job.saved()) == [2, 4]
+
+
 def test_a_run_that_ends_on_nan_fails_and_saves_nothing(job):
     job.run(fault=partial(faults.nan_weights, 0, 2)).fails(1, "NaN", "without a new checkpoint")
     assert not job.saved()

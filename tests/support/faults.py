@@ -9,6 +9,8 @@ import time
 
 import torch
 
+from highball.comm import topology
+from highball.optimizer.rules import Rules
 from highball.training import loop
 from highball.training.checkpoint.storage import Storage
 
@@ -84,6 +86,10 @@ def disk_full(step, rank):
     _on_write(fail, step, rank, 1)
 
 
+def disk_hangs(step, rank):
+    _on_write(lambda: time.sleep(600), step, rank, 0)
+
+
 def slow_disk():
     """Training overtakes each save."""
     original = Storage.write
@@ -101,3 +107,13 @@ def gpus(count):
 
 def hide_wandb():
     sys.modules["wandb"] = None
+
+
+def another_device(number):
+    """A device with a name of its own, whose optimizer rounds in a way of its own."""
+    original = Rules.step
+
+    def step(rules, rate_factor, gradient_divisor):
+        original(rules, rate_factor * (1 + 1e-4 * number), gradient_divisor)
+
+    Rules.step, topology._identify = step, lambda device: (None, f"device {number}")

@@ -12,7 +12,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import safetensors.torch
 from transformers import AutoModelForCausalLM
 
@@ -70,6 +69,8 @@ class Running:
         _started.append(self)
 
     def ranks(self):
+        import psutil  # The GPU tests run without it.
+
         return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)
 
     def wait(self, seconds=240):

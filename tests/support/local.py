@@ -22,9 +22,9 @@ def load_part(folder, stages=1, index=0, seed=1, **settings):
     return part
 
 
-def executor_for(part, pipeline=None):
-    part.start(Hardware(torch.device("cpu"), "fp32"))
-    return Executor(part.stage, part.weights, pipeline or Group.alone("pipeline"), gpipe, torch.float32)
+def executor_for(part, pipeline=None, schedule=gpipe, device="cpu"):
+    part.start(Hardware(torch.device(device), "fp32"))
+    return Executor(part.stage, part.weights, pipeline or Group.alone("pipeline"), schedule, torch.float32)
 
 
 def micro_batches(count, sequences=2, length=16):

@@ -100,6 +100,25 @@ def test_folders_and_globs_are_read_in_natural_order(tmp_path):
 def test_text_field_names_any_other_field(tmp_path):
     (tmp_path / "rows.csv").write_text(table(";", ("id", "Body")))
     assert all_tokens(tmp_path / "rows.csv", text_field="body") == CLEAN
+    (tmp_path / "rows.json").write_text(
+        json.dumps([{"body": t, "replies": [{"text": "x", "body": "y"}]} for t in TEXTS])
+    )
+    assert all_tokens(tmp_path / "rows.json", text_field="body") == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("trained", "left_out"),
+    [
+        (["dev_chat_train.jsonl"], ["dev_chat_test.jsonl"]),
+        (["notes.jsonl", "train_test_split/train.jsonl"], ["train_test_split/test.jsonl"]),
+        (["corpus.jsonl"], ["valid.jsonl", "test-00001-of-00002.jsonl"]),
+        (["blood-test.jsonl", "how-to-train-a-dog.jsonl"], []),
+    ],
+)
+def test_a_folders_other_splits_are_not_trained_on(tmp_path, trained, left_out):
+    for name in trained + left_out:
+        samples.write_rows(tmp_path / name, [{"text": name}])
+    assert all_tokens(tmp_path) == [token for name in trained for token in (*name.encode(), 256)]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +137,8 @@ def test_text_field_names_any_other_field(tmp_path):
         ("a.csv", b'id,text\n1,"a\nb"\n2,c,d\n', r"a\.csv, line 4: 3 cells"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', r"a\.csv, line 3: not valid CSV"),
         ("a.csv", b"id,body\n1,a\n", r"a\.csv: no header.*id,body"),
+        ("a.csv", b"id,kind,body\n1,text,a\n2,text,b\n", r"a\.csv: no header"),
+        ("a.tsv", b'text\tid\n"a\t1\nb\t2\nc"\t3\n', r"a\.tsv, line 2: a quote"),
         ("a.txt", b"a\ncaf\xe9\n", r"a\.txt, line 2: .*not valid UTF-8"),
         ("a.parquet", parquet()[:-20], r"a\.parquet.*damaged"),
         ("a.docx", b"PK", r"format of .*a\.docx"),

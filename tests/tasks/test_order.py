@@ -6,6 +6,7 @@ import pytest
 from highball.errors import UsageError
 from tests.support import plain, samples
 from tests.support.data import opener
+from tests.support.jobs import highball
 
 
 def numbered(path, letter, count):
@@ -56,6 +57,7 @@ def test_a_weight_must_be_positive(corpus, weight):
         ("one/a.jsonl", "./one/a.jsonl", "last 4 of the 200 sequences", 4),
         ("one/a.jsonl", "copy.jsonl", "held out of training", 4),
         ("one", "one/b.jsonl", "one/b.jsonl is held out", 30),
+        ("one", "copy-of-b.jsonl", "copy-of-b.jsonl is held out", 30),
         ("split", "split", "validation files", 30),
     ],
 )
@@ -63,13 +65,26 @@ def test_evaluation_never_sees_training_data(tmp_path, monkeypatch, caplog, task
     monkeypatch.chdir(tmp_path)
     for name in ("one/a.jsonl", "copy.jsonl", "split/train-0.jsonl"):
         numbered(tmp_path / name, "a", 200)
-    for name, letter in (("one/b.jsonl", "b"), ("split/valid.jsonl", "v"), ("split/test.jsonl", "t")):
+    for name, letter in (
+        ("one/b.jsonl", "b"),
+        ("copy-of-b.jsonl", "b"),
+        ("split/valid.jsonl", "v"),
+        ("split/test.jsonl", "t"),
+    ):
         numbered(tmp_path / name, letter, 30)
     with caplog.at_level(logging.INFO):
         data = opener(task, seq_length=8, shuffle=True, evaluation_data=evaluation).open(1)
     trained, evaluated = set(names(data.train.take(600))), set(names(data.evaluation))
     assert notice in caplog.text and len(evaluated) == held and not trained & evaluated
     assert len(trained) == (196 if held == 4 else 200)
+
+
+def test_data_that_an_earlier_launch_trained_on_is_announced(job):
+    evaluate = ["eval", "--checkpoint-path", job.checkpoints, "--evaluation-data", job.data, "--task-name", job.data]
+    assert "was trained on" not in job.run("--evaluation-data", job.data).ok().stderr + highball(*evaluate).ok().stderr
+    job.run("--total-steps", 5).ok()
+    assert "was trained on" in job.run("--total-steps", 6, "--evaluation-data", job.data).ok().stderr
+    assert "was trained on" in highball(*evaluate).ok().stderr
 
 
 def test_show_data_prints_the_first_batch(job):

@@ -35,8 +35,14 @@ def shown(task, tokenizer="bytes", seq_length=128):
     [
         ({"prompt": "2+2=", "completion": "4"}, "2+2=[4$]"),
         ({"Question": "Why?", "Answer": 42, "id": 1}, "Why?\n[42$]"),
-        ({"instruction": "Add.", "input": "2, 2", "output": "4", "text": "all of it"}, "Add.\n\n2, 2\n[4$]"),
+        ({"instruction": "Add.", "input": "2, 2", "output": "4", "text": "Add. 2, 2 4"}, "Add.\n\n2, 2\n[4$]"),
         ({"instruction": "Sing.", "context": "", "response": "La"}, "Sing.\n[La$]"),
+        ({"system_prompt": "S", "instruction": "I", "question": "Q", "answer": "A"}, "S\n\nI\n\nQ\n[A$]"),
+        ({"text": "A passage.", "question": "Q", "answer": "A"}, "A passage.\n\nQ\n[A$]"),
+        (
+            {"prompt": CHAT[1:4], "completion": CHAT[4:]},
+            "User: assistant, say a\nAssistant: a\nUser: And é?\nAssistant: [Voilà é\n$]",
+        ),
         ({"inputs": "Q ", "targets": "A"}, "Q [A$]"),
         (
             {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]},
@@ -58,6 +64,15 @@ def test_a_conversation_goes_through_the_tokenizers_template(tmp_path, hub_model
     expected = rendered.replace("\na<|im_end|>", "\n[a<|im_end|>]").replace("Voilà é<|im_end|>", "[Voilà é<|im_end|>]")
     (line,) = shown(samples.write_rows(tmp_path / "chat.jsonl", [{"messages": CHAT}]), folder)
     assert line.startswith(expected) and not line[len(expected) :].replace("<|im_end|>", "")
+
+
+def test_the_end_of_a_turn_counts_after_a_newline_too(tmp_path, hub_model):
+    rows = [{"messages": [CHAT[1], {"role": "assistant", "content": "a\n"}]}]
+    (line,) = shown(
+        samples.write_rows(tmp_path / "chat.jsonl", rows),
+        hub_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False),
+    )
+    assert "[a\n<|im_end|>]" in line
 
 
 def test_a_plain_template_stands_in_and_is_exported(job, tmp_path):

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from highball.comm.addresses import free_loopback_url
 from highball.training.checkpoint import format
 from tests.support import faults, plain
 from tests.support.jobs import highball, layout, stored_tensors, wait_until
@@ -92,6 +93,14 @@ def test_a_second_job_on_the_same_path_is_refused(job):
 def test_a_path_that_cannot_be_written_is_refused_before_training(job):
     job.run("--checkpoint-path", job.data / "inside-a-file").fails(2, "--checkpoint-path")
     job.run("--load-checkpoint-path", job.folder / "typo").fails(2, "holds no checkpoint")
+    job.run().ok()
+    job.run("--checkpoint-path", job.saved()[4]).fails(2, "one step's folder")
+
+
+def test_a_rank_whose_disk_hangs_is_named(job):
+    job.run(*SHARDED, "--timeout", 5, fault=partial(faults.disk_hangs, 2, 1)).fails(
+        1, "rank 1", "no progress in saving"
+    )
 
 
 def test_a_newer_format_is_refused_and_not_mistaken_for_damage(job):
@@ -157,6 +166,21 @@ class TestWithoutASharedDisk:
         ):
             for (_, kind, key), tensor in stored_tensors(job.saved(disk)[5]).items():
                 assert kind != "local" or (tensor != expected[key]).sum() <= 2
+
+    def test_one_full_disk_does_not_void_a_checkpoint_that_another_holds_whole(self, job):
+        url = free_loopback_url()
+        flags = [
+            [*layout(1, 2), "--dist-url", url, "--rank", n, "--checkpoint-path", job.folder / str(n)] for n in (0, 1)
+        ]
+        machines = [job.start(*own, fault=partial(faults.disk_full, 4, 1)) for own in flags]
+        assert "rank 1 cannot write" in machines[0].wait().ok().stderr and machines[1].wait().ok()
+        job.export("--checkpoint-path", job.folder / "0")
+
+    def test_another_runs_checkpoints_on_one_disk_are_refused(self, job):
+        job.run("--checkpoint-path", job.folder / "disk-0", "--total-steps", 2).ok()
+        job.run("--checkpoint-path", job.folder / "disk-1").ok()
+        for result in self.run(job, *layout(1, 2), "--total-steps", 6, machines="01")[1]:
+            result.fails(2, "different runs", "disk-0 on rank 0", "disk-1 on rank 1")
 
     def test_a_shard_that_nobody_holds_is_named(self, job):
         disks, _ = self.run(job, *layout(1, 2, "sharded_ps"), machines="01")

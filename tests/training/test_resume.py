@@ -119,6 +119,15 @@ def test_leaving_a_compressed_layout_folds_in_what_each_replica_owes(job, flags)
     plain.assert_same_weights(halfway.exported_model("--checkpoint-path", halfway.saved()[5]), average, atol=1e-6)
 
 
+def test_trading_replicas_for_accumulation_names_the_total_that_keeps_the_schedule(job):
+    whole, traded = job.variant("whole", *layout(1, 2)), job.variant("traded", "--gradient-accumulate-step", 2)
+    whole.run("--total-steps", 8, "--checkpoint-steps", 4).ok()
+    resume = ["--load-checkpoint-path", whole.saved()[4]]
+    assert "pass --total-steps 12" in traded.variant("wrong").run(*resume, "--total-steps", 8).ok().stderr
+    traded.run(*resume, "--total-steps", 12).ok()
+    assert traded.column("loss") == pytest.approx(whole.column("loss")[4:], abs=1e-4)
+
+
 def test_another_optimizer_starts_from_zero_with_a_warning(job):
     job.run().ok()
     assert "starts from zero" in job.run("--optimizer", "muon", "--total-steps", 6).ok().stderr
@@ -141,5 +150,8 @@ def test_a_finished_run_is_left_alone(job):
     job.run().ok()
     saved = job.saved()
     assert "already finished" in job.run().ok().stdout
+    copy = job.variant("copy")
+    copy.run("--load-checkpoint-path", job.checkpoints).ok()
+    assert list(copy.saved()) == [4]
     job.run("--load-checkpoint", "false").fails(2, "holds a checkpoint at step 4")
     assert job.saved() == saved and job.column("step") == [1, 2, 3, 4]

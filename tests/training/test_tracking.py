@@ -24,6 +24,7 @@ KEYS = {
     "dp_bytes",
     "pp_bytes",
     "replicas",
+    "peak_memory_bytes",
 }
 
 

@@ -4,8 +4,7 @@ import json
 import re
 from typing import Any
 
-import xxhash
-
+from highball.digests import checksum
 from highball.errors import UsageError
 
 VERSION = 1
@@ -33,10 +32,6 @@ def step_of(name: str) -> int:
 
 def part_name(rank: int) -> str:
     return f"rank-{rank:04}"
-
-
-def checksum(data: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

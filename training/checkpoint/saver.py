@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import posixpath
 import secrets
 import time
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from highball.background import Worker
 from highball.comm.rendezvous import Rendezvous
-from highball.errors import first_line
+from highball.errors import UsageError, first_line
 from highball.logs import ANY_RANK
 from highball.optimizer.chunks import Piece
 from highball.training.checkpoint import format
@@ -20,6 +21,8 @@ from highball.training.checkpoint.writer import PartWriter
 from highball.training.config import Config
 
 log = logging.getLogger(__name__)
+
+_SAVING = "saving a checkpoint"
 
 
 class Saver:
@@ -34,6 +37,11 @@ class Saver:
         self._step: int | None = None
         self._saves = 0
         if self.storage:
+            if format.CHECKPOINT_NAME.fullmatch(posixpath.basename(self.storage.root.rstrip("/"))):
+                raise UsageError(
+                    f"--checkpoint-path {path} is one step's folder. Give that to --load-checkpoint-path, "
+                    "and give --checkpoint-path a folder for the new checkpoints."
+                )
             self._launch = rendezvous.gather("launch", f"{time.time_ns() // 10**6:012x}{secrets.token_hex(2)}")[0]
             self._claim = Claim(self.storage, rendezvous, self._launch)
             self.disk = str(self._claim.keeper)
@@ -50,8 +58,11 @@ class Saver:
             self._worker.close()
             self._claim.release()
 
-    def start(self, step: int, pieces: Sequence[Piece] | None, state: dict[str, Any]) -> None:
-        """Every rank must call this. One whose state is not worth saving passes None, and so voids the checkpoint."""
+    def start(self, step: int, pieces: Sequence[Piece] | None, state: dict[str, Any], doubtful: bool) -> None:
+        """Every rank must call this. One whose state is not worth saving passes None, and so voids the checkpoint.
+
+        No older checkpoint is removed for one that is `doubtful`.
+        """
         if self.wait() is None and step == self._step:
             return
         layout = self._config.layout
@@ -63,9 +74,9 @@ class Saver:
             "state": state,
         }
         own = [piece for piece in pieces or () if self._saves_copies or not piece.copied]
-        self._writer = writer = None if pieces is None else PartWriter(own)
+        self._writer = writer = None if pieces is None else PartWriter(own, pieces[-1].tensor.device)
         self._step, self._saves = step, self._saves + 1
-        self._saving = self._worker.submit(lambda: self._save(step, writer, manifest))
+        self._saving = self._worker.submit(lambda: self._save(step, writer, manifest, doubtful))
 
     def release_state(self) -> None:
         """Call before the state changes."""
@@ -76,53 +87,60 @@ class Saver:
         """Wait until every rank has saved. Returns what went wrong, if anything did."""
         return self._saving.result() if self._saving else None
 
-    def _save(self, step: int, writer: PartWriter | None, manifest: format.Manifest) -> str | None:
+    def _save(self, step: int, writer: PartWriter | None, manifest: format.Manifest, doubtful: bool) -> str | None:
         assert self.storage is not None
-        name, rank = format.checkpoint_name(step, self._launch), self._rendezvous.rank
+        storage, rendezvous, rank = self.storage, self._rendezvous, self._rendezvous.rank
+        name = format.checkpoint_name(step, self._launch)
         trouble = None if writer else f"rank {rank} has a loss or gradient that is NaN or infinite"
         try:
             if writer:
                 self._claim.check()
-                writer.write(self.storage, f"{name}/{format.part_name(rank)}", manifest)
+                writer.write(storage, f"{name}/{format.part_name(rank)}", manifest, lambda: rendezvous.pulse(_SAVING))
         except OSError as error:
-            trouble = f"rank {rank} cannot write to {self.storage.url}: {error.strerror or first_line(error)}"
-        trouble = next(filter(None, self._rendezvous.gather(f"saved/{self._saves}", trouble, announce=False)), None)
-        if self._claim.keeper == rank:
-            self._tidy(name, failed=trouble is not None)
-        if trouble:
-            log.warning("The checkpoint at step %d was not saved, and the earlier ones are kept: %s.", step, trouble)
-        else:
-            log.info("Saved step %d to %s.", step, self.storage.url)
-        return trouble
-
-    def _tidy(self, name: str, failed: bool) -> None:
-        assert self.storage is not None
-        storage, keep = self.storage, self._config.checkpoints.keep_checkpoints
-        if failed:
+            trouble = f"rank {rank} cannot write to {storage.url}: {error.strerror or first_line(error)}"
             with contextlib.suppress(OSError):  # The failure is reported already.
-                remove_checkpoint(storage, name)
-            return
-        try:
-            storage.commit(f"{name}/{format.COMPLETE}", b"")
-            older = (
-                [other for other in storage.list() if format.CHECKPOINT_NAME.fullmatch(other) and other < name]
-                if keep
-                else []
-            )
-            complete = [other for other in older if format.COMPLETE in storage.list(other)]
-            for other in set(older) - set(complete[::-1][: (keep or 1) - 1]):
-                remove_checkpoint(storage, other)
-        except OSError as error:
-            log.warning("Cannot tidy %s: %s.", storage.url, first_line(error), extra=ANY_RANK)
+                _remove_part(storage, f"{name}/{format.part_name(rank)}")
+        report = [trouble, self._saves_copies, doubtful]
+        troubles, copies, doubts = zip(*rendezvous.gather(f"saved/{self._saves}", report, _SAVING), strict=True)
+        trouble = next(filter(None, troubles), None)
+        stages = {
+            other % manifest["stages"] for other in range(rendezvous.size) if copies[other] and not troubles[other]
+        }
+        whole = trouble is None or (len(stages) == manifest["stages"] and not manifest["has_own_state"])
+        if self._claim.keeper == rank:
+            keep = None if trouble or any(doubts) else self._config.checkpoints.keep_checkpoints
+            try:
+                _complete(storage, name, keep) if whole else _remove_checkpoint(storage, name)
+            except OSError as error:
+                log.warning("Cannot tidy %s: %s.", storage.url, first_line(error), extra=ANY_RANK)
+        if not whole:
+            log.warning("The checkpoint at step %d was not saved, and the earlier ones are kept: %s.", step, trouble)
+            return trouble
+        if trouble:
+            log.warning("The checkpoint at step %d is whole only with other ranks' parts: %s.", step, trouble)
+        log.info("Saved step %d to %s.", step, storage.url)
+        return None
 
 
-def remove_checkpoint(storage: Storage, name: str) -> None:
+def _complete(storage: Storage, name: str, keep: int | None) -> None:
+    storage.commit(f"{name}/{format.COMPLETE}", b"")
+    if keep:
+        older = [other for other in storage.list() if format.CHECKPOINT_NAME.fullmatch(other) and other < name]
+        complete = [other for other in older if format.COMPLETE in storage.list(other)]
+        for other in set(older) - set(complete[::-1][: keep - 1]):
+            _remove_checkpoint(storage, other)
+
+
+def _remove_checkpoint(storage: Storage, name: str) -> None:
     """Only files with the names that we give; a folder that holds anything else stays."""
     for marker in (format.COMPLETE, f"{format.COMPLETE}.tmp"):
         storage.remove(f"{name}/{marker}")
     for part in filter(format.PART_NAME.fullmatch, storage.list(name)):
-        tensors = filter(format.FILE_NAME.fullmatch, storage.list(f"{name}/{part}"))
-        for file in (format.MANIFEST, f"{format.MANIFEST}.tmp", *tensors):
-            storage.remove(f"{name}/{part}/{file}")
-        storage.remove_if_empty(f"{name}/{part}")
+        _remove_part(storage, f"{name}/{part}")
     storage.remove_if_empty(name)
+
+
+def _remove_part(storage: Storage, folder: str) -> None:
+    for file in (format.MANIFEST, f"{format.MANIFEST}.tmp", *filter(format.FILE_NAME.fullmatch, storage.list(folder))):
+        storage.remove(f"{folder}/{file}")
+    storage.remove_if_empty(folder)

@@ -1,5 +1,6 @@
 """Finding the newest checkpoint that is whole among the disks of all ranks."""
 
+import contextlib
 import logging
 import posixpath
 import socket
@@ -77,6 +78,7 @@ def find_checkpoint(
 ) -> Found | None:
     """None if no checkpoint was ever completed. Ranks with the same `disk` share the work of checking it."""
     search = _Search(storages, rendezvous, disk)
+    search.refuse_mixed_runs()
     passed_over: dict[str, list[str]] = {}
     chosen = fallback = None
     existed = False
@@ -122,6 +124,21 @@ class _Search:
             for name in filter(format.CHECKPOINT_NAME.fullmatch, inside):
                 self._folders.setdefault(name, []).append((storage, inside[name]))
 
+    def refuse_mixed_runs(self) -> None:
+        """A borrowed machine may hold another run under the same path, which must not take this one's place."""
+        mine: dict[str, str] = {}
+        for name in sorted(self._folders, reverse=True):
+            for storage, folder in self._folders[name]:
+                if storage.url not in mine and (run := _run_of(storage, folder)):
+                    mine[storage.url] = run
+        everyones = self._rendezvous.gather(f"{self._topic}/runs", mine)
+        places = {run: f"{url} on rank {rank}" for rank, runs in enumerate(everyones) for url, run in runs.items()}
+        if len(places) > 1:
+            listed = " and ".join(f"{place} (run {run})" for run, place in places.items())
+            raise UsageError(
+                f"These hold checkpoints of different runs: {listed}. Move away the one that does not belong."
+            )
+
     def names(self) -> list[str]:
         listed = self._rendezvous.gather(f"{self._topic}/names", list(self._folders))
         return sorted({name for names in listed for name in names}, reverse=True)
@@ -151,6 +168,15 @@ class _Search:
                 if rendezvous.rank in sharers(rank, writer):
                     part.place = places[writer][copy]
         return found
+
+
+def _run_of(storage: Storage, folder: str) -> str | None:
+    entries = storage.list(folder)
+    for part in filter(format.PART_NAME.fullmatch, entries if format.COMPLETE in entries else ()):
+        file = f"{folder}/{part}/{format.MANIFEST}"
+        with contextlib.suppress(OSError, format.Damaged):  # The search that follows reports these.
+            return str(format.decode_manifest(storage.read(file), storage.path(file))["state"]["lineage"]["run_id"])
+    return None
 
 
 def _check(copies: list[tuple[Storage, str]]) -> tuple[int | None, Any]:

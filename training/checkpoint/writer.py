@@ -2,11 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import safetensors.numpy
+import torch
 
+from highball.comm.streams import Mark, SideStream
+from highball.digests import checksum
 from highball.optimizer.chunks import Piece
 from highball.training.checkpoint import format
 from highball.training.checkpoint.storage import Storage
@@ -16,7 +19,8 @@ class PartWriter:
     """The state does not change during forward and backward, so `write` can run behind them without a copy of it.
     Before the state does change, `release` copies what has not been written yet."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
+    def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
+        self._stream, self._saved_at = SideStream(device), Mark(device)
         self._unwritten = deque(_by_file(pieces))
         self._live = True
         self._lock = threading.Lock()
@@ -35,19 +39,20 @@ class PartWriter:
         finally:
             self._writer_may_go_on.set()
 
-    def write(self, storage: Storage, folder: str, manifest: format.Manifest) -> None:
+    def write(self, storage: Storage, folder: str, manifest: format.Manifest, on_progress: Callable[[], None]) -> None:
         files: dict[str, Any] = {}
         try:
             while self._unwritten:
                 self._writer_may_go_on.wait()
-                with self._lock:
+                with self._lock, self._stream.after(self._saved_at):
                     pieces = self._unwritten.popleft()
                     data = _serialized(pieces)
                 name = f"{pieces[0].kind}-{len(files):05}.safetensors"
                 storage.write(f"{folder}/{name}", data)
+                on_progress()
                 files[name] = {
                     "bytes": len(data),
-                    "checksum": format.checksum(data),
+                    "checksum": checksum(data),
                     "kind": pieces[0].kind,
                     "replica": pieces[0].replica,
                     "pieces": [[piece.name, piece.start, len(piece.tensor)] for piece in pieces],
@@ -57,6 +62,7 @@ class PartWriter:
                 self._unwritten.clear()
         for name in files:
             storage.sync(f"{folder}/{name}")
+            on_progress()
         storage.commit(f"{folder}/{format.MANIFEST}", format.encode_manifest({**manifest, "files": files}))
 
 

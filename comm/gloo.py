@@ -1,0 +1,98 @@
+"""The gloo backend, for tensors on the host or on a GPU. Members of both kinds can share a group."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from highball.background import Worker
+from highball.comm.group import Work
+from highball.comm.streams import Mark, SideStream
+
+# gloo's timeout covers a whole operation, so a slow link gets a fresh deadline for each piece.
+PIECE_BYTES = 4 << 20
+
+
+def _pieces(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.split(PIECE_BYTES // tensor.element_size())
+
+
+class Gloo:
+    def __init__(self, store: dist.Store, index: int, size: int, address: str, timeout: float) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = timedelta(seconds=timeout)
+        options._devices = [gloo.create_device(hostname=address)]
+        self.backend = gloo(store, index, size, options)
+
+    def all_reduce(self, tensor: Tensor) -> list[Work]:
+        return [Work(self.backend.allreduce([piece]).wait) for piece in _pieces(tensor)]
+
+    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], lone: bool) -> list[Work]:
+        return [
+            Work(operation([piece], peer, 0).wait, [peer])
+            for operation, tensors in ((self.backend.recv, incoming), (self.backend.send, outgoing))
+            for peer, tensor in tensors.items()
+            for piece in _pieces(tensor)
+        ]
+
+
+class StagedGloo:
+    """gloo reads host memory, so a GPU's tensors pass through pinned buffers, and the caller waits for no copy."""
+
+    def __init__(self, gloo: Gloo, device: torch.device) -> None:
+        self._backend, self._device = gloo.backend, device
+        self._lanes: dict[tuple[str, int | None], _Lane] = {}
+
+    def all_reduce(self, tensor: Tensor) -> list[Work]:
+        return [self._start("allreduce", None, tensor)]
+
+    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], lone: bool) -> list[Work]:
+        directions = (("recv", incoming), ("send", outgoing))
+        return [self._start(name, peer, tensor) for name, tensors in directions for peer, tensor in tensors.items()]
+
+    def _start(self, name: str, peer: int | None, tensor: Tensor) -> Work:
+        def operate(host: Tensor) -> None:
+            getattr(self._backend, name)([host], *(() if peer is None else (peer, 0))).wait()
+
+        # A lane for each peer and direction: a receive that was posted early must not hold up a send.
+        if (name, peer) not in self._lanes:
+            self._lanes[name, peer] = _Lane(self._device)
+        lane = self._lanes[name, peer]
+        done = lane.worker.submit(
+            partial(lane.carry, tensor, Mark(self._device), operate, name != "recv", name != "send")
+        )
+        return Work(lambda: done.result().hold_stream(), None if peer is None else [peer])
+
+
+class _Lane:
+    """Two buffers: while one piece is on the wire, the next is copied down and the last is copied back up."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.worker = Worker("staging")
+        self._device, self._stream = device, SideStream(device)
+        self._buffers = torch.empty(2, PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
+
+    def carry(self, tensor: Tensor, ready: Mark, operate: Callable[[Tensor], None], reads: bool, writes: bool) -> Mark:
+        pieces = _pieces(tensor)
+        hosts = [self._buffers[number % 2, : piece.nbytes].view(piece.dtype) for number, piece in enumerate(pieces)]
+
+        def prepare(number: int) -> Mark:
+            """Once the mark is reached, the buffer's last upload is over, and it holds this piece."""
+            if reads:
+                hosts[number].copy_(pieces[number], non_blocking=True)
+            return Mark(self._device)
+
+        with self._stream.after(ready):
+            prepared = prepare(0)
+            for number, (piece, host) in enumerate(zip(pieces, hosts, strict=True)):
+                current, prepared = prepared, prepare(number + 1) if number + 1 < len(pieces) else prepared
+                current.hold_thread()
+                operate(host)
+                if writes:
+                    piece.copy_(host, non_blocking=True)
+            return Mark(self._device)

@@ -1,0 +1,147 @@
+"""Training steps on fake CUDA tensors, which refuse to mix with tensors on the host. Run by test_devices.py.
+
+Arguments: the library that pretends CUDA, and `family:mode:optimizer:precision` with a model's folder, repeatedly.
+"""
+
+import ctypes
+import json
+import sys
+
+ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+
+from unittest import mock  # noqa: E402
+
+import torch  # noqa: E402
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # noqa: E402
+
+from highball.background import Worker, finished  # noqa: E402
+from highball.comm.codec import cuda, reference  # noqa: E402
+from highball.comm.group import Group  # noqa: E402
+from highball.comm.topology import Groups  # noqa: E402
+from highball.data_parallel import owners  # noqa: E402
+from highball.data_parallel.config import CompressionConfig  # noqa: E402
+from highball.data_parallel.factory import create_mode  # noqa: E402
+from highball.data_parallel.mode import Context  # noqa: E402
+from highball.optimizer.config import OptimizerConfig, PrecisionConfig  # noqa: E402
+from highball.optimizer.loss_scale import LossScale  # noqa: E402
+from highball.pipeline_parallel.executor import Executor, Objective  # noqa: E402
+from highball.pipeline_parallel.schedules import gpipe  # noqa: E402
+from highball.training.hardware import Hardware  # noqa: E402
+from tests.support.local import load_part, micro_batches  # noqa: E402
+
+GPU = torch.device("cuda", 0)
+host_reads = []
+
+
+def on_the_gpu(*tensors):
+    assert all(tensor.device == GPU for tensor in tensors if isinstance(tensor, torch.Tensor))
+    return []
+
+
+class Wire:
+    """Like NCCL, it takes only tensors on the GPU."""
+
+    def all_reduce(self, tensor):
+        return on_the_gpu(tensor)
+
+    def exchange(self, outgoing, incoming, lone):
+        return on_the_gpu(*outgoing.values(), *incoming.values())
+
+
+def set_data(tensor, value):
+    torch.Tensor.data.__set__(tensor, value)
+    tensor.fake_device = value.device
+
+
+def read(tensor):
+    host_reads.append(tensor.shape)
+    return [1.0] * len(tensor)
+
+
+def pretend(fake):
+    """What fake tensors lack: streams, pinning, assignment to `.data`, and values to read."""
+    FakeTensor.data, FakeTensor.tolist = property(lambda tensor: tensor.detach(), set_data), read
+    torch.Tensor.pin_memory = lambda tensor: fake.from_tensor(tensor)
+    torch.cuda.default_generators = (torch.default_generator,)
+    torch.cuda.is_available = torch.cuda.is_bf16_supported = lambda *_, **__: True
+    torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda._lazy_init = lambda: None
+    for name in ("Stream", "current_stream", "stream", "device"):
+        setattr(torch.cuda, name, mock.MagicMock(**{"return_value.__exit__.return_value": False}))
+    Worker.submit = lambda worker, job: finished(job())
+    owners.Owners._read_headers = lambda *_: (1.0, 1.0)
+
+
+def make_fake(part, fake):
+    for module in part.stage.model.modules():
+        module._buffers.update({name: fake.from_tensor(buffer) for name, buffer in module.named_buffers(recurse=False)})
+    for parameter in part.stage.model.parameters():
+        twin = FakeTensor(fake, torch.empty(parameter.shape, device="meta"), torch.device("cpu"))
+        twin._is_param = True
+        torch.utils.swap_tensors(parameter, twin.requires_grad_(parameter.requires_grad))
+    for chunk in part.weights.chunks:
+        chunk.master = fake.from_tensor(chunk.master)
+
+
+def steps(part, fake, stage, mode_name, optimizer, precision, codec):
+    hardware = Hardware(GPU, precision)
+    make_fake(part, fake)
+    with fake:
+        part.start(hardware)
+    groups = Groups(*(Group(name, range(2), index, Wire()) for name, index in (("p", stage), ("d", 0), ("t", stage))))
+    groups.unlike_replicas = groups.unlike_ends = True
+    kernels = reference if codec == "torch" else cuda.CudaKernels(lambda *launch: on_the_gpu(*launch[3]))
+    owners.kernels_for = lambda device, format: kernels
+    scale = LossScale(PrecisionConfig(), precision == "fp16")
+    batch, reads = micro_batches(2), []
+    for micro_batch in batch:  # These are real, and on the host, as in training.
+        micro_batch.counted = RealMask(micro_batch.counted)
+    with fake:
+        mode = create_mode(
+            mode_name, Context(part.weights, groups, scale, OptimizerConfig(optimizer), CompressionConfig(), 9, 1, 1, 0)
+        )
+        executor = Executor(part.stage, part.weights, groups.pipeline, gpipe, hardware.dtype)
+        for update in range(3):
+            host_reads.clear()
+            loss = executor.train([batch], Objective(1e-2, 1, scale.value), mode.gradient_ready)
+            mode.finish_update(update, loss, 60)
+            part.weights.publish()
+            reads.append(len(host_reads))
+        mode.finish()
+        with mode.shared_model():
+            on_the_gpu(executor.evaluate(batch), *(piece.tensor for piece in mode.pieces()))
+    return reads
+
+
+class RealMask:
+    """Under the fake mode even a host tensor loses its values, and the executor needs this one's."""
+
+    def __init__(self, counted):
+        self._places = counted[:, 1:].nonzero(as_tuple=True)
+
+    def __getitem__(self, _):
+        return self
+
+    def nonzero(self, as_tuple):
+        return self._places
+
+
+def main():
+    cases = [
+        (case.split(":"), folder, stage)
+        for case, folder in zip(sys.argv[2::2], sys.argv[3::2], strict=True)
+        for stage in (0, 1)
+    ]
+    parts = [
+        load_part(folder, 2, stage, **({"lora_rank": 2} if case[0] == "lora" else {})) for case, folder, stage in cases
+    ]
+    pretend(fake := FakeTensorMode(allow_non_fake_inputs=True))
+    with torch.autograd.set_multithreading_enabled(False):
+        print(
+            json.dumps(
+                [steps(part, fake, stage, *case[1:]) for part, (case, _, stage) in zip(parts, cases, strict=True)]
+            )
+        )
+
+
+main()
