@@ -37,12 +37,12 @@ def main() -> None:
     flags = parser.parse_args()
     quiet_libraries()
     context, generator = multiprocessing.get_context("forkserver"), random.Random(flags.seed)
-    context.set_forkserver_preload(
-        ["highball.training.startup", "highball.comm.codec.fused", "torch._dynamo", "benchmarks.kills"]
-    )
+    context.set_forkserver_preload(["highball.training.startup", "highball.comm.codec.fused", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        GPT2Config(vocab_size=264, n_embd=64, n_layer=2, n_head=4, n_positions=32).save_pretrained(scratch)
+        GPT2Config(
+            vocab_size=264, n_embd=64, n_layer=2, n_head=4, n_positions=32, bos_token_id=256, eos_token_id=256
+        ).save_pretrained(scratch)
         data, log = common.corpus_or_default(None, scratch) / "train.jsonl", scratch / "log"
 
         def start(*arguments: object) -> multiprocessing.process.BaseProcess:
@@ -55,12 +55,14 @@ def main() -> None:
             return start("train", *_FLAGS.split(), *paths, "--checkpoint-path", scratch / run, "--total-steps", steps)
 
         reached, most_lost, mid_save = 0, 0, 0
+        seen: set[Path] = set()
         for kill in range(flags.kills):
             process = train("killed", 10**6, metrics := scratch / f"{kill}.jsonl")
             # One kill in five comes during start-up or the resume.
-            while kill % 5 and not common.records(metrics) and process.is_alive():
+            updates = generator.randint(1, 6) if kill % 5 else 0
+            while len(common.records(metrics)) < updates and process.is_alive():
                 time.sleep(0.01)
-            time.sleep(generator.uniform(0.05, 0.5 if kill % 5 else 1.5))
+            time.sleep(generator.uniform(0, 0.1) if updates else generator.uniform(0.05, 1))
             if not process.is_alive() or process.pid is None:
                 sys.exit(f"The job ended by itself:\n{log.read_text()[-2000:]}")
             ranks = psutil.Process(process.pid).children()
@@ -71,8 +73,9 @@ def main() -> None:
                 if steps[0] > reached + 1:
                     sys.exit(f"The metrics lack the steps between {reached} and {steps[0]}.")
                 most_lost, reached = max(most_lost, reached + 1 - steps[0]), steps[-1]
-            newest = max((scratch / "killed").glob("step-*"), key=os.path.getmtime, default=None)
-            mid_save += newest is not None and not (newest / "complete").exists()
+            unfinished = {path for path in (scratch / "killed").glob("step-*") if not (path / "complete").exists()}
+            mid_save += bool(unfinished - seen)
+            seen |= unfinished
         weights = []
         for run in ("killed", "whole"):
             train(run, reached + 10, scratch / f"{run}.jsonl").join()

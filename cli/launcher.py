@@ -19,6 +19,7 @@ from highball.cli import rank as one_rank
 from highball.cli.process import exit_now, quiet_libraries
 from highball.errors import HighballError, PeerError, Stopped
 from highball.training.config import Config
+from highball.training.stopping import ECHO_SECONDS, RELAYED, SIGNALS
 
 _GRACE_SECONDS = 5.0  # For the first cause to show itself, and for other machines to hear of it.
 
@@ -39,18 +40,14 @@ class JobFailed(HighballError):
 def launch(config: Config, ranks: Sequence[int]) -> None:
     """Return when all ranks have finished. If one fails, end the rest and raise its cause."""
     quiet_libraries()
-    # The ranks are forked after the slow imports, so they start at once and share that memory.
+    # Where they can be, the ranks are forked after the slow imports, so they start at once and share that memory.
     importlib.import_module("highball.training.startup")
-    import torch
-
     from highball.comm.addresses import free_loopback_url
 
     whole_job = len(ranks) == config.layout.ranks
     if whole_job and config.network.dist_url is None and len(ranks) > 1:
         config = dataclasses.replace(config, network=dataclasses.replace(config.network, dist_url=free_loopback_url()))
-    # But CUDA does not survive a fork, and an import may have touched it.
-    on_cpu = config.layout.use_cuda is False or not (torch.version.cuda and torch.cuda.device_count())
-    context: Any = multiprocessing.get_context("fork" if on_cpu and sys.platform == "linux" else "spawn")
+    context: Any = multiprocessing.get_context(start_method(config))
     running: dict[int, tuple[Any, Connection]] = {}
     try:
         for rank in ranks:
@@ -71,9 +68,15 @@ def launch(config: Config, ranks: Sequence[int]) -> None:
         raise JobFailed(failure)
 
 
-def _supervise(running: dict[int, tuple[Any, Connection]], whole_job: bool) -> _Failure | None:
-    from highball.training.stopping import ECHO_SECONDS, RELAYED, SIGNALS
+def start_method(config: Config) -> str:
+    """CUDA does not survive a fork, and an import may have touched it."""
+    import torch
 
+    on_cpu = config.layout.use_cuda is False or not (torch.version.cuda and torch.cuda.device_count())
+    return "fork" if on_cpu and sys.platform == "linux" else "spawn"
+
+
+def _supervise(running: dict[int, tuple[Any, Connection]], whole_job: bool) -> _Failure | None:
     signalled: list[float] = []
 
     def relay(number: int, frame: object) -> None:
@@ -120,8 +123,6 @@ def _outcome(rank: int, process: Any, reader: Connection) -> _Failure | None:
 
 
 def _run_rank(config: Config, report: Connection) -> None:
-    from highball.training.stopping import SIGNALS
-
     def exit_with_launcher() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)

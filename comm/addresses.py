@@ -7,18 +7,19 @@ import socket
 from highball.errors import UsageError
 
 
-def interface_address(name: str) -> str:
+def _interfaces() -> dict[str, list[str]]:
+    """Those that have addresses, with IPv4 first."""
     import psutil
 
-    interfaces = {
-        interface: [a for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)]
-        for interface, addresses in psutil.net_if_addrs().items()
+    found = {
+        name: [a.address for family in (socket.AF_INET, socket.AF_INET6) for a in addresses if a.family == family]
+        for name, addresses in psutil.net_if_addrs().items()
     }
-    usable = {
-        interface: min(addresses, key=lambda a: a.family != socket.AF_INET).address
-        for interface, addresses in interfaces.items()
-        if addresses
-    }
+    return {name: addresses for name, addresses in found.items() if addresses}
+
+
+def interface_address(name: str) -> str:
+    usable = {interface: addresses[0] for interface, addresses in _interfaces().items()}
     if name not in usable:
         listed = ", ".join(f"{interface} ({address})" for interface, address in sorted(usable.items()))
         raise UsageError(
@@ -30,7 +31,9 @@ def interface_address(name: str) -> str:
 
 def steer_nccl(address: str, interface: str | None) -> None:
     """NCCL would pick an interface by itself, and never loopback. It takes the choice only from this variable."""
-    if chosen := interface or ("lo" if ipaddress.ip_address(address).is_loopback else None):
+    if interface is None and ipaddress.ip_address(address).is_loopback:
+        interface = "lo"
+    if chosen := interface or next((name for name, owned in _interfaces().items() if address in owned), None):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={chosen}")
 
 

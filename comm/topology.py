@@ -43,31 +43,34 @@ def build_group(
 
 
 def connect(group: Group, store: dist.Store, rendezvous: Rendezvous, backend: str, device: torch.device) -> None:
-    place = (store, group.index, group.size)
     try:
-        if backend == "nccl":
-            group.transport = TorchNccl(*place, rendezvous.timeout)
-        elif backend == "cupy_nccl":
-            group.transport = CupyNccl(*place, rendezvous.timeout, device, group.link_error)
+        if backend != "gloo":
+            group.transport = {"nccl": TorchNccl, "cupy_nccl": CupyNccl}[backend](
+                store, group, rendezvous.timeout, device
+            )
         else:
-            gloo = Gloo(*place, rendezvous.address, rendezvous.timeout)
+            gloo = Gloo(store, group.index, group.size, rendezvous.address, rendezvous.timeout)
             group.transport = gloo if device.type == "cpu" else StagedGloo(gloo, device)
     except RuntimeError as error:
         raise group.link_error(None, error) from None
 
 
-def prove(group: Group, device: torch.device) -> None:
-    """Run each kind of operation on known values, before any gradient is trusted to it."""
+def prove(group: Group, device: torch.device, as_chain: bool) -> None:
+    """Run the group's operations on known values, before any gradient is trusted to it.
+
+    Only those that it will use, since NCCL keeps buffers for each connection: a chain talks to its neighbours alone.
+    """
     pattern = torch.arange(1.0, 1001, device=device)
     total, mine = pattern * (group.index + 1), pattern * (group.index + 1)
-    exchanged = {peer: torch.zeros_like(pattern) for peer in group.peers}
-    passed_on = torch.zeros_like(pattern)
+    theirs = {peer: torch.zeros_like(pattern) for peer in group.peers if not as_chain or abs(peer - group.index) == 1}
     group.all_reduce(total).wait()
-    group.exchange(dict.fromkeys(group.peers, mine), exchanged).wait()
-    transfers = [group.receive(passed_on, group.index - 1)] if group.index else []
-    wait_all(transfers + ([group.send(mine, group.index + 1)] if group.index + 1 < group.size else []))
-    results = [(total, sum(range(group.size + 1))), (passed_on, group.index)]
-    results += [(tensor, peer + 1) for peer, tensor in exchanged.items()]
+    for step in (1, -1) if as_chain else ():
+        source, destination = group.index - step, group.index + step
+        transfers = [group.receive(theirs[source], source)] if source in theirs else []
+        wait_all(transfers + ([group.send(mine, destination)] if destination in theirs else []))
+    if not as_chain:
+        group.exchange(dict.fromkeys(theirs, mine), theirs).wait()
+    results = [(total, sum(range(group.size + 1))), *((tensor, peer + 1) for peer, tensor in theirs.items())]
     if not all(torch.equal(tensor, pattern * factor) for tensor, factor in results):
         raise HighballError(f"The {group.name} group's backend delivered wrong values in a trial. Try another backend.")
 
@@ -102,7 +105,7 @@ def build_groups(
     def build(name: str, ranks: Sequence[int], flag: str, requested: str | None) -> Group:
         group = build_group(rendezvous, name, ranks, choose_backend(flag, requested, [gpus[r] for r in ranks]), device)
         if any(gpus):
-            prove(group, device)
+            prove(group, device, as_chain=name != "data")
         return group
 
     stages = layout.pipeline_group_size

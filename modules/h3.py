@@ -135,7 +135,9 @@ class DiagonalSSM(StateSpace):
         counter = torch.arange(width, device=step.device)
         rows = (c * step * b / (1 - half))[:, None, :] * torch.exp(log_a[:, None, :] * (counter * width)[:, None])
         columns = torch.exp(log_a[:, :, None] * counter)
-        return 2 * (rows.real @ columns.real - rows.imag @ columns.imag).flatten(1)[:, :length]
+        # In fp64 on a GPU, where fp32 may mean TF32.
+        rows, columns = (part.to(torch.complex128) if part.is_cuda else part for part in (rows, columns))
+        return 2 * (rows.real @ columns.real - rows.imag @ columns.imag).flatten(1)[:, :length].float()
 
 
 def _small_output(inputs: int, outputs: int) -> nn.Linear:

@@ -29,6 +29,7 @@ class Head:
 
     def __init__(self, linear: nn.Linear, steps: Sequence[LogitStep]) -> None:
         self.linear, self._steps = linear, steps
+        self.fused: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # Once compiled.
         self._rows = max(_MIN_ROWS, _LOGITS_AT_ONCE // linear.out_features // _MIN_ROWS * _MIN_ROWS)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -65,6 +66,8 @@ class Head:
         if self._steps:
             loss = F.cross_entropy(self._finished(raw.requires_grad_().clone()).float(), targets, reduction="sum")
             return loss.detach(), torch.autograd.grad(loss * weight, raw)[0]
+        if self.fused is not None:
+            return self.fused(raw, targets, torch.full((), weight, device=raw.device))
         # The gradient is softmax − one-hot. In place, that needs one buffer where autograd needs three.
         scores = raw.float()
         scores -= scores.amax(dim=1, keepdim=True)
@@ -75,7 +78,8 @@ class Head:
 
     def _finished(self, logits: Tensor) -> Tensor:
         for step in self._steps:
-            logits = step.function(logits, *step.args, **step.kwargs)
+            args = (arg.to(logits.device) if isinstance(arg, Tensor) and arg.ndim else arg for arg in step.args)
+            logits = step.function(logits, *args, **step.kwargs)
         return logits
 
     def _cast(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -89,11 +93,19 @@ class Head:
         return (slice(start, start + rows) for start in range(0, tokens, rows))
 
 
+def softmax_loss(raw: Tensor, targets: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and its gradient for the logits, written for a compiler to fuse."""
+    log_sums = raw.float().logsumexp(dim=1, keepdim=True)
+    right = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
+    gradient = ((raw.float() - log_sums).exp() - right.float()) * weight
+    return (log_sums - raw.gather(1, targets[:, None])).sum(), gradient.to(raw.dtype)
+
+
 def _add_product(target: Tensor, left: Tensor, right: Tensor) -> None:
     """target += left @ right, without a temporary of the target's size."""
     if left.dtype == target.dtype:
         target.addmm_(left, right)
         return
-    words = len(target) // 4 + 1 if target.is_cuda else _WORDS_AT_ONCE
+    words = _WORDS_AT_ONCE * (8 if target.is_cuda else 1)
     for target_rows, left_rows in zip(target.split(words), left.split(words), strict=True):
         target_rows.add_(left_rows @ right)

@@ -8,6 +8,7 @@ import torch
 
 from highball.errors import first_line
 from highball.logs import ANY_RANK
+from highball.modules.head import softmax_loss
 from highball.modules.stage import Stage
 from highball.pipeline_parallel.executor import Executor, MicroBatch
 from highball.training.hardware import Hardware
@@ -41,6 +42,8 @@ def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBa
     started = time.monotonic()
     for block in stage.blocks:
         block.compile(dynamic=False)
+    if stage.device.type == "cuda":  # On a CPU, the head's products dwarf the rest.
+        stage.head.fused = torch.compile(softmax_loss, dynamic=True)
     try:
         with warnings.catch_warnings(action="ignore"):
             for micro_batch in micro_batches:
@@ -48,6 +51,7 @@ def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBa
     except torch._dynamo.exc.TorchDynamoException as error:
         for block in stage.blocks:
             block._compiled_call_impl = None
+        stage.head.fused = None
         reason = first_line(getattr(error, "inner_exception", error))
         log.warning("The blocks cannot be compiled here, so they run eagerly: %s", reason, extra=ANY_RANK)
     else:

@@ -12,9 +12,12 @@ import signal
 import socket
 import threading
 import time
+from typing import TYPE_CHECKING
 
-from highball.comm.rendezvous import Rendezvous
 from highball.errors import HighballError, PeerError
+
+if TYPE_CHECKING:  # The launcher needs the signals below before torch is imported.
+    from highball.comm.rendezvous import Rendezvous
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +28,7 @@ _POLL_SECONDS = 0.5
 
 
 class Stopper:
-    def __init__(self, rendezvous: Rendezvous, update: int) -> None:
+    def __init__(self, rendezvous: "Rendezvous", update: int) -> None:
         self._rendezvous = rendezvous
         self._begun = update
         self._limit: int | None = None

@@ -150,6 +150,11 @@ def test_ctrl_c_is_reported_once_and_leaves_no_process(job):
     assert all_gone(ranks) and list(job.saved()) == job.column("step")[-1:]
 
 
+def test_ranks_can_be_spawned_as_they_are_on_gpus(job):
+    job.run(*layout(1, 2), fault=partial(faults.start_ranks_by, "spawn")).ok()
+    assert job.column("step") == [1, 2, 3, 4]
+
+
 def test_ranks_do_not_outlive_a_killed_launcher(job):
     running, ranks = training(job, *layout(1, 2))
     running.process.kill()

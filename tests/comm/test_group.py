@@ -31,8 +31,8 @@ def test_members_that_stage_their_tensors_work_with_members_that_do_not(monkeypa
         group = build_group(rendezvous, "data", range(3))
         if group.index != 2:
             group.transport = gloo.StagedGloo(group.transport, torch.device("cpu"))
-        for _ in range(20):
-            prove(group, torch.device("cpu"))
+        for trial in range(20):
+            prove(group, torch.device("cpu"), as_chain=trial % 2 == 0)
 
     on_ranks(3, body)
 
@@ -42,7 +42,7 @@ def test_the_trial_of_a_group_catches_a_backend_that_drops_an_operation():
         group = build_group(rendezvous, "data", range(2))
         group.transport.all_reduce = lambda tensor: []
         with pytest.raises(HighballError, match="wrong values"):
-            prove(group, torch.device("cpu"))
+            prove(group, torch.device("cpu"), as_chain=False)
 
     on_ranks(2, body)
 

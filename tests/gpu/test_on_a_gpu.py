@@ -26,12 +26,22 @@ pytestmark = pytest.mark.skipif(KIND is None, reason="run by `make test-gpu`")
 needs_gpu = pytest.mark.skipif(KIND != "cuda", reason="needs a GPU")
 needs_two = pytest.mark.skipif(KIND != "cuda" or torch.cuda.device_count() < 2, reason="needs two GPUs")
 ONE_CARD = ["--use-cuda", "--cuda-id", 0] if KIND == "cuda" else []
-EXACT = ["--precision", "fp32", "--tf32", "false", "--lr", 1e-3]
+EXACT = [
+    "--precision",
+    "fp32",
+    "--tf32",
+    "false",
+    "--lr",
+    1e-3,
+    "--adam-eps",
+    1e-4,
+]  # A small epsilon would magnify rounding.
 
 
 def plain_run(job, batch, family_folder=None):
     expected = AutoModelForCausalLM.from_pretrained(family_folder or job.model)
-    return expected, plain.train(expected, plain.byte_sequences(job.data), 4, batch, lr=1e-3)
+    optimizers = [plain.adamw(list(expected.parameters()), 1e-3, eps=1e-4)]
+    return expected, plain.train(expected, plain.byte_sequences(job.data), 4, batch, optimizers=optimizers)
 
 
 @needs_gpu
@@ -49,6 +59,7 @@ def test_the_kernels_run_on_the_current_stream():
     kernels, format = kernels_for(GPU, Format(32)), Format(32)
     x, decoded = torch.zeros(2, 1000, device=GPU)
     payload = torch.empty(format.size(1000), dtype=torch.uint8, device=GPU)
+    x.fill_(0)  # A kernel's first launch may wait, as it is loaded.
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)
@@ -105,7 +116,9 @@ def test_cocktail_sgd_between_a_gpu_and_a_cpu_follows_the_run_on_cpus(job):
 
 def test_fp16_skips_an_overflow_on_every_stage_and_learns(job):
     flags = ["--fp16", "--hysteresis", 1, "--initial-loss-scale", 1024, "--total-steps", 10, "--optimizer", "muon"]
-    job.run(*layout(2, 1), *ONE_CARD, *flags, fault=partial(faults.overflow, 1, [2])).ok()
+    job.run(
+        *layout(2, 1), *ONE_CARD, *flags, fault=partial(faults.start_ranks_by, "fork", partial(faults.overflow, 1, [2]))
+    ).ok()
     assert job.column("skipped") == [False] * 2 + [True] + [False] * 7 and job.column("loss_scale")[-1] == 512
     assert job.column("loss")[-1] < job.column("loss")[0] - 0.5
 
@@ -114,7 +127,12 @@ def test_fp16_skips_an_overflow_on_every_stage_and_learns(job):
 @pytest.mark.parametrize("family", ["llama", "h3"])
 def test_compiled_mixed_precision_follows_a_plain_loop(job, models, family):
     _, history = plain_run(job, 4, models(family))
-    assert "eagerly" not in job.run(*ONE_CARD, "--model-name", models(family), "--compile", "--lr", 1e-3).ok().stderr
+    assert (
+        "eagerly"
+        not in job.run(*ONE_CARD, "--model-name", models(family), "--compile", "--lr", 1e-3, "--adam-eps", 1e-4)
+        .ok()
+        .stderr
+    )
     plain.assert_follows(job, history, loss=2e-2, norm=5e-2)
 
 
@@ -126,3 +144,13 @@ def test_nccl_between_two_cards_follows_a_plain_loop(job, backend, flags):
     job.run(*flags, *EXACT, "--use-cuda", "--dist-backend", backend, "--dp-backend", backend).ok()
     plain.assert_follows(job, history)
     plain.assert_same_weights(job.exported_model(), expected)
+
+
+@needs_two
+@pytest.mark.parametrize("backend", ["nccl", "cupy_nccl"])
+def test_cocktail_sgd_over_nccl_follows_its_run_over_gloo(job, backend):
+    flags = [*layout(1, 2, "cocktail_sgd"), *EXACT, "--use-cuda", "--total-steps", 8, "--adam-eps", 1e-2]
+    over_gloo = job.variant("gloo", *flags)
+    over_gloo.run().ok()
+    job.run(*flags, "--dp-backend", backend).ok()
+    assert job.column("loss") == pytest.approx(over_gloo.column("loss"), abs=1e-3)

@@ -2,17 +2,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from highball.modules.head import Head, LogitStep
+from highball.modules.head import Head, LogitStep, softmax_loss
 from tests.support.local import Allocations
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("steps", [[], [LogitStep(torch.tanh, (), {}), LogitStep(torch.mul, (3.0,), {})]])
+@pytest.mark.parametrize("steps", [[], "fused", [LogitStep(torch.tanh, (), {}), LogitStep(torch.mul, (3.0,), {})]])
 def test_the_loss_and_its_gradients_match_autograds_without_the_whole_logits(dtype, steps):
     torch.manual_seed(0)
     linear, hidden, targets = torch.nn.Linear(16, 50_257), torch.randn(700, 16), torch.randint(50_257, (700,))
     gradients = {parameter: torch.ones_like(parameter) for parameter in linear.parameters()}
+    fused, steps = (softmax_loss, []) if steps == "fused" else (None, steps)
     head = Head(linear, steps)
+    head.fused = fused
     with Allocations() as allocations:
         loss, hidden_gradient = head.loss_and_gradient(hidden, targets, dtype, 0.5, gradients)
     assert allocations.largest <= 256 * 50_257 * 4

@@ -9,6 +9,7 @@ import time
 
 import torch
 
+from highball.cli import launcher
 from highball.comm import topology
 from highball.optimizer.rules import Rules
 from highball.training import loop
@@ -103,6 +104,13 @@ def slow_disk():
 
 def gpus(count):
     torch.cuda.device_count = lambda: count
+
+
+def start_ranks_by(method, *others):
+    """Spawned ranks, as on a GPU, import everything anew, so only forked ones have the other faults."""
+    launcher.start_method = lambda config: method
+    for other in others:
+        other()
 
 
 def hide_wandb():

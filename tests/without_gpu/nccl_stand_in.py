@@ -83,3 +83,50 @@ class NcclCommunicator:
             self._add(topic, False, peer, theirs)
         groupEnd()
         return everyones
+
+
+class ProcessGroupNCCL:
+    """torch's wrapper. It keeps a communicator for the group, and one for each pair that sends without coalescing."""
+
+    Options = SimpleNamespace
+    _DONE = SimpleNamespace(wait=lambda: True)
+
+    def __init__(self, store, rank, size, options):
+        self._store, self._rank, self._size, self._communicators, self._coalescing = store, rank, size, {}, False
+
+    def allreduce(self, tensors):
+        (array,) = (tensor.numpy() for tensor in tensors)
+        array[:] = sum(self._among("all", range(self._size))._trade("sum", array))
+        return self._DONE
+
+    def send(self, tensors, peer, tag):
+        return self._transfer(True, peer, tensors[0].numpy())
+
+    def recv(self, tensors, peer, tag):
+        return self._transfer(False, peer, tensors[0].numpy())
+
+    def _start_coalescing(self):
+        self._among("all", range(self._size))
+        self._coalescing = True
+        groupStart()
+
+    def _end_coalescing(self):
+        self._coalescing = False
+        groupEnd()
+        return self._DONE
+
+    def _transfer(self, sends, peer, array):
+        if self._coalescing:
+            return self._communicators["all"]._add("data", sends, peer, array)
+        pair = sorted((self._rank, peer))
+        communicator = self._among(str(pair), pair)
+        groupStart()
+        communicator._add("data", sends, pair.index(peer), array)
+        groupEnd()
+        return self._DONE
+
+    def _among(self, key, members):
+        if key not in self._communicators:
+            identity = self._store.compare_set(key, "", get_unique_id())
+            self._communicators[key] = NcclCommunicator(len(members), identity, members.index(self._rank))
+        return self._communicators[key]

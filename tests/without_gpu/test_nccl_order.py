@@ -1,4 +1,4 @@
-"""The real `cupy_nccl` backend, executor and modes, over a stand-in for NCCL that blocks."""
+"""The real NCCL backends, executor and modes, over a stand-in for NCCL that blocks."""
 
 import os
 import sys
@@ -30,6 +30,7 @@ CPU = torch.device("cpu")
 def stand_in(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=nccl_stand_in))
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", nccl_stand_in.ProcessGroupNCCL, raising=False)
 
 
 def train(models, backend, schedule, mode_name, stages, replicas, micro_batch_count):
@@ -41,6 +42,8 @@ def train(models, backend, schedule, mode_name, stages, replicas, micro_batch_co
         ends = [rendezvous.rank] if 0 < stage < stages - 1 else [pipeline[0], pipeline[-1]]
         members = {"pipeline": pipeline, "data": range(stage, stages * replicas, stages), "tied": ends}
         groups = Groups(*(build_group(rendezvous, name, ranks, backend) for name, ranks in members.items()))
+        for name, group in (("pipeline", groups.pipeline), ("data", groups.data)):
+            prove(group, CPU, as_chain=name == "pipeline")
         part = parts[rendezvous.rank]
         executor = executor_for(part, groups.pipeline, SCHEDULES[schedule])
         scale = LossScale(PrecisionConfig(), enabled=False)
@@ -67,13 +70,13 @@ def test_no_schedule_or_mode_deadlocks_and_the_results_are_gloos(
     models, schedule, mode, stages, replicas, micro_batch_count
 ):
     job = (schedule, mode, stages, replicas, micro_batch_count)
-    assert train(models, "cupy_nccl", *job) == train(models, "gloo", *job)
+    assert train(models, "cupy_nccl", *job) == train(models, "nccl", *job) == train(models, "gloo", *job)
 
 
 @pytest.mark.parametrize("identity", [bytes, lambda raw: tuple(memoryview(raw).cast("b"))], ids=["CuPy 14", "CuPy 13"])
 def test_the_id_passes_through_the_store(monkeypatch, identity):
     monkeypatch.setattr(nccl_stand_in, "get_unique_id", lambda: identity(os.urandom(128)))
-    on_ranks(3, lambda rendezvous: prove(build_group(rendezvous, "data", range(3), "cupy_nccl"), CPU))
+    on_ranks(3, lambda rendezvous: prove(build_group(rendezvous, "data", range(3), "cupy_nccl"), CPU, as_chain=True))
 
 
 def test_the_stand_in_does_deadlock_when_both_sides_send_first(monkeypatch):
@@ -93,7 +96,7 @@ def test_an_operation_past_its_deadline_names_the_peer_and_ends_the_process(monk
     monkeypatch.setattr(os, "_exit", lambda status: ended.set() or threading.Event().wait())
     monkeypatch.setattr(nccl_stand_in, "DEADLOCK_SECONDS", 1)
     group = Group("pipeline", [4, 5], 4, None)
-    group.transport = CupyNccl(torch.distributed.HashStore(), 0, 2, 0.2, CPU, group.link_error)
+    group.transport = CupyNccl(torch.distributed.HashStore(), group, 0.2, CPU)
     with pytest.raises(PeerError):
         group.send(torch.ones(1), 1)
     assert ended.wait(5) and "rank 5 in the pipeline group: NCCL timed out" in caplog.text

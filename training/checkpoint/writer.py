@@ -1,5 +1,6 @@
 """Writing one rank's part of a checkpoint, straight from the live tensors."""
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,13 +15,15 @@ from highball.optimizer.chunks import Piece
 from highball.training.checkpoint import format
 from highball.training.checkpoint.storage import Storage
 
+_stream_on = functools.cache(SideStream)  # torch deals streams from a small pool, and would soon deal one in use.
+
 
 class PartWriter:
     """The state does not change during forward and backward, so `write` can run behind them without a copy of it.
     Before the state does change, `release` copies what has not been written yet."""
 
     def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
-        self._stream, self._saved_at = SideStream(device), Mark(device)
+        self._stream, self._saved_at = _stream_on(device), Mark(device)
         self._unwritten = deque(_by_file(pieces))
         self._live = True
         self._lock = threading.Lock()
