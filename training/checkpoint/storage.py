@@ -41,12 +41,12 @@ class Storage:
         with self._access():
             return bytes(self._files.cat_file(self.path(name)))
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes | memoryview) -> None:
         """The file is not durable before `sync`."""
         with self._access():
             if self.local:
                 os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
-            self._files.pipe_file(self.path(name), data)
+            self._files.pipe_file(self.path(name), data if self.local else bytes(data))
 
     def sync(self, name: str) -> None:
         if self.local:

@@ -1,12 +1,13 @@
 """Writing one rank's part of a checkpoint, straight from the live tensors."""
 
 import functools
+import itertools
+import json
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import safetensors.numpy
 import torch
 
 from highball.comm.streams import Mark, SideStream
@@ -15,6 +16,8 @@ from highball.optimizer.chunks import Piece
 from highball.training.checkpoint import format
 from highball.training.checkpoint.storage import Storage
 
+_TYPES = {torch.float32: "F32", torch.float64: "F64", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"}
+_TYPES |= {torch.uint8: "U8", torch.int8: "I8", torch.int16: "I16", torch.int32: "I32", torch.int64: "I64"}
 _stream_on = functools.cache(SideStream)  # torch deals streams from a small pool, and would soon deal one in use.
 
 
@@ -44,12 +47,13 @@ class PartWriter:
 
     def write(self, storage: Storage, folder: str, manifest: format.Manifest, on_progress: Callable[[], None]) -> None:
         files: dict[str, Any] = {}
+        buffer = torch.empty(format.FILE_BYTES + (1 << 20), dtype=torch.uint8)
         try:
             while self._unwritten:
                 self._writer_may_go_on.wait()
                 with self._lock, self._stream.after(self._saved_at):
                     pieces = self._unwritten.popleft()
-                    data = _serialized(pieces)
+                    data = _serialized(pieces, buffer)
                 name = f"{pieces[0].kind}-{len(files):05}.safetensors"
                 storage.write(f"{folder}/{name}", data)
                 on_progress()
@@ -87,6 +91,25 @@ def _by_file(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
             yield batch
 
 
-def _serialized(pieces: Sequence[Piece]) -> bytes:
-    # The torch interface refuses views that share a buffer.
-    return safetensors.numpy.save({f"{piece.name}@{piece.start}": piece.tensor.cpu().numpy() for piece in pieces})
+def _serialized(pieces: Sequence[Piece], buffer: torch.Tensor) -> memoryview:
+    """A safetensors file, laid out in `buffer`. The library would hold the GIL for three copies, and stall training."""
+    offsets = list(itertools.accumulate((piece.tensor.nbytes for piece in pieces), initial=0))
+    entries = {
+        f"{piece.name}@{piece.start}": {
+            "dtype": _TYPES[piece.tensor.dtype],
+            "shape": [len(piece.tensor)],
+            "data_offsets": span,
+        }
+        for piece, span in zip(pieces, itertools.pairwise(offsets), strict=True)
+    }
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    size = len(header) + offsets[-1]
+    buffer = buffer[:size] if size <= len(buffer) else torch.empty(size, dtype=torch.uint8)
+    buffer[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
+    for piece, target in zip(
+        pieces, buffer[len(header) :].split([piece.tensor.nbytes for piece in pieces]), strict=True
+    ):
+        target.copy_(piece.tensor.view(torch.uint8))
+    return buffer.numpy().data
