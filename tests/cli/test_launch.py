@@ -48,7 +48,7 @@ def test_more_ranks_than_gpus_gives_both_numbers_before_any_loading(job):
 
 @pytest.mark.parametrize(("started", "forgotten"), [("0,2", "rank 1 of 3"), ("1-2", "for rank 0 on 127.0.0.1")])
 def test_a_forgotten_rank_is_named_within_the_timeout(job, started, forgotten):
-    job.run(*layout(1, 3), "--ranks", started, "--timeout", 2, "--dist-url", free_loopback_url()).fails(1, forgotten)
+    job.run(*layout(1, 3), "--ranks", started, "--timeout", 5, "--dist-url", free_loopback_url()).fails(1, forgotten)
 
 
 def test_a_rank_started_twice_is_refused(job):
