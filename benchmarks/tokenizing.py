@@ -15,11 +15,12 @@ from highball.tasks.tokenizer import Tokenizer
 
 
 def open_data(path: Path, tokenizer_name: str, cache: str) -> tuple[float, int]:
-    """Seconds up to the first batch, and the peak of memory."""
+    """Seconds up to the first batch, and the peak of memory while the cache is built."""
     tokenizer = Tokenizer(tokenizer_name)
     started = time.perf_counter()
     with Peak() as peak:
-        DataOpener(DataConfig(task_name=str(path)), tokenizer, Path(cache), 60).open(1).train.take(32)
+        data = DataOpener(DataConfig(task_name=str(path)), tokenizer, Path(cache), 60).open(1)
+    data.train.take(32)  # This maps pages of the cache, which the system can take back at any time.
     return time.perf_counter() - started, peak.above_start
 
 

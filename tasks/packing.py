@@ -4,7 +4,10 @@ Text runs on across sequences. A sample (a prompt and answer, or a conversation)
 see its prompt: the rest of the sequence is padded instead, and a sample longer than a sequence is cut short.
 """
 
+import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +20,8 @@ from highball.tasks.documents import Document
 from highball.tasks.tokenizer import Tokenizer, Tokens
 
 _GROUP_CHARACTERS = 1 << 20
+_GROUPS_AHEAD = 2
+_Encoded = tuple[Iterator[Tokens], Iterator[Tokens]]  # Of the texts, and of the prompts.
 
 
 class Packed(NamedTuple):
@@ -75,8 +80,25 @@ class Packer:
         self._end = np.array([tokenizer.end], np.int32)
 
     def pack(self, documents: Sequence[Document]) -> Packed:
-        texts = iter(self._tokenizer.encode([document.text for document in documents]))
-        prompts = iter(self._tokenizer.encode([d.prompt for d in documents if d.prompt is not None]))
+        return self._join(documents, *self._encode(documents))
+
+    def pack_all(self, groups: Iterable[Sequence[Document]]) -> Iterator[Packed]:
+        """Like `pack` on each group, but the tokenizer works on the next ones while this thread reads and packs."""
+        with ThreadPoolExecutor(_GROUPS_AHEAD) as pool:
+            ahead: deque[tuple[Sequence[Document], Future[_Encoded]]] = deque()
+            for group in itertools.chain(groups, [None]):
+                if group is not None:
+                    ahead.append((group, pool.submit(self._encode, group)))
+                while len(ahead) > (0 if group is None else _GROUPS_AHEAD):
+                    documents, encoded = ahead.popleft()
+                    yield self._join(documents, *encoded.result())
+
+    def _encode(self, documents: Sequence[Document]) -> _Encoded:
+        prompts = [document.prompt for document in documents if document.prompt is not None]
+        encode = self._tokenizer.encode_lazily
+        return encode([document.text for document in documents]), encode(prompts) if prompts else iter(())
+
+    def _join(self, documents: Sequence[Document], texts: Iterator[Tokens], prompts: Iterator[Tokens]) -> Packed:
         runs: list[Tokens] = [self._end[:0]]
         uncounted: list[tuple[int, NDArray[np.bool_]]] = []
         tally, start = self.tally, self.tally.tokens

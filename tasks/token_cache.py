@@ -120,8 +120,8 @@ def _write(
                 skipped.write((~packed.counted).tobytes())
             tokens.write(packed.tokens.astype(dtype).tobytes())
 
-        for group in grouped(_documents(name, files, config)):
-            append(packer.pack(group))
+        for packed in packer.pack_all(grouped(_documents(name, files, config))):
+            append(packed)
         append(packer.finish())
         if packer.tally.samples:
             skipped.truncate(packer.tally.tokens)

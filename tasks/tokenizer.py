@@ -1,6 +1,7 @@
 """Hugging Face tokenizers and the built-in byte tokenizer, behind one small interface."""
 
-from collections.abc import Sequence
+import array
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -48,13 +49,16 @@ class Tokenizer:
         return digest_of_json([rules, self.end, self.start, self.own_template])
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        return list(self.encode_lazily(texts))
+
+    def encode_lazily(self, texts: Sequence[str]) -> Iterator[Tokens]:
+        """The call does the work that runs without the GIL. Iterating does the rest, which needs it."""
         if self.name == BYTES:
-            return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+            return (np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts)
         if self._backend is None:
-            return [np.array(self.hf.encode(text, add_special_tokens=False), np.int32) for text in texts]
-        return [
-            np.array(found.ids, np.int32) for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+            return (np.array(self.hf.encode(text, add_special_tokens=False), np.int32) for text in texts)
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return (np.frombuffer(array.array("i", found.ids), np.int32) for found in encodings)
 
     def encode_with_ends(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
         """The tokens, and the index of the character after each."""
