@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks import common
 from benchmarks.memory import Peak
 from highball.modules.config import ModelConfig
-from highball.modules.loading import fill
-from highball.training.model import ModelPart, open_model
+from highball.training.model import ModelPart, Share, open_model
 
 
 def load(folder: str, stages: int, index: int) -> tuple[int, int]:
@@ -19,8 +18,8 @@ def load(folder: str, stages: int, index: int) -> tuple[int, int]:
     architecture, tokenizer = open_model(settings)
     AutoModelForCausalLM._model_mapping[type(architecture)]  # Imports the family's code.
     with Peak() as peak:
-        part = ModelPart(architecture, tokenizer, settings, 512, stages, index)
-        fill(part.stage, settings, 0)
+        part = ModelPart(architecture, tokenizer, settings, 512, Share(stages, index))
+        part.allocate().fill(0)
     return peak.above_start, sum(chunk.master.nbytes for chunk in part.weights.chunks)
 
 

@@ -1,6 +1,5 @@
 """`highball eval`"""
 
-import dataclasses
 from collections.abc import Sequence
 
 from highball.cli.export import add_checkpoint_paths
@@ -50,13 +49,13 @@ def main(arguments: Sequence[str], description: str) -> None:
     if parsed.seq_length is None:
         usual = min(config.data.seq_length, max_positions(model.architecture) or config.data.seq_length)
         length = state["settings"]["seq_length"] if state else usual
-        config = dataclasses.replace(config, data=dataclasses.replace(config.data, seq_length=length))
+        config = config.replace(seq_length=length)
     check_fits(model.architecture, model.tokenizer.size, config.data.seq_length)
     data = open_data(config, model.tokenizer)
     assert data.evaluation is not None
     data.warn_if_trained_on(state["lineage"]["trained"] if state else {})
     model.start(hardware)
     groups = build_groups(alone, config.layout, config.network, hardware.device, tied=False)
-    executor = Executor(model.stage, model.weights, groups.pipeline, forward_only, hardware.dtype)
+    executor = Executor(model.stage, model.weights, groups, forward_only, hardware.dtype)
     loss = held_out_loss(executor, data.evaluation, config.batch, groups)
     print(f"loss: {loss:.6f}\nperplexity: {perplexity(loss):.4f}\ntokens: {counted_tokens(data.evaluation)}")

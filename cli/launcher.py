@@ -1,7 +1,6 @@
 """Starting and supervising this machine's ranks."""
 
 import contextlib
-import dataclasses
 import importlib
 import multiprocessing
 import os
@@ -46,14 +45,13 @@ def launch(config: Config, ranks: Sequence[int]) -> None:
 
     whole_job = len(ranks) == config.layout.ranks
     if whole_job and config.network.dist_url is None and len(ranks) > 1:
-        config = dataclasses.replace(config, network=dataclasses.replace(config.network, dist_url=free_loopback_url()))
+        config = config.replace(dist_url=free_loopback_url())
     context: Any = multiprocessing.get_context(start_method(config))
     running: dict[int, tuple[Any, Connection]] = {}
     try:
         for rank in ranks:
             reader, writer = context.Pipe(duplex=False)
-            own = dataclasses.replace(config, layout=dataclasses.replace(config.layout, rank=rank))
-            process = context.Process(target=_run_rank, args=(own, writer), name=f"rank {rank}")
+            process = context.Process(target=_run_rank, args=(config.replace(rank=rank), writer), name=f"rank {rank}")
             process.start()
             writer.close()
             running[rank] = process, reader

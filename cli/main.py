@@ -12,11 +12,12 @@ from highball.errors import UsageError
 COMMANDS = {
     "train": "Start and supervise this machine's ranks.",
     "demo": "Train a small model over 2 stages × 2 replicas, with nothing to download.",
+    "plan": "Estimate each rank's memory and traffic, or find a layout that fits.",
     "export": "Write a checkpoint as a folder that transformers loads.",
     "eval": "Print the loss and perplexity of a checkpoint or a model.",
     "data": "Show how data is read: its size, a digest, and the first sample.",
 }
-_NOT_YET = ("plan", "doctor", "store", "report")
+_NOT_YET = ("doctor", "store", "report")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

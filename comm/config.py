@@ -13,11 +13,11 @@ class LayoutConfig(Settings):
 
     pipeline_group_size: int = flag(1, "Stages that the model is cut into.", at_least=1)
     data_group_size: int = flag(1, "Replicas of the pipeline.", at_least=1)
-    world_size: int | None = flag(None, "Ranks in the job; checked against stages × replicas.", at_least=1)
+    tensor_group_size: int = flag(1, "Slices that each stage's attention and MLP are split into.", at_least=1)
+    world_size: int | None = flag(None, "Ranks in the job; checked against the three sizes' product.", at_least=1)
     rank: int | None = flag(
         None,
-        "This process. Its stage is rank mod stages, and its replica is rank div stages. "
-        "Default: from torchrun or Slurm.",
+        "This process. Ranks count through slices first, then stages, then replicas. Default: from torchrun or Slurm.",
         at_least=0,
         per_rank=True,
     )
@@ -28,27 +28,40 @@ class LayoutConfig(Settings):
 
     def check(self) -> None:
         if self.world_size not in (None, self.ranks):
-            raise UsageError(
-                f"--world-size is {self.world_size}, but --pipeline-group-size {self.pipeline_group_size} × "
-                f"--data-group-size {self.data_group_size} makes {self.ranks} ranks."
-            )
+            raise UsageError(f"--world-size is {self.world_size}, but {self.product} makes {self.ranks} ranks.")
         if self.rank is not None and self.rank >= self.ranks:
-            raise UsageError(
-                f"--rank is {self.rank}, but this job's ranks are 0 to {self.ranks - 1} "
-                "(--pipeline-group-size × --data-group-size in all)."
-            )
+            raise UsageError(f"--rank is {self.rank}, but this job's ranks are 0 to {self.ranks - 1} ({self.product}).")
+
+    @property
+    def product(self) -> str:
+        slices = f" × --tensor-group-size {self.tensor_group_size}" * (self.tensor_group_size > 1)
+        return f"--pipeline-group-size {self.pipeline_group_size} × --data-group-size {self.data_group_size}{slices}"
+
+    @property
+    def width(self) -> int:
+        """The ranks of one replica."""
+        return self.pipeline_group_size * self.tensor_group_size
 
     @property
     def ranks(self) -> int:
-        return self.pipeline_group_size * self.data_group_size
+        return self.width * self.data_group_size
+
+    @property
+    def slice(self) -> int:
+        return (self.rank or 0) % self.tensor_group_size
 
     @property
     def stage(self) -> int:
-        return (self.rank or 0) % self.pipeline_group_size
+        return (self.rank or 0) % self.width // self.tensor_group_size
 
     @property
     def replica(self) -> int:
-        return (self.rank or 0) // self.pipeline_group_size
+        return (self.rank or 0) // self.width
+
+    @property
+    def counterparts(self) -> range:
+        """The ranks that hold this rank's part of the model, by replica."""
+        return range((self.rank or 0) % self.width, self.ranks, self.width)
 
 
 @dataclass(frozen=True)
@@ -66,7 +79,9 @@ class NetworkConfig(Settings):
         variable="GLOO_SOCKET_IFNAME",
         per_rank=True,
     )
-    dist_backend: str | None = flag(None, "Between stages. Default: nccl on GPUs, else gloo.", choices=BACKENDS)
+    dist_backend: str | None = flag(
+        None, "Between stages and slices. Default: nccl on GPUs, else gloo.", choices=BACKENDS
+    )
     dp_backend: str | None = flag(
         None, "Between replicas. Default: nccl for exact modes on GPUs, else gloo.", choices=BACKENDS
     )

@@ -82,6 +82,10 @@ class Group:
         """Send and receive at once; every member calls this together. Sizes must match."""
         return self._exchange(outgoing, incoming, lone=False)
 
+    def take_from_first(self, tensor: Tensor) -> None:
+        outgoing, incoming = ({}, {0: tensor}) if self.index else (dict.fromkeys(self.peers, tensor), {})
+        self.exchange(outgoing, incoming).wait()
+
     def link_error(self, peers: Sequence[int] | None, error: RuntimeError) -> PeerError:
         return link_error(self.name, [self.ranks[peer] for peer in peers or self.peers or [self.index]], error)
 

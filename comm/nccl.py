@@ -47,14 +47,17 @@ class Nccl(ABC):
     def _raise_any_error(self, pair: Pair) -> None: ...
 
     def all_reduce(self, tensor: Tensor) -> list[Work]:
-        return self._launch(None, None, lambda: self._enqueue_sum(tensor))
+        staged = tensor.to(self._device)
+        return _unstaged(self._launch(None, None, lambda: self._enqueue_sum(staged)), [(tensor, staged)], [])
 
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], lone: bool) -> list[Work]:
         peers = sorted({*outgoing, *incoming})
         pair = tuple(sorted({self._group.index, *peers})) if lone else None
-        return self._launch(pair, peers, lambda: self._enqueue_exchange(pair, outgoing, incoming))
+        sent, received = ({p: t.to(self._device) for p, t in tensors.items()} for tensors in (outgoing, incoming))
+        work = self._launch(pair, peers, lambda: self._enqueue_exchange(pair, sent, received))
+        return _unstaged(work, [(incoming[peer], received[peer]) for peer in incoming], list(sent.values()))
 
-    def _launch(self, pair: Pair, peers: Sequence[int] | None, enqueue: Callable[[], None]) -> list[Work]:
+    def _launch(self, pair: Pair, peers: Sequence[int] | None, enqueue: Callable[[], None]) -> Work:
         # A lane's first operation blocks the host until the peers connect, so the watch starts before it.
         ended: list[Mark] = []
         self._watched.put((ended, pair, peers))
@@ -63,7 +66,7 @@ class Nccl(ABC):
         with self._streams[pair].after(Mark(self._device)):
             enqueue()
             ended.append(Mark(self._device))
-        return [Work(ended[0].hold_stream, peers)]
+        return Work(ended[0].hold_stream, peers)
 
     def _watch(self) -> None:
         if self._device.type == "cuda":
@@ -81,6 +84,19 @@ class Nccl(ABC):
                 # Aborting the communicator would let training go on with whatever had arrived.
                 log.error("%s", self._group.link_error(peers, error), extra=ANY_RANK)
                 os._exit(1)
+
+
+def _unstaged(work: Work, results: list[tuple[Tensor, Tensor]], kept_alive: list[Tensor]) -> list[Work]:
+    """Offloaded state is on the host, and NCCL reads only the GPU."""
+
+    def wait() -> None:
+        work.wait()
+        kept_alive.clear()
+        for tensor, staged in results:
+            if staged is not tensor:
+                tensor.copy_(staged)
+
+    return [Work(wait, work.peers)]
 
 
 class TorchNccl(Nccl):

@@ -51,3 +51,8 @@ class SideStream:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """From ordinary memory, the copy would wait for all the GPU's queued work."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    """The one that dropout draws from."""
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

@@ -2,8 +2,8 @@
 
 import importlib
 import platform
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -24,9 +24,11 @@ class Groups:
     pipeline: Group  # The stages of this replica.
     data: Group  # This stage in every replica.
     tied: Group  # The first and last stage of this replica, if this rank is one and they share weights.
+    tensor: Group = field(default_factory=lambda: Group.alone("tensor"))  # The slices of this stage.
     # Unlike devices round an optimizer's step differently, so copies of a weight on them would drift apart.
     unlike_replicas: bool = False
     unlike_ends: bool = False
+    unlike_slices: bool = False
 
     @property
     def bytes_between_stages(self) -> int:
@@ -96,28 +98,43 @@ def choose_backend(flag: str, requested: str | None, gpus: Sequence[str | None])
 
 
 def build_groups(
-    rendezvous: Rendezvous, layout: LayoutConfig, network: NetworkConfig, device: torch.device, tied: bool
+    rendezvous: Rendezvous,
+    layout: LayoutConfig,
+    network: NetworkConfig,
+    device: torch.device,
+    tied: bool,
+    placement: str = "cuda",
 ) -> Groups:
-    gpus, kinds = zip(*rendezvous.gather("devices", _identify(device)), strict=True)
+    card, kind = _identify(device)
+    if card and placement != "cuda":  # Under auto, each rank settles for itself what it steps on the host.
+        kind = _identify(CPU)[1] if placement == "cpu" else f"rank {rendezvous.rank}"
+    gpus, kinds = zip(*rendezvous.gather("devices", [card, kind]), strict=True)
     if device.type == "cuda":
         steer_nccl(rendezvous.address, network.net_interface)
 
     def build(name: str, ranks: Sequence[int], flag: str, requested: str | None) -> Group:
         group = build_group(rendezvous, name, ranks, choose_backend(flag, requested, [gpus[r] for r in ranks]), device)
         if any(gpus):
-            prove(group, device, as_chain=name != "data")
+            prove(group, device, as_chain=name == "pipeline")
         return group
 
-    stages = layout.pipeline_group_size
-    pipeline = range(layout.replica * stages, (layout.replica + 1) * stages)
+    def unlike(groups: Iterable[Sequence[str]]) -> bool:
+        return any(len(set(members)) > 1 for members in groups)
+
+    rank, width, slices = rendezvous.rank, layout.width, layout.tensor_group_size
+    pipeline = range(rank - rank % width + layout.slice, rank - rank % width + width, slices)
     ends = sorted({pipeline[0], pipeline[-1]})
-    sharing = ends if tied and rendezvous.rank in ends else [rendezvous.rank]
+    firsts = [other for other in range(rendezvous.size) if other % width < slices]
     return Groups(
         pipeline=build("pipeline", pipeline, "--dist-backend", network.dist_backend),
-        data=build("data", range(layout.stage, layout.ranks, stages), "--dp-backend", network.dp_backend),
-        tied=build("tied-weights", sharing, "--dist-backend", network.dist_backend),
-        unlike_replicas=any(len(set(kinds[stage::stages])) > 1 for stage in range(stages)),
-        unlike_ends=tied and kinds[::stages] != kinds[stages - 1 :: stages],
+        data=build("data", range(rank % width, rendezvous.size, width), "--dp-backend", network.dp_backend),
+        tied=build("tied-weights", ends if tied and rank in ends else [rank], "--dist-backend", network.dist_backend),
+        tensor=build(
+            "tensor", range(rank - layout.slice, rank - layout.slice + slices), "--dist-backend", network.dist_backend
+        ),
+        unlike_replicas=unlike(kinds[lane::width] for lane in range(width)),
+        unlike_ends=tied and unlike((kinds[first], kinds[first + width - slices]) for first in firsts),
+        unlike_slices=unlike(kinds[first : first + slices] for first in range(0, rendezvous.size, slices)),
     )
 
 

@@ -13,14 +13,13 @@ from highball.optimizer.chunks import Chunk, Piece
 
 class AllReduce(Mode):
     def __init__(self, context: Context) -> None:
-        super().__init__(context, [chunk.whole() for chunk in context.weights.chunks])
+        super().__init__(context)
         self._sums: list[Transfer] = []
-        self._bytes_before = 0
 
     def gradient_ready(self, chunk: Chunk) -> None:
-        if not self._sums:
-            self._bytes_before = self.groups.data.bytes_sent
         self._sums.append(self.groups.data.all_reduce(chunk.grad))
+        if not self.context.overlap:
+            self._sums[-1].wait()
 
     def finish_update(self, update: int, loss: Tensor, tokens: int) -> Outcome:
         data = self.groups.data
@@ -32,7 +31,8 @@ class AllReduce(Mode):
             return_weights(
                 data, [[chunk.shard(index, data.size) for index in range(data.size)] for chunk in self.chunks]
             )
-        return Outcome(step, finished(Shared(step.loss, data.bytes_sent - self._bytes_before)))
+        self.publish()
+        return Outcome(step, finished(Shared(step.loss, self.bytes_this_update)))
 
     def pieces(self) -> list[Piece]:
         return copies(WEIGHTS, self.masters) + self.updater.pieces(copied=True)

@@ -66,6 +66,7 @@ class CocktailSGD(AllReduce):
         if self._sync is not None:
             self._apply(self._sync.result())
         step = self.updater.step(update, loss, [chunk.whole() for chunk in self.chunks], replicas=None)
+        self.publish()
         self._updates_since_sync += 1
         if self._updates_since_sync < self.context.sync_updates:
             return Outcome(step, finished(Shared(step.loss if self._known_loss is None else self._known_loss, 0)))

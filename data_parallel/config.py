@@ -2,7 +2,8 @@ from dataclasses import dataclass
 
 from highball.settings import Settings, flag
 
-EXACT_MODES = ("allreduce", "sharded_ps")
+SHARDED_MODES = {"sharded_ps": 1, "zero1": 1, "zero2": 2, "zero3": 3}
+EXACT_MODES = ("allreduce", *SHARDED_MODES)
 COMPRESSED_MODES = ("cocktail_sgd",)
 
 

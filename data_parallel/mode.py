@@ -12,9 +12,11 @@ from torch import Tensor
 from highball.comm.group import Group, wait_all
 from highball.comm.topology import Groups
 from highball.data_parallel.config import CompressionConfig
-from highball.optimizer.chunks import Chunk, FlatWeights, Piece, Shard
+from highball.optimizer.chunks import Chunk, Piece, Shard
 from highball.optimizer.config import OptimizerConfig
+from highball.optimizer.flat import FlatWeights
 from highball.optimizer.loss_scale import LossScale
+from highball.optimizer.offload import Cache
 from highball.optimizer.updater import Step, Updater
 
 # Kinds of piece.
@@ -35,6 +37,8 @@ class Context:
     exact_updates: int
     sync_updates: int
     seed: int
+    overlap: bool = True
+    cache: Cache | None = None
 
 
 def copies(kind: str, vector: Mapping[Chunk, Tensor]) -> list[Piece]:
@@ -66,15 +70,26 @@ class Outcome(NamedTuple):
 
 
 class Mode(ABC):
-    def __init__(self, context: Context, stepped: Sequence[Shard]) -> None:
+    def __init__(self, context: Context) -> None:
         self.context, self.groups, self.chunks = context, context.groups, context.weights.chunks
-        self.masters = {chunk: chunk.master for chunk in self.chunks}
-        self.updater = Updater(context.optimizer, context.total_updates, context.scale, context.groups, stepped)
+        self.updater = Updater(context.optimizer, context.total_updates, context.scale, context.groups, self.chunks)
+        self._bytes_before = 0
+
+    @property
+    def masters(self) -> dict[Chunk, Tensor]:
+        return {chunk: chunk.master for chunk in self.chunks}
+
+    @property
+    def bytes_this_update(self) -> int:
+        return self.groups.data.bytes_sent - self._bytes_before
 
     @property
     def exact(self) -> bool:
         """Whether the replicas take the next update together. If so, its loss is the mean over all their tokens."""
         return True
+
+    def begin_update(self, update: int) -> None:
+        self._bytes_before = self.groups.data.bytes_sent
 
     @abstractmethod
     def gradient_ready(self, chunk: Chunk) -> None:
@@ -82,7 +97,11 @@ class Mode(ABC):
 
     @abstractmethod
     def finish_update(self, update: int, loss: Tensor, tokens: int) -> Outcome:
-        """Step the master weights. `loss` is this rank's share of a mean over `tokens`."""
+        """Step the master weights, and `publish` them. `loss` is this rank's share of a mean over `tokens`."""
+
+    def publish(self) -> None:
+        """Bring the weights that forward reads up to date with the masters."""
+        self.context.weights.publish()
 
     @contextmanager
     def shared_model(self) -> Iterator[None]:

@@ -121,3 +121,10 @@ class Owners:
                     f"but {len(message)} bytes for sync {number} were due."
                 )
         return sum(header[2] for header in headers), sum(header[3] for header in headers)
+
+
+def bytes_a_sync(lengths: Sequence[int], config: CompressionConfig, replicas: int) -> int:
+    """What a replica sends, for chunks of these lengths."""
+    format = Format(config.quant_bits, config.topk_ratio, config.quant_bucket_size)
+    counts = (masked_count(config.random_method, config.randomp_ratio, max(1, n // replicas)) for n in lengths)
+    return 2 * (replicas - 1) * (HEADER_BYTES + sum(map(format.size, counts)))

@@ -1,8 +1,10 @@
 """Declaring settings: each field of a config dataclass is a flag, and carries its help and its limits."""
 
 import dataclasses
+import difflib
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from highball.errors import UsageError
@@ -26,6 +28,21 @@ def flag(default: Any, help: str, **details: Any) -> Any:
 
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
+
+
+def not_among(name: str, noun: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), 1)
+    return f"{name} is not a {noun}." + (f" Did you mean {close[0]}?" if close else "")
+
+
+def size_in_bytes(name: str, text: str | None) -> float:
+    """24GB and 24G count in thousands, and 24GiB in 1,024s. Without a text there is no limit."""
+    if text is None:
+        return math.inf
+    found = re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i?))?(b?)", text.strip().lower())
+    if not found or not float(found[1]) or not (found[2] or found[4] or float(found[1]) > 4096):
+        raise UsageError(f"{name} is {text!r}, but must be a size with its unit, such as 24GB or 500MiB.")
+    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
 
 
 def check_value(name: str, value: Any, spec: Flag) -> None:

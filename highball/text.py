@@ -1,6 +1,6 @@
 """Quantities as people read them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def byte_size(count: float) -> str:
@@ -28,3 +28,10 @@ def named_ranks(ranks: Iterable[int]) -> str:
 def some_of(names: Iterable[str], most: int = 4) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned to the right, without the columns that are empty."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+    return "\n".join("  ".join(line) for line in zip(*padded, strict=True))

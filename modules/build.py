@@ -28,6 +28,8 @@ class Outline:
     trainable: int
     tied: int  # Trainable parameters that the first and last stage both hold.
     flops_per_token: float  # Of a forward and backward pass.
+    block_costs: list[float]  # Multiply-adds for each token of a forward pass.
+    head_cost: float
 
 
 def build_stage(
@@ -52,6 +54,8 @@ def build_stage(
         trainable=sum(parameter.numel() for parameter in trainable),
         tied=sum(parameter.numel() for parameter in trainable if stages > 1 and chunk_name(survey, parameter) == TIED),
         flops_per_token=(4 if settings.lora_rank else 6) * (sum(block_costs) + head_cost),
+        block_costs=block_costs,
+        head_cost=head_cost,
     )
     stage = Stage(model, survey, range(sum(cut[:index]), sum(cut[: index + 1])), untied)
     if not any(parameter.requires_grad for parameter in stage.parameters().values()):
@@ -76,6 +80,20 @@ def castable_parameters(stage: Stage) -> set[Tensor]:
         p for module in modules if type(module) not in (nn.Linear, Conv1D) for p in module.parameters(recurse=False)
     }
     return products - others
+
+
+def lookup_tables(stage: Stage) -> list[nn.Embedding]:
+    in_blocks = set(stage.survey.blocks.modules())
+    return [m for m in stage.model.modules() if isinstance(m, nn.Embedding) and m not in in_blocks]
+
+
+def prepare_lookups(stage: Stage, narrow: bool) -> None:
+    """A sparse gradient is summed in fp32, and needs no second table. The residual stream starts in fp32."""
+    for table in lookup_tables(stage):
+        # On a GPU, leaving out the padding's rows makes the host wait.
+        table.sparse = narrow or table.padding_idx is None or stage.device.type == "cpu"
+        if narrow:
+            table.register_forward_hook(lambda module, args, output: output.float())
 
 
 def block_matrices(stage: Stage) -> set[Tensor]:

@@ -39,6 +39,10 @@ class RouterLoss:
         for router in {module for block in own_blocks for module in block.modules()} & set(routers):
             router.register_forward_hook(self._record)
 
+    def forget(self) -> None:
+        """A block that is recomputed in backward shows its router again."""
+        self._seen = []
+
     def take(self, sequences: int) -> Tensor | None:
         """This stage's share, summed over the sequences of the forward pass that just ran."""
         seen, self._seen = self._seen, []

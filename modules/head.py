@@ -30,7 +30,6 @@ class Head:
     def __init__(self, linear: nn.Linear, steps: Sequence[LogitStep]) -> None:
         self.linear, self._steps = linear, steps
         self.fused: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # Once compiled.
-        self._rows = max(_MIN_ROWS, _LOGITS_AT_ONCE // linear.out_features // _MIN_ROWS * _MIN_ROWS)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._finished(F.linear(hidden, self.linear.weight, self.linear.bias))
@@ -87,10 +86,14 @@ class Head:
         return self.linear.weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
 
     def _slices(self, tokens: int) -> Iterator[slice]:
-        rows = self._rows
-        if self.linear.weight.is_cuda:  # Each slice costs a pass over the head's gradient, so take fewer.
-            rows *= min(max(1, tokens // (8 * rows)), 8)
+        rows = rows_at_once(self.linear.out_features, tokens, self.linear.weight.is_cuda)
         return (slice(start, start + rows) for start in range(0, tokens, rows))
+
+
+def rows_at_once(vocabulary: int, tokens: int, on_gpu: bool) -> int:
+    rows = max(_MIN_ROWS, _LOGITS_AT_ONCE // vocabulary // _MIN_ROWS * _MIN_ROWS)
+    # Each slice costs a pass over the head's gradient, so a GPU takes fewer.
+    return rows * min(max(1, tokens // (8 * rows)), 8) if on_gpu else rows
 
 
 def softmax_loss(raw: Tensor, targets: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

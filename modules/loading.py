@@ -26,33 +26,36 @@ from highball.text import some_of
 log = logging.getLogger(__name__)
 
 
-@torch.no_grad()
-def fill(stage: Stage, settings: ModelConfig, seed: int, files: WeightFiles | None = None) -> None:
-    """Give every parameter of the stage its first value. They must have their memory already."""
-    parameters = stage.parameters()
-    base = {base_name(name): parameter for name, parameter in parameters.items() if not is_adapter(name)}
-    if files is None and settings.load_pretrained_model:
-        assert settings.model_name is not None
-        per_layer = is_layer_folder(settings.model_name)
-        files = (
-            open_layer_folder(settings.model_name, stage.model) if per_layer else open_hub_files(settings.model_name)
-        )
-    if files is None:
-        _initialize(stage.model, base, seed)
-    else:
-        _Reader(stage.model, files, stage.untied).read(base, stage.stored_buffers())
-    for name, parameter in parameters.items():
-        if is_adapter(name):
-            initialize_adapter(name, parameter, torch.Generator().manual_seed(key_of(seed, name)))
+class Filler:
+    """Gives parameters their first values, a few at a time if need be. They must have their memory, and be whole."""
+
+    def __init__(self, stage: Stage, settings: ModelConfig, seed: int, files: WeightFiles | None = None) -> None:
+        self._model, self._seed = stage.model, seed
+        if files is None and settings.load_pretrained_model:
+            name = str(settings.model_name)
+            files = open_layer_folder(name, stage.model) if is_layer_folder(name) else open_hub_files(name)
+        self._reader = None if files is None else _Reader(stage.model, files, stage.untied)
+        if self._reader:
+            self._reader.read({}, stage.stored_buffers())
+
+    @torch.no_grad()
+    def fill(self, parameters: Mapping[str, Tensor]) -> None:
+        base = {base_name(name): parameter for name, parameter in parameters.items() if not is_adapter(name)}
+        self._reader.read(base, {}) if self._reader else _initialize(self._model, base, self._seed)
+        for name, parameter in parameters.items():
+            if is_adapter(name):
+                initialize_adapter(name, parameter, torch.Generator().manual_seed(key_of(self._seed, name)))
 
 
-def move_frozen(stage: Stage, device: torch.device, dtype: torch.dtype, castable: set[Tensor]) -> None:
-    """Put on the device all that the optimizer does not own."""
+def move_frozen(
+    stage: Stage, device: torch.device, dtype: torch.dtype, castable: set[Tensor], loose: set[Tensor]
+) -> None:
+    """Put on the device all that no chunk holds: buffers, and the `loose` parameters."""
     stage.device = device
     for parameter in stage.model.parameters():
         if not stage.holds(parameter):
             parameter.data = torch.zeros((), device=device).expand(parameter.shape)
-        elif not parameter.requires_grad and parameter in stage.survey.places:
+        elif parameter in loose and parameter in stage.survey.places:
             parameter.data = parameter.data.to(device, dtype if parameter in castable else None)
     elsewhere = {module for block in stage.survey.blocks if block not in stage.blocks for module in block.modules()}
     for module in set(stage.model.modules()) - elsewhere:

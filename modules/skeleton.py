@@ -54,18 +54,18 @@ def build_skeleton(config: PreTrainedConfig, adapt: Callable[[PreTrainedModel], 
 class CheapProducts(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if function is F.linear and len(args) > 1 and _is_phantom(args[1]):
+        if function is F.linear and len(args) > 1 and is_phantom(args[1]):
             return function(_folded(args[0]), args[1][:, :_FOLD], *args[2:], **kwargs)
-        if name == "addmm" and _is_phantom(args[2]):
+        if name == "addmm" and is_phantom(args[2]):
             return function(args[0], _folded(args[1]), args[2][:_FOLD], **kwargs)
-        if name in ("matmul", "__matmul__") and _is_phantom(args[1]):
+        if name in ("matmul", "__matmul__") and is_phantom(args[1]):
             return function(_folded(args[0]), args[1][:_FOLD], **kwargs)
-        if function is F.embedding and _is_phantom(args[1]):
+        if function is F.embedding and is_phantom(args[1]):
             return args[1][args[0]]
         return function(*args, **kwargs)
 
 
-def _is_phantom(tensor: Tensor) -> bool:
+def is_phantom(tensor: Tensor) -> bool:
     return tensor.stride() == (1, 1) and min(tensor.shape) > _FOLD
 
 
@@ -75,14 +75,14 @@ def _folded(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def probing(model: PreTrainedModel) -> Iterator[None]:
+def probing(model: PreTrainedModel, products: CheapProducts | None = None) -> Iterator[None]:
     configs = {id(module.config): module.config for module in model.modules() if isinstance(module, PreTrainedModel)}
     chosen = [(config, config._experts_implementation) for config in configs.values()]
     for config, _ in chosen:
         config._experts_implementation = "eager"  # A grouped product would copy out every phantom expert.
     model.eval()
     try:
-        with torch.no_grad(), CheapProducts():
+        with torch.no_grad(), products or CheapProducts():
             yield
     finally:
         model.train()

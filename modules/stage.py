@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, masking_utils
 
 from highball.errors import UsageError, first_line
+from highball.modules.blocks import BlockRunner
 from highball.modules.derived import Derived
 from highball.modules.experts import RouterLoss
 from highball.modules.head import Head
@@ -61,6 +62,7 @@ class Stage:
             if number not in layers:
                 stub = partial(self._hand_back, survey.block_outputs[number]) if number < layers.start else _stop
                 block.forward = stub
+        self.runner = BlockRunner(survey, layers)
         self.head.linear.forward = _stop  # type: ignore[assignment,method-assign]
         self._drop_other_weights()
         self._prove_exact()
@@ -83,11 +85,14 @@ class Stage:
     def forward(self, tokens: Tensor, received: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The next block's input, or on the last stage the head's; and the experts' auxiliary loss, if any."""
         self._received = received
+        self.router_loss.forget()
+        self.runner.begin()
         try:
             with _positions_never_restart():
                 self.model(input_ids=tokens, use_cache=False)
         except _Reached as reached:
-            return reached.hidden, self.router_loss.take(len(tokens))
+            auxiliary = self.router_loss.take(len(tokens))
+            return self.runner.move(None, reached.hidden), auxiliary
         finally:
             self._received = None
         raise RuntimeError("The forward pass ended without reaching the end of the stage.")

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from highball.errors import UsageError
-from highball.settings import Settings, flag
+from highball.settings import Settings, flag, size_in_bytes
 
 
 @dataclass(frozen=True)
@@ -10,9 +10,9 @@ class OptimizerConfig(Settings):
 
     optimizer: str = flag(
         "adamw",
-        "adam, adamw and fusedadam are all fused AdamW. "
+        "adam, adamw and fusedadam are all fused AdamW, and 8bit-adam keeps its moments in a byte each. "
         "muon steps the blocks' matrices with Muon, the rest with AdamW.",
-        choices=("adam", "adamw", "fusedadam", "muon"),
+        choices=("adam", "adamw", "fusedadam", "8bit-adam", "muon"),
     )
     lr: float = flag(1e-4, "Peak learning rate.", at_least=0)
     scheduler: str = flag("linear", "How the rate falls after its warm-up.", choices=("linear", "cosine", "constant"))
@@ -64,3 +64,47 @@ class PrecisionConfig(Settings):
     @property
     def requested(self) -> str:
         return "fp16" if self.fp16 else self.precision
+
+
+@dataclass(frozen=True)
+class MemoryConfig(Settings):
+    """Memory"""
+
+    activation_checkpointing: bool = flag(False, "Keep only each block's input, and run it again in backward.")
+    placement: str | None = flag(
+        None,
+        "Where master weights and optimizer state are kept and stepped. auto measures the first update, and then "
+        "keeps on the device what fits. Default: cuda, which means the device.",
+        choices=("cuda", "cpu", "auto"),
+    )
+    use_offload: bool = flag(False, "The same as --placement cpu.")
+    gpu_margin_mem_ratio: float = flag(
+        0.8, "Under auto, the share of spare device memory that optimizer state may take.", at_least=0, at_most=1
+    )
+    device_memory: str | None = flag(
+        None, "This rank's budget on its device, such as 24GB or 22GiB. Default: what is free.", per_rank=True
+    )
+    cpu_memory_limit: str | None = flag(
+        None, "The budget for offloaded state on this host, which its ranks share evenly.", per_rank=True
+    )
+    shard_strategy: str = flag(
+        "bucket", "Split and gather a block's tensors together, or each alone.", choices=("bucket", "tensor")
+    )
+    overlap_communication: bool = flag(True, "In exact modes, send gradients and fetch weights behind compute.")
+
+    def check(self) -> None:
+        if self.use_offload and self.placement == "cuda":
+            raise UsageError("--use-offload contradicts --placement cuda. Leave one of them out.")
+        _ = self.device_bytes, self.host_bytes
+
+    @property
+    def where(self) -> str:
+        return self.placement or ("cpu" if self.use_offload else "cuda")
+
+    @property
+    def device_bytes(self) -> float:
+        return size_in_bytes("--device-memory", self.device_memory)
+
+    @property
+    def host_bytes(self) -> float:
+        return size_in_bytes("--cpu-memory-limit", self.cpu_memory_limit)

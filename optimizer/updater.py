@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from highball.comm.group import Group
+from highball.comm.group import Group, wait_all
 from highball.comm.topology import Groups
 from highball.errors import HighballError
 from highball.logs import ANY_RANK
-from highball.optimizer.chunks import Piece, Shard
+from highball.optimizer.chunks import Chunk, Piece, Shard
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.rules import Rules
@@ -36,28 +36,28 @@ class Step:
 
 class Updater:
     def __init__(
-        self, config: OptimizerConfig, total_updates: int, scale: LossScale, groups: Groups, shards: Sequence[Shard]
+        self, config: OptimizerConfig, total_updates: int, scale: LossScale, groups: Groups, chunks: Sequence[Chunk]
     ) -> None:
         self.failures = 0  # Updates in a row that were not finite, and that a lower loss scale cannot mend.
         self.diverged = False  # The loss itself, and more than once.
-        self._config, self._scale, self._groups, self._shards = config, scale, groups, shards
+        self._config, self._scale, self._groups = config, scale, groups
+        self._shards = [shard for chunk in chunks for shard in chunk.own]
         self._schedule_length = config.total_scheduler_steps or total_updates
-        self._rules = Rules(config, shards)
-        self._steps_taken = 0
+        self.rules = Rules(config, chunks, groups.tensor)
 
     def step(self, update: int, loss: Tensor, measured: Sequence[Shard], replicas: Group | None) -> Step:
         """`loss` is this rank's share of the update's loss, and `measured` its share of the gradient.
 
-        The shares are summed over the stages, and over `replicas` if they take this step together. Every rank thus
-        gets the same norm, bit for bit, and they all clip alike and skip alike.
+        The shares are summed over the replica's ranks, and over `replicas` if they take this step together. Every rank
+        thus gets the same norm, bit for bit, and they all clip alike and skip alike.
         """
-        for shard in self._shards:
-            if shard.chunk.tied:
-                self._groups.tied.all_reduce(shard.grad).wait()
-        counted = [shard.grad for shard in measured if not (shard.chunk.tied and self._groups.tied.index)]
-        norms = [torch.linalg.vector_norm(piece) for grad in counted for piece in grad.split(_NORM_PIECE)]
-        totals = torch.stack([loss.double(), torch.stack([loss.new_zeros(()), *norms]).double().square().sum()])
-        for group in (replicas, self._groups.pipeline):
+        groups = self._groups
+        self._sum_over_copies()
+        counted = [shard.grad for shard in measured if self._is_first_copy(shard.chunk)]
+        norms = [torch.linalg.vector_norm(part).to(loss.device) for g in counted for part in g.split(_NORM_PIECE)]
+        squares = torch.stack([loss.new_zeros(()), *norms]).double().square().sum()
+        totals = torch.stack([loss.double() / groups.tensor.size, squares])  # Every slice has the whole loss.
+        for group in (groups.tensor, replicas, groups.pipeline):
             if group is not None:
                 group.all_reduce(totals).wait()
         total_loss, squared_norm = totals.tolist()  # The only time in an update that the host waits for a GPU.
@@ -68,35 +68,48 @@ class Updater:
         skipped = not (math.isfinite(norm) and math.isfinite(total_loss))
         if not skipped:
             excess = max(1.0, (norm + 1e-6) / config.clip_grad) if config.clip_grad else 1.0
-            self._rules.step(factor, scale * excess)
-            self._steps_taken += 1
-            self._keep_tied()
+            self.rules.step(factor, scale * excess)
+            self._keep_copies_equal()
         self._count_failure(skipped, total_loss, alone=replicas is None)
         self._scale.record(overflowed=skipped)
         return Step(total_loss, config.lr * factor, norm, scale if self._scale.enabled else None, skipped)
 
     def pieces(self, replica: int | None = None, copied: bool = False) -> list[Piece]:
-        return [piece._replace(replica=replica, copied=copied) for piece in self._rules.pieces]
+        return [piece._replace(replica=replica, copied=copied) for piece in self.rules.pieces()]
 
     def state(self) -> dict[str, Any]:
-        return {"steps_taken": self._steps_taken, "loss_scale": self._scale.state()}
+        return {"steps_taken": self.rules.steps_taken, "loss_scale": self._scale.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._steps_taken = state["steps_taken"]
-        self._rules.set_steps_taken(self._steps_taken)
+        self.rules.steps_taken = state["steps_taken"]
         self._scale.restore(state["loss_scale"])
 
-    def _keep_tied(self) -> None:
-        tied = self._groups.tied
-        for shard in self._shards if self._groups.unlike_ends else ():
-            if shard.chunk.tied:
-                (tied.receive(shard.master, 0) if tied.index else tied.send(shard.master, 1)).wait()
+    def _is_first_copy(self, chunk: Chunk) -> bool:
+        return not (chunk.tied and self._groups.tied.index) and (chunk.sliced or not self._groups.tensor.index)
+
+    def _sum_over_copies(self) -> None:
+        """Slices average even a gradient that each has found whole: kernels may round it differently."""
+        tensor, tied = self._groups.tensor, self._groups.tied
+        unsliced = [shard for shard in self._shards if tensor.size > 1 and not shard.chunk.sliced]
+        for weight, _, gradient in (part for shard in unsliced for part in shard.parts(shard.grad)):
+            if not weight.partial:
+                gradient.div_(tensor.size)
+        wait_all([tensor.all_reduce(shard.grad) for shard in unsliced])
+        wait_all([tied.all_reduce(shard.grad) for shard in self._shards if shard.chunk.tied])
+
+    def _keep_copies_equal(self) -> None:
+        groups = self._groups
+        for shard in self._shards:
+            if groups.unlike_slices and not shard.chunk.sliced:
+                groups.tensor.take_from_first(shard.master)
+            if groups.unlike_ends and shard.chunk.tied:
+                groups.tied.take_from_first(shard.master)
 
     def _count_failure(self, skipped: bool, loss: float, alone: bool) -> None:
         failed = skipped and not (self._scale.can_fall and math.isfinite(loss))
         self.failures = self.failures + 1 if failed else 0
         self.diverged = self.failures > 1 and not math.isfinite(loss)
-        if self.failures == 1 and not self._groups.pipeline.index:
+        if self.failures == 1 and not self._groups.pipeline.index and not self._groups.tensor.index:
             log.warning(
                 "An update was skipped, as its loss or gradient is NaN or infinite.", extra=ANY_RANK if alone else None
             )

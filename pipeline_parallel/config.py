@@ -2,11 +2,34 @@ from dataclasses import dataclass
 
 from highball.settings import Settings, flag
 
+_METHODS = ("none", "fixpoint")
+_BITS_OF_FIXPOINT = 8
+
 
 @dataclass(frozen=True)
 class PipelineConfig(Settings):
     """Pipeline"""
 
-    pp_mode: str = flag("gpipe", "The order of forward and backward passes.", choices=("gpipe",))
-    forward_compress_method: str = flag("none", "Of activations between stages.", choices=("none",))
-    backward_compress_method: str = flag("none", "Of their gradients.", choices=("none",))
+    pp_mode: str = flag("gpipe", "The order of forward and backward passes.", choices=("gpipe", "1f1b", "zero_bubble"))
+    forward_bits: int | None = flag(
+        None, "Bits for each activation between stages. Default: uncompressed.", at_least=2, at_most=8
+    )
+    backward_bits: int | None = flag(
+        None, "Bits for each of their gradients. Default: uncompressed.", at_least=2, at_most=8
+    )
+    forward_compress_method: str | None = flag(
+        None, "fixpoint alone means 8 bits, and none overrules --forward-bits.", choices=_METHODS
+    )
+    backward_compress_method: str | None = flag(None, "The same, for --backward-bits.", choices=_METHODS)
+
+    @property
+    def bits(self) -> tuple[int | None, int | None]:
+        """Forward and backward; None is uncompressed."""
+        return (
+            _bits(self.forward_compress_method, self.forward_bits),
+            _bits(self.backward_compress_method, self.backward_bits),
+        )
+
+
+def _bits(method: str | None, bits: int | None) -> int | None:
+    return {"none": None, "fixpoint": bits or _BITS_OF_FIXPOINT, None: bits}[method]

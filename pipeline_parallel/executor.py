@@ -1,16 +1,21 @@
 """Runs any schedule on one stage."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from highball.comm.group import Group, Transfer, wait_all
-from highball.comm.streams import upload
+from highball.comm.group import Transfer, wait_all
+from highball.comm.streams import generator_of, upload
+from highball.comm.topology import Groups
+from highball.modules.products import Deferred
 from highball.modules.stage import Stage
-from highball.optimizer.chunks import Chunk, FlatWeights
-from highball.pipeline_parallel.schedules import Do, Schedule, forward_only
+from highball.optimizer.chunks import Chunk
+from highball.optimizer.flat import FlatWeights, Pass
+from highball.pipeline_parallel.boundary import Boundary
+from highball.pipeline_parallel.schedules import Action, Do, Schedule, forward_only
 
 
 @dataclass(frozen=True)
@@ -35,23 +40,40 @@ class _InFlight:
     output: Tensor | None = None
     output_gradient: Tensor | None = None
     auxiliary: Tensor | None = None
-    arriving: list[Transfer] = field(default_factory=list)
+    arriving: Callable[[], Tensor] | None = None
+    leaving: Transfer | None = None
+
+    def arrived(self) -> Tensor | None:
+        arriving, self.arriving = self.arriving, None
+        return arriving() if arriving else None
 
 
 class Executor:
+    """Make it after the DP mode, which may have given the weights a tour."""
+
     def __init__(
-        self, stage: Stage, weights: FlatWeights, pipeline: Group, schedule: Schedule, dtype: torch.dtype
+        self,
+        stage: Stage,
+        weights: FlatWeights,
+        groups: Groups,
+        schedule: Schedule,
+        dtype: torch.dtype,
+        bits: tuple[int | None, int | None] = (None, None),
     ) -> None:
-        self._stage, self._weights, self._pipeline, self._schedule, self._dtype = (
-            stage,
-            weights,
-            pipeline,
-            schedule,
-            dtype,
-        )
-        cuda = stage.device.type == "cuda"
-        self._generator = torch.cuda.default_generators[stage.device.index] if cuda else torch.default_generator
-        self.device = stage.device
+        self._stage, self._weights, self._schedule, self._dtype = stage, weights, schedule, dtype
+        self._groups, self._bits, self._tour, self.device = groups, bits, weights.tour, stage.device
+        self.in_lockstep = weights.sharding.level == 3  # Every replica must then run as many forward passes.
+        stage.runner.listener = self._tour.reach if self._tour else None
+        defers = any(do is Do.WEIGHT_GRADIENT for do, _ in schedule(groups.pipeline.size, groups.pipeline.index, 1))
+        self._deferred = Deferred(stage.blocks, weights.gradients, dtype) if defers else None
+        self.connect()
+
+    def connect(self) -> None:
+        """Take the groups as they now are."""
+        groups, width = self._groups, self._stage.boundary_shape[-1]
+        self._activations = Boundary(groups.pipeline, groups.tensor, 1, width, self.device, self._bits[0])
+        self._gradients = Boundary(groups.pipeline, groups.tensor, -1, width, self.device, self._bits[1])
+        self._uncompressed = Boundary(groups.pipeline, groups.tensor, 1, width, self.device)
 
     def train(
         self, batches: Sequence[Sequence[MicroBatch]], objective: Objective, on_ready: Callable[[Chunk], None]
@@ -63,12 +85,15 @@ class Executor:
 
         def before_last_backward() -> None:
             self._stage.derived.pass_gradients_on()
-            self._weights.announce_when_ready(on_ready)
+            if not self._deferred:
+                self._weights.announce_when_ready(on_ready)
 
         self._weights.zero_gradients()
         with self._stage.derived.held(batches[0][0].tokens.shape[1]):
             losses = [self._run(self._schedule, batch, objective, None) for batch in batches[:-1]]
             losses.append(self._run(self._schedule, batches[-1], objective, before_last_backward))
+        if self._deferred:
+            self._weights.announce_when_ready(on_ready)
         self._weights.announce_the_rest()
         return torch.stack(losses).sum()
 
@@ -79,13 +104,23 @@ class Executor:
 
     def rehearse(self, micro_batch: MicroBatch) -> None:
         """One forward and backward without neighbours, to have the blocks compiled."""
-        flight = _InFlight(None if self._stage.first else self._boundary(micro_batch).zero_())
-        objective = Objective(0, 0, 1)
-        with self._stage.derived.held(micro_batch.tokens.shape[1]):
-            self._forward(micro_batch, flight, objective)
-            if not self._stage.last:
-                flight.output_gradient = self._boundary(micro_batch).zero_()
-            self._backward(flight, objective)
+
+        def zeros() -> Tensor:
+            return torch.zeros(self._shape(micro_batch), device=self.device)
+
+        flight, objective = _InFlight(arriving=None if self._stage.first else zeros), Objective(0, 0, 1)
+        if self._tour:
+            self._tour.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], rehearsal=True)
+        try:
+            with self._stage.derived.held(micro_batch.tokens.shape[1]):
+                self._forward(micro_batch, flight, objective)
+                self._end_pass()
+                flight.arriving = None if self._stage.last else zeros
+                self._backward(flight, objective)
+                self._end_pass()
+        finally:
+            if self._deferred:
+                self._deferred.forget()
 
     def _run(
         self,
@@ -94,44 +129,58 @@ class Executor:
         objective: Objective | None,
         before_last_backward: Callable[[], None] | None,
     ) -> Tensor:
-        pipeline = self._pipeline
+        pipeline, activations = self._groups.pipeline, self._activations if objective else self._uncompressed
+        actions = schedule(pipeline.size, pipeline.index, len(batch))
+        self._begin_tour(actions, training=objective is not None)
         flights = [_InFlight() for _ in batch]
-        loss = torch.zeros((), dtype=torch.float64, device=self._stage.device)
-        sends: list[Transfer] = []
-        backwards_left = len(batch)
-        for do, number in schedule(pipeline.size, pipeline.index, len(batch)):
+        loss = torch.zeros((), dtype=torch.float64, device=self.device)
+        returning: deque[Transfer] = deque()
+        for do, number in actions:
             flight = flights[number]
             match do:
                 case Do.RECEIVE_ACTIVATION:
-                    flight.received = self._boundary(batch[number])
-                    flight.arriving.append(pipeline.receive(flight.received, pipeline.index - 1))
+                    flight.arriving = activations.receive(self._shape(batch[number]))
                 case Do.FORWARD:
+                    while len(returning) > pipeline.size:  # These have long arrived, and need not be kept.
+                        returning.popleft().wait()
                     loss += self._forward(batch[number], flight, objective)
+                    self._end_pass()
                 case Do.SEND_ACTIVATION:
                     assert flight.output is not None
-                    sends.append(pipeline.send(flight.output.contiguous(), pipeline.index + 1))
+                    flight.leaving = activations.send(flight.output)
                 case Do.RECEIVE_GRADIENT:
-                    flight.output_gradient = self._boundary(batch[number])
-                    flight.arriving.append(pipeline.receive(flight.output_gradient, pipeline.index + 1))
+                    flight.arriving = self._gradients.receive(self._shape(batch[number]))
                 case Do.BACKWARD:
                     assert objective is not None
-                    backwards_left -= 1
-                    if before_last_backward and not backwards_left:
+                    if before_last_backward and number == len(batch) - 1:
                         before_last_backward()
                     self._backward(flight, objective)
+                    self._end_pass()
                 case Do.SEND_GRADIENT:
                     assert flight.received is not None and flight.received.grad is not None
-                    sends.append(pipeline.send(flight.received.grad.contiguous(), pipeline.index - 1))
+                    returning.append(self._gradients.send(flight.received.grad))
                     flight.received = None
-        wait_all(sends)
+                case Do.WEIGHT_GRADIENT:
+                    assert self._deferred is not None
+                    self._deferred.catch_up()
+        wait_all([*(flight.leaving for flight in flights if flight.leaving), *returning])
         return loss
+
+    def _begin_tour(self, actions: Sequence[Action], training: bool) -> None:
+        if self._tour:
+            kinds = {Do.FORWARD: Pass.FORWARD if training else Pass.EVALUATION, Do.BACKWARD: Pass.BACKWARD}
+            self._tour.begin(self._stage.runner.route(), [kinds[do] for do, _ in actions if do in kinds], False)
+
+    def _end_pass(self) -> None:
+        if self._tour:
+            self._tour.end_pass()
 
     def _forward(self, micro_batch: MicroBatch, flight: _InFlight, objective: Objective | None) -> Tensor | float:
         stage = self._stage
-        wait_all(flight.arriving)
+        flight.received = flight.arrived()
         if flight.received is not None:
             flight.received.requires_grad_(objective is not None)
-        self._generator.manual_seed(micro_batch.seed)
+        generator_of(self.device).manual_seed(micro_batch.seed)
         with torch.autocast(stage.device.type, self._dtype, enabled=self._dtype != torch.float32):
             hidden, flight.auxiliary = stage.forward(upload(micro_batch.tokens, stage.device), flight.received)
         loss: Tensor | float = 0.0
@@ -154,7 +203,12 @@ class Executor:
         return loss + total * objective.token_weight
 
     def _backward(self, flight: _InFlight, objective: Objective) -> None:
-        wait_all(flight.arriving)
+        if flight.arriving:
+            flight.output_gradient = flight.arrived()
+        if flight.leaving:
+            flight.leaving.wait()
+        if self._deferred:
+            self._deferred.begin_backward()
         assert flight.output is not None and flight.output_gradient is not None
         roots, gradients = [flight.output], [flight.output_gradient]
         if flight.auxiliary is not None and flight.auxiliary.requires_grad:
@@ -163,5 +217,5 @@ class Executor:
         torch.autograd.backward(roots, gradients)
         flight.output = flight.output_gradient = flight.auxiliary = None
 
-    def _boundary(self, micro_batch: MicroBatch) -> Tensor:
-        return torch.empty(*micro_batch.tokens.shape, *self._stage.boundary_shape, device=self._stage.device)
+    def _shape(self, micro_batch: MicroBatch) -> tuple[int, ...]:
+        return (*micro_batch.tokens.shape, *self._stage.boundary_shape)

@@ -18,6 +18,8 @@ def announce(run: Run, hardware: Hardware, first_batch: Packed) -> None:
     cut = f" ({'+'.join(map(str, outline.cut))} layers)" if stages > 1 else ""
     agreement = f" under {config.replicas.dp_mode}" if replicas > 1 else ""
     layout = f"{counted(stages, 'stage')}{cut} × {counted(replicas, 'replica')}{agreement}"
+    if config.layout.tensor_group_size > 1:
+        layout = f"{config.layout.tensor_group_size} slices × {layout}"
     log.info("%s, in %s on %s.", layout, hardware.precision, hardware.device.type)
     if outline.tied:
         log.info(

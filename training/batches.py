@@ -31,6 +31,7 @@ def replica_share(sequences: Packed, config: Config) -> Packed:
 
 
 def iterations(share: Packed, config: Config, update: int) -> list[list[MicroBatch]]:
-    size, key = config.batch.batch_size, (config.data.seed, update, config.layout.rank or 0)
+    stage_in_job = (config.layout.rank or 0) // config.layout.tensor_group_size  # Its slices share their dropout.
+    size, key = config.batch.batch_size, (config.data.seed, update, stage_in_job)
     starts = range(0, len(share.tokens), size)
     return [micro_batches(rows_of(share, start, size), config.batch.micro_batch_size, *key, start) for start in starts]

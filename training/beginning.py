@@ -5,7 +5,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedConfig
 
 from highball.comm.rendezvous import Rendezvous
@@ -14,7 +13,6 @@ from highball.data_parallel.mode import Mode
 from highball.errors import UsageError
 from highball.modules import cocktail_files
 from highball.modules.config import ModelConfig
-from highball.modules.loading import fill
 from highball.settings import flag_name
 from highball.tasks.data import Data
 from highball.text import some_of
@@ -111,7 +109,7 @@ class Beginning:
                 *(self._imported, clock.step),
             )
 
-    def fill(self, model: ModelPart, groups: Groups, device: torch.device, new_id: str) -> Lineage:
+    def fill(self, model: ModelPart, groups: Groups, new_id: str) -> Lineage:
         """Load the weights that the run began with, unless the checkpoint makes them needless."""
         config, settings = self._config, model.settings
         if self._found:
@@ -120,28 +118,24 @@ class Beginning:
             if settings.lora_rank or (
                 renamed and self._state["settings"]["load_pretrained_model"] and not lineage.imported
             ):
-                fill(model.stage, settings, lineage.seed)
-                if differing := [
-                    name for name, digest in model.digests().items() if lineage.origin.get(name) != digest
-                ]:
+                digests = model.fill(lineage.seed)
+                if differing := [name for name, digest in digests.items() if lineage.origin.get(name) != digest]:
                     raise self._another_model(f" it began with other values of {some_of(differing, 2)}. ")
             return lineage
         if self._imported and settings.lora_rank:
             raise UsageError("--lora-rank needs its base in --model-name. Export CocktailSGD's checkpoint first.")
         files = cocktail_files.open_checkpoint(self._imported, model.stage.model) if self._imported else None
-        fill(model.stage, settings, config.data.seed, files)
-        return Lineage(
-            new_id, self._agreed_origin(model, groups, device), config.data.seed, imported=bool(self._imported)
-        )
+        origin = self._agreed_origin(model, model.fill(config.data.seed, files), groups)
+        return Lineage(new_id, origin, config.data.seed, imported=bool(self._imported))
 
     def restore(self, model: ModelPart, mode: Mode, clock: Clock) -> None:
         if self._found:
             restore_mode(self._found, self._config, mode, clock.update, model.constants())
-            model.weights.publish()
+            mode.publish()
 
-    def _agreed_origin(self, model: ModelPart, groups: Groups, device: torch.device) -> dict[str, str]:
+    def _agreed_origin(self, model: ModelPart, own: dict[str, str], groups: Groups) -> dict[str, str]:
         origin: dict[str, tuple[int, str]] = {}
-        for rank, digests in enumerate(self._rendezvous.gather("origin", model.digests())):
+        for rank, digests in enumerate(self._rendezvous.gather("origin", own)):
             for name, digest in digests.items():
                 first, expected = origin.setdefault(name, (rank, digest))
                 if digest == expected:
@@ -151,9 +145,7 @@ class Beginning:
                         f"The ranks have different weights under --model-name: {name} has the digest {expected} "
                         f"on rank {first}, but {digest} on rank {rank}."
                     )
-                _take_first_ranks_weights(
-                    model, groups, device
-                )  # Random numbers differ in their last bit between CPUs.
+                _take_first_ranks_weights(model, groups)  # Random numbers differ in their last bit between CPUs.
                 return {}
         return {name: digest for name, (_, digest) in origin.items()}
 
@@ -165,10 +157,11 @@ class Beginning:
         )
 
 
-def _take_first_ranks_weights(model: ModelPart, groups: Groups, device: torch.device) -> None:
-    tied = [chunk for chunk in model.weights.chunks if chunk.tied]
-    for group, chunks in ((groups.tied, tied), (groups.data, model.weights.chunks)):
-        for chunk in chunks:
-            weights = (chunk.master.zero_() if group.index else chunk.master).to(device)
-            group.all_reduce(weights).wait()
-            chunk.master.copy_(weights)
+def _take_first_ranks_weights(model: ModelPart, groups: Groups) -> None:
+    for chunk in model.weights.chunks:
+        if not chunk.sliced:
+            groups.tensor.take_from_first(chunk.master)
+        if chunk.tied:
+            groups.tied.take_from_first(chunk.master)
+        if not model.weights.sharding.level:
+            groups.data.take_from_first(chunk.master)

@@ -40,8 +40,7 @@ def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBa
     """Compile now, for one micro-batch of each size, so that a failure costs nothing and no peer waits on it."""
     log.info("Compiling the blocks (--compile false skips this).")
     started = time.monotonic()
-    for block in stage.blocks:
-        block.compile(dynamic=False)
+    stage.runner.compile()
     if stage.device.type == "cuda":  # On a CPU, the head's products dwarf the rest.
         stage.head.fused = torch.compile(softmax_loss, dynamic=True)
     try:
@@ -49,8 +48,7 @@ def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBa
             for micro_batch in micro_batches:
                 executor.rehearse(micro_batch)
     except torch._dynamo.exc.TorchDynamoException as error:
-        for block in stage.blocks:
-            block._compiled_call_impl = None
+        stage.runner.compile(enabled=False)
         stage.head.fused = None
         reason = first_line(getattr(error, "inner_exception", error))
         log.warning("The blocks cannot be compiled here, so they run eagerly: %s", reason, extra=ANY_RANK)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from highball.comm.config import LayoutConfig, NetworkConfig
-from highball.data_parallel.config import COMPRESSED_MODES, CompressionConfig, ReplicaConfig
+from highball.data_parallel.config import COMPRESSED_MODES, SHARDED_MODES, CompressionConfig, ReplicaConfig
 from highball.errors import UsageError
 from highball.modules.config import ModelConfig
-from highball.optimizer.config import OptimizerConfig, PrecisionConfig
+from highball.optimizer.config import MemoryConfig, OptimizerConfig, PrecisionConfig
 from highball.pipeline_parallel.config import PipelineConfig
-from highball.settings import Settings, flag, flag_name
+from highball.settings import Settings, flag, flag_name, not_among
 from highball.tasks.config import DataConfig
 
 
@@ -92,10 +92,26 @@ class Config:
     replicas: ReplicaConfig = field(default_factory=ReplicaConfig)
     compression: CompressionConfig = field(default_factory=CompressionConfig)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
     checkpoints: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
     environment: Environment = field(default_factory=Environment)
+
+    def __post_init__(self) -> None:
+        mode = f"--dp-mode {self.replicas.dp_mode}"
+        if self.sharding_level >= 2 and self.pipeline.pp_mode == "zero_bubble" and self.layout.pipeline_group_size > 1:
+            raise UsageError(
+                f"--pp-mode zero_bubble holds gradients back, and {mode} sends them at once. Use 1f1b, or zero1."
+            )
+        if self.memory.where == "auto" and self.replicas.dp_mode in COMPRESSED_MODES:
+            raise UsageError(f"{mode} keeps all its state in one memory. Use --placement cpu or cuda.")
+
+    @property
+    def sharding_level(self) -> int:
+        """A lone replica shards only in order to offload gradients or weights."""
+        level = SHARDED_MODES.get(self.replicas.dp_mode, 0)
+        return level if self.layout.data_group_size > 1 or (level > 1 and self.memory.where != "cuda") else 0
 
     @property
     def sequences_per_update(self) -> int:
@@ -109,6 +125,19 @@ class Config:
         for section in vars(self).values():
             if isinstance(section, Settings):
                 yield from ((section, item, getattr(section, item.name)) for item in dataclasses.fields(section))
+
+    def replace(self, **values: Any) -> "Config":
+        """A copy with these settings, by their fields' names."""
+        sections = {name: section for name, section in vars(self).items() if isinstance(section, Settings)}
+        changes = {
+            name: {key: values.pop(key) for key in vars(section) if key in values} for name, section in sections.items()
+        }
+        if values:
+            raise UsageError(not_among(next(iter(values)), "setting", [item.name for _, item, _ in self.flags()]))
+        changed: dict[str, Any] = {
+            name: dataclasses.replace(sections[name], **own) for name, own in changes.items() if own
+        }
+        return dataclasses.replace(self, **changed)
 
     def public_values(self) -> dict[str, Any]:
         """Every setting by its field's name, without the passwords and signatures that a URL may hold."""
@@ -132,6 +161,16 @@ class Config:
         idle = {"trace_postfix"}
         if self.replicas.dp_mode not in COMPRESSED_MODES:
             idle |= {"train_warmup_steps", "sync_steps", *vars(self.compression)}
+        else:
+            idle |= set() if self.replicas.train_warmup_steps else {"overlap_communication"}
+        if self.replicas.dp_mode not in SHARDED_MODES:
+            idle.add("shard_strategy")
+        if self.memory.where != "auto":
+            idle.add("gpu_margin_mem_ratio")
+        if self.memory.where == "cuda":
+            idle.add("cpu_memory_limit")
+        for name, bits in zip(("forward_bits", "backward_bits"), self.pipeline.bits, strict=True):
+            idle |= {name} if bits is None or self.layout.pipeline_group_size == 1 else set()
         if precision != "fp16" or self.precision.loss_scale:
             idle |= {"initial_loss_scale", "min_loss_scale", "max_loss_scale", "loss_scale_window", "hysteresis"}
         if precision != "fp32":

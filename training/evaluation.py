@@ -4,7 +4,7 @@ import torch
 
 from highball.comm.topology import Groups
 from highball.errors import UsageError
-from highball.pipeline_parallel.executor import Executor
+from highball.pipeline_parallel.executor import Executor, MicroBatch
 from highball.tasks.packing import Packed
 from highball.training.batches import counted_tokens, micro_batches, rows_of
 from highball.training.config import BatchConfig
@@ -18,8 +18,18 @@ def check_evaluable(sequences: Packed) -> None:
 def held_out_loss(executor: Executor, sequences: Packed, batch: BatchConfig, groups: Groups) -> float:
     """The replicas take the batches in turn."""
     total = torch.zeros((), dtype=torch.float64, device=executor.device)
-    for start in range(0, len(sequences.tokens), batch.batch_size)[groups.data.index :: groups.data.size]:
-        total += executor.evaluate(micro_batches(rows_of(sequences, start, batch.batch_size), batch.micro_batch_size))
+    size, data = batch.batch_size, groups.data
+    for first in range(0, len(sequences.tokens), size * data.size):
+        own, longest = (
+            micro_batches(rows_of(sequences, start, size), batch.micro_batch_size)
+            if start < len(sequences.tokens)
+            else []
+            for start in (first + size * data.index, first)
+        )
+        if executor.in_lockstep:
+            own += [MicroBatch(part.tokens, torch.zeros_like(part.counted)) for part in longest[len(own) :]]
+        if own:
+            total += executor.evaluate(own)
     for group in (groups.data, groups.pipeline):
         group.all_reduce(total).wait()
     return float(total) / counted_tokens(sequences)

@@ -9,18 +9,17 @@ import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from highball.comm.config import LayoutConfig
 from highball.errors import UsageError
 from highball.settings import Flag, Settings, check_value, flag_name
 from highball.training.config import Config, Environment
 
 # Flags of features that do not exist yet, each with the value, if any, that asks for nothing.
 NOT_YET: dict[str, str | None] = {
-    "--tensor-group-size": "1",
-    **dict.fromkeys(("--elastic", "--uneven-steps", "--activation-checkpointing", "--use-offload"), "false"),
-    **dict.fromkeys(("--outer-lr", "--outer-momentum", "--min-replicas", "--forward-bits", "--backward-bits")),
-    **dict.fromkeys(("--placement", "--gpu-margin-mem-ratio", "--device-memory", "--cpu-memory-limit")),
-    **dict.fromkeys(("--shard-strategy", "--overlap-communication")),
+    **dict.fromkeys(("--elastic", "--uneven-steps"), "false"),
+    **dict.fromkeys(("--outer-lr", "--outer-momentum", "--min-replicas")),
 }
+Section = typing.TypeVar("Section", bound=Settings)
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -34,16 +33,17 @@ class Parser(argparse.ArgumentParser):
     def add_settings(self, names: Collection[str] | None = None) -> None:
         """Add the flags of these fields, or of all."""
         for section in sections().values():
-            group = self.add_argument_group(section.__doc__)
-            for item, kind in typed_fields(section):
-                if names is None or item.name in names:
-                    bare: dict[str, Any] = (
-                        {"nargs": "?", "const": "true"} if kind is bool or item.name == "compile" else {}
-                    )
-                    help_text = describe(item).replace("%", "%%")
-                    group.add_argument(flag_name(item.name), metavar=placeholder(item, kind), help=help_text, **bare)
+            self.add_section(section, names)
         for name in NOT_YET if names is None else ():
             self.add_argument(name, nargs="?", const="true", help=argparse.SUPPRESS)
+
+    def add_section(self, section: type[Settings], names: Collection[str] | None = None) -> None:
+        group = self.add_argument_group(section.__doc__)
+        for item, kind in typed_fields(section):
+            if names is None or item.name in names:
+                bare: dict[str, Any] = {"nargs": "?", "const": "true"} if kind is bool or item.name == "compile" else {}
+                help_text = describe(item).replace("%", "%%")
+                group.add_argument(flag_name(item.name), metavar=placeholder(item, kind), help=help_text, **bare)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)
@@ -82,22 +82,26 @@ def describe(item: dataclasses.Field[Any]) -> str:
 def build_config(parsed: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> Config:
     if getattr(parsed, "dp_mode", None) == "cocktail_sgd_grad":
         raise UsageError("--dp-mode cocktail_sgd_grad was removed from CocktailSGD. Use --dp-mode cocktail_sgd.")
-    values: dict[str, dict[str, Any]] = {name: {} for name in sections()}
-    for name, section in sections().items():
-        for item, kind in typed_fields(section):
-            source, text, variable = (
-                flag_name(item.name),
-                getattr(parsed, item.name, None),
-                item.metadata["flag"].variable,
-            )
-            if text is None and hasattr(parsed, item.name) and environ.get(variable or ""):
-                source, text = f"{variable} ({source})", environ[variable]
-            if text is not None:
-                values[name][item.name] = _converted(source, text, kind, item.metadata["flag"])
+    values = {name: _given(section, parsed, environ) for name, section in sections().items()}
     if hasattr(parsed, "rank") and not hasattr(parsed, "ranks"):  # `highball train` is a launcher itself.
         _add_launcher_defaults(values["layout"], values["network"], environ)
     built: dict[str, Any] = {name: section(**values[name]) for name, section in sections().items()}
     return Config(**built, environment=_environment(environ))
+
+
+def build_section(section: type[Section], parsed: argparse.Namespace) -> Section:
+    return section(**_given(section, parsed, {}))
+
+
+def _given(section: type[Settings], parsed: argparse.Namespace, environ: Mapping[str, str]) -> dict[str, Any]:
+    values = {}
+    for item, kind in typed_fields(section):
+        source, text, spec = flag_name(item.name), getattr(parsed, item.name, None), item.metadata["flag"]
+        if text is None and hasattr(parsed, item.name) and environ.get(spec.variable or ""):
+            source, text = f"{spec.variable} ({source})", environ[spec.variable]
+        if text is not None:
+            values[item.name] = _converted(source, text, kind, spec)
+    return values
 
 
 def _converted(source: str, text: str, kind: type, spec: Flag) -> Any:
@@ -125,13 +129,11 @@ def _add_launcher_defaults(layout: dict[str, Any], network: dict[str, Any], envi
     for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
         if "rank" in layout or not (environ.get(rank, "").isdigit() and environ.get(size, "").isdigit()):
             continue
-        stages, tasks = layout.get("pipeline_group_size", 1), int(environ[size])
-        layout.setdefault("data_group_size", max(1, tasks // stages))
-        if stages * layout["data_group_size"] != tasks:
-            raise UsageError(
-                f"{size} is {tasks}, but --pipeline-group-size {stages} × --data-group-size "
-                f"{layout['data_group_size']} makes {stages * layout['data_group_size']} ranks."
-            )
+        width, tasks = layout.get("pipeline_group_size", 1) * layout.get("tensor_group_size", 1), int(environ[size])
+        layout.setdefault("data_group_size", max(1, tasks // width))
+        if width * layout["data_group_size"] != tasks:
+            found = LayoutConfig(**layout)
+            raise UsageError(f"{size} is {tasks}, but {found.product} makes {found.ranks} ranks.")
         layout["rank"] = int(environ[rank])
         nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST")
         if "dist_url" not in network and nodes:

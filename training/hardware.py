@@ -12,12 +12,15 @@ import torch
 
 from highball.comm.rendezvous import Rendezvous
 from highball.errors import UsageError
+from highball.optimizer.config import MemoryConfig
+from highball.optimizer.pools import CPU, Pool, Pools
 from highball.text import counted
 from highball.training.config import Config
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_USABLE = 0.95  # Of a GPU's free memory: CUDA's libraries take some outside torch's allocator.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -25,6 +28,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 class Hardware:
     device: torch.device
     precision: str
+    ranks_on_host: int = 1
+    ranks_on_device: int = 1
 
     @property
     def dtype(self) -> torch.dtype:
@@ -58,11 +63,11 @@ def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
         best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     elif layout.cuda_id is not None:
         log.warning("--cuda-id has no effect: this run is on the CPU.")
+    sharing = sum(theirs[0] == machine[0] for theirs in machines)
     if not config.environment.threads_are_set:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        sharing = sum(theirs[0] == machine[0] for theirs in machines)
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // sharing)))
-    offered = rendezvous.gather("precisions", best)
+    offered, devices = zip(*rendezvous.gather("precisions", [best, [machine, str(device)]]), strict=True)
     common = next(precision for precision in ("fp32", "fp16", "bf16") if precision in offered)
     precision = common if config.precision.requested == "auto" else config.precision.requested
     if device.type == "cuda":
@@ -72,7 +77,29 @@ def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
             )
         # Under autocast, the products that stay in fp32 do so because they need its digits.
         torch.backends.cuda.matmul.allow_tf32 = config.precision.tf32 and precision == "fp32"
-    return Hardware(device, precision)
+    return Hardware(device, precision, sharing, devices.count([machine, str(device)]))
+
+
+def device_budget(memory: MemoryConfig, hardware: Hardware) -> float:
+    if hardware.device.type != "cuda":
+        return memory.device_bytes
+    free = torch.cuda.mem_get_info(hardware.device)[0] + torch.cuda.memory_reserved(hardware.device)
+    return min(memory.device_bytes, _USABLE * free / hardware.ranks_on_device)
+
+
+def make_pools(memory: MemoryConfig, hardware: Hardware) -> Pools:
+    """The books are kept against the budgets only where state is offloaded. A GPU's allocator enforces a cap too."""
+    device = hardware.device
+    if device.type == "cuda" and memory.device_memory:
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, memory.device_bytes / total), device)
+    if memory.where == "cuda":
+        return Pools.unbounded(device)
+    return Pools(
+        Pool(device, device_budget(memory, hardware), "--device-memory" if memory.device_memory else "The GPU"),
+        Pool(CPU, memory.host_bytes / hardware.ranks_on_host, "--cpu-memory-limit"),
+        memory.where,
+    )
 
 
 def peak_memory(device: torch.device) -> int:

@@ -40,15 +40,15 @@ def update(run: Run, reporter: Reporter) -> None:
     pooled = sequences if mode.exact else share
     tokens = counted_tokens(pooled)
     objective = Objective(1 / max(1, tokens), 1 / len(pooled.tokens), run.scale.value)
-    bytes_before = run.groups.bytes_between_stages
 
-    loss = run.executor.train(iterations(share, config, clock.update), objective, mode.gradient_ready)
-    run.saver.release_state()
-    outcome = mode.finish_update(clock.update, loss, tokens)
-    run.model.weights.publish()
+    mode.begin_update(clock.update)
+    with run.offload.measuring(mode.updater.rules), reporter.counting(run.groups):
+        loss = run.executor.train(iterations(share, config, clock.update), objective, mode.gradient_ready)
+        run.saver.release_state()
+        outcome = mode.finish_update(clock.update, loss, tokens)
 
     clock.tick(sequences.tokens.size)
-    reporter.updated(outcome, run.groups.bytes_between_stages - bytes_before, peak_memory(run.executor.device))
+    reporter.updated(outcome, peak_memory(run.executor.device))
 
 
 def evaluate(run: Run, reporter: Reporter) -> None:

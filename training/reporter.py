@@ -3,9 +3,12 @@
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, Protocol
 
+from highball.comm.topology import Groups
 from highball.data_parallel.mode import Outcome, Shared
 from highball.training.clock import Clock
 from highball.training.config import Config
@@ -30,6 +33,7 @@ class Reporter:
     def __init__(self, config: Config, clock: Clock, run_id: str, flops_per_token: float) -> None:
         self._clock, self._flops_per_token, self._replicas = clock, flops_per_token, config.layout.data_group_size
         self._waiting: deque[tuple[dict[str, Any], Future[Shared]]] = deque()
+        self._sent: dict[str, int] = {}
         self._sinks: list[Sink] = []
         if not config.layout.rank:
             if config.tracking.metrics_file:
@@ -47,7 +51,16 @@ class Reporter:
         for sink in reversed(self._sinks):
             sink.close(failed=error is not None)
 
-    def updated(self, outcome: Outcome, pp_bytes: int, peak_memory: int) -> None:
+    @contextmanager
+    def counting(self, groups: Groups) -> Iterator[None]:
+        """Around an update: what it sends within the replica."""
+        stages, slices = groups.bytes_between_stages, groups.tensor.bytes_sent
+        yield
+        self._sent = {"pp_bytes": groups.bytes_between_stages - stages}
+        if groups.tensor.size > 1:
+            self._sent["tp_bytes"] = groups.tensor.bytes_sent - slices
+
+    def updated(self, outcome: Outcome, peak_memory: int) -> None:
         now, clock, step = time.perf_counter(), self._clock, outcome.step
         seconds, tokens = now - self._time, clock.tokens - self._tokens
         self._time, self._tokens = now, clock.tokens
@@ -62,7 +75,7 @@ class Reporter:
             "tokens_per_s": tokens / seconds,
             "tflops": self._flops_per_token * tokens / seconds / 1e12,
             "dp_bytes": None,
-            "pp_bytes": pp_bytes,
+            **self._sent,
             "replicas": self._replicas,
             "peak_memory_bytes": peak_memory,
             "skipped": step.skipped,

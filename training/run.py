@@ -9,6 +9,7 @@ from highball.comm.topology import Groups
 from highball.data_parallel.mode import Mode
 from highball.errors import HighballError
 from highball.optimizer.loss_scale import LossScale
+from highball.optimizer.offload import Offload
 from highball.pipeline_parallel.executor import Executor
 from highball.tasks.data import Data
 from highball.training.checkpoint.saver import Saver
@@ -42,6 +43,7 @@ class Run:
     scale: LossScale
     mode: Mode
     executor: Executor
+    offload: Offload
     saver: Saver
 
     def save(self, last: bool = False) -> bool:
@@ -51,7 +53,9 @@ class Run:
         sound = not updater.failures or (last and not updater.diverged and self.model.weights.finite())
         if self.saver.enabled:
             pieces = self.model.files + self.model.constants() + self.mode.pieces()
-            self.saver.start(self.clock.step, pieces if sound else None, self._state(), doubtful=updater.failures > 0)
+            pieces = [piece for piece in pieces if piece.cut or not self.config.layout.slice]
+            saved = pieces if sound else None
+            self.saver.start(self.clock.step, saved, self._state(), self.executor.device, updater.failures > 0)
         if last:
             trouble = self.saver.wait() if sound else "the loss is NaN or infinite. Try a lower --lr"
             if trouble:

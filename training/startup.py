@@ -14,6 +14,7 @@ from highball.data_parallel.factory import create_mode
 from highball.data_parallel.mode import Context
 from highball.errors import PeerError, Stopped, UsageError
 from highball.optimizer.loss_scale import LossScale
+from highball.optimizer.offload import Offload
 from highball.pipeline_parallel.executor import Executor
 from highball.pipeline_parallel.schedules import SCHEDULES
 from highball.tasks.data import Data, DataOpener
@@ -27,9 +28,10 @@ from highball.training.checkpoint.saver import Saver
 from highball.training.clock import Clock
 from highball.training.config import Config
 from highball.training.evaluation import check_evaluable
-from highball.training.hardware import keep_freed_memory, settle_hardware
+from highball.training.hardware import keep_freed_memory, make_pools, settle_hardware
 from highball.training.loop import train
-from highball.training.model import ModelPart, open_model
+from highball.training.model import ModelPart, open_model, share_of
+from highball.training.plan.warning import warn_unless_it_fits
 from highball.training.reporter import Reporter
 from highball.training.run import Run
 from highball.training.stopping import Stopper
@@ -77,10 +79,9 @@ def assemble(config: Config, rendezvous: Rendezvous, cleanup: ExitStack) -> Run 
 
     architecture, tokenizer = open_model(config.model)
     settings = beginning.model_settings(architecture)
-    model = ModelPart(
-        architecture, tokenizer, settings, config.data.seq_length, layout.pipeline_group_size, layout.stage
-    )
+    model = ModelPart(architecture, tokenizer, settings, config.data.seq_length, share_of(config))
     beginning.check_model(model)
+    warn_unless_it_fits(architecture, model.outline.parameters, dataclasses.replace(config, model=settings), hardware)
     data = open_data(config, tokenizer)
     # Another version of transformers may know more keys.
     identities = rendezvous.gather("identities", sorted(model.identity()))
@@ -96,9 +97,12 @@ def assemble(config: Config, rendezvous: Rendezvous, cleanup: ExitStack) -> Run 
     if config.replicas.dp_mode in COMPRESSED_MODES and network.dp_backend is None:
         # Their syncs are small, and two threads that drive NCCL at once can deadlock.
         network = dataclasses.replace(network, dp_backend="gloo")
-    groups = build_groups(rendezvous, layout, network, hardware.device, tied=model.outline.tied > 0)
-    lineage = beginning.fill(model, groups, hardware.device, new_id=rendezvous.gather("run", secrets.token_hex(6))[0])
-    model.start(hardware)
+    groups = build_groups(rendezvous, layout, network, hardware.device, model.outline.tied > 0, config.memory.where)
+    lineage = beginning.fill(model.allocate(), groups, new_id=rendezvous.gather("run", secrets.token_hex(6))[0])
+    pools = make_pools(config.memory, hardware)
+    offload = Offload(model.weights, pools, hardware.dtype, config.memory.gpu_margin_mem_ratio)
+    model.start(hardware, pools, offload.first_on_host())
+    model.stage.runner.recompute = config.memory.activation_checkpointing
     scale = LossScale(config.precision, enabled=hardware.precision == "fp16")
     context = Context(
         model.weights,
@@ -110,14 +114,17 @@ def assemble(config: Config, rendezvous: Rendezvous, cleanup: ExitStack) -> Run 
         exact_updates=clock.updates_at(config.replicas.train_warmup_steps),
         sync_updates=config.replicas.sync_steps,
         seed=config.data.seed,
+        overlap=config.memory.overlap_communication,
+        cache=offload.cache,
     )
     mode = create_mode(config.replicas.dp_mode, context)
     cleanup.callback(mode.close)
     beginning.restore(model, mode, clock)
     keep_freed_memory()
 
-    executor = Executor(model.stage, model.weights, groups.pipeline, SCHEDULES[config.pipeline.pp_mode], hardware.dtype)
-    run = Run(config, lineage, clock, groups, model, data, scale, mode, executor, saver)
+    schedule = SCHEDULES[config.pipeline.pp_mode]
+    executor = Executor(model.stage, model.weights, groups, schedule, hardware.dtype, config.pipeline.bits)
+    run = Run(config, lineage, clock, groups, model, data, scale, mode, executor, offload, saver)
     first = replica_share(data.train.peek(config.sequences_per_update), config)
     announce(run, hardware, first)
     lineage.trained = data.trained_after(lineage.trained)
@@ -127,6 +134,7 @@ def assemble(config: Config, rendezvous: Rendezvous, cleanup: ExitStack) -> Run 
         by_size = {len(part.tokens): part for part in iterations(first, config, 0)[0]}
         compiling.choose_attention(hardware, config.data.seq_length)
         compiling.compile_blocks(model.stage, executor, list(by_size.values()))
+    model.slices.group = groups.tensor  # Only now: compiling must wait for nobody.
     return run
 
 

@@ -17,7 +17,6 @@ from highball.data_parallel.mode import WEIGHTS
 from highball.errors import UsageError
 from highball.modules import cocktail_files
 from highball.modules.config import ModelConfig
-from highball.modules.loading import fill
 from highball.optimizer.chunks import Piece
 from highball.tasks.tokenizer import Tokenizer
 from highball.text import some_of
@@ -47,12 +46,7 @@ def load_model(paths: Sequence[str], settings: ModelConfig) -> tuple[ModelPart, 
     model = ModelPart(
         *open_model(settings), dataclasses.replace(settings, untie_embeddings=bool(imported)), _PROBE_LENGTH
     )
-    fill(
-        model.stage,
-        model.settings,
-        0,
-        cocktail_files.open_checkpoint(imported, model.stage.model) if imported else None,
-    )
+    model.allocate().fill(0, cocktail_files.open_checkpoint(imported, model.stage.model) if imported else None)
     return model, None
 
 
@@ -73,12 +67,12 @@ def _from_checkpoint(found: Found, given: ModelConfig) -> ModelPart:
     with tempfile.TemporaryDirectory() as folder:
         _unpack_files(reader, Path(folder))
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        model = ModelPart(architecture, Tokenizer(folder), settings, _PROBE_LENGTH)
+        model = ModelPart(architecture, Tokenizer(folder), settings, _PROBE_LENGTH).allocate()
         if Path(folder, "generation_config.json").exists():
             model.stage.model.generation_config = GenerationConfig.from_pretrained(folder)
     if settings.lora_rank:
-        fill(model.stage, settings, lineage["seed"])
-        if differing := [name for name, digest in model.digests().items() if lineage["origin"].get(name) != digest]:
+        digests = model.fill(lineage["seed"])
+        if differing := [name for name, digest in digests.items() if lineage["origin"].get(name) != digest]:
             raise UsageError(
                 f"{settings.model_name} is not the base that these adapters were trained on: {some_of(differing, 2)} "
                 "differ. Give the right one with --model-name."

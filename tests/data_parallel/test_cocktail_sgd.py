@@ -12,12 +12,13 @@ from highball.comm.group import Group
 from highball.comm.topology import Groups, build_group
 from highball.data_parallel.cocktail_sgd import CocktailSGD
 from highball.data_parallel.config import CompressionConfig
-from highball.data_parallel.mode import Context
-from highball.optimizer.chunks import Chunk, FlatWeights, Weight
-from highball.optimizer.config import OptimizerConfig, PrecisionConfig
-from highball.optimizer.loss_scale import LossScale
+from highball.optimizer.chunks import Chunk, Weight
+from highball.optimizer.config import OptimizerConfig
+from highball.optimizer.flat import FlatWeights
+from highball.optimizer.pools import CPU, Pools
 from tests.support import plain
 from tests.support.jobs import layout, stored_tensors
+from tests.support.local import context_for
 from tests.support.ranks import on_ranks
 
 
@@ -145,11 +146,11 @@ def test_a_sync_keeps_the_invariant_and_the_shared_weights_identical(compression
         chunks = [Chunk(f"c{n}", [Weight(f"w{n}", nn.Parameter(torch.empty(n)), decays=False)]) for n in (5003, 2)]
         weights = FlatWeights(chunks)
         for chunk in chunks:
+            chunk.allocate()
             chunk.master.zero_()
-        weights.start_training(torch.device("cpu"), torch.float32)
+        weights.start_training(Pools.unbounded(CPU), torch.float32)
         groups = Groups(Group.alone("pipeline"), build_group(rendezvous, "data", range(3)), Group.alone("tied"))
-        scale = LossScale(PrecisionConfig(), enabled=False)
-        mode = CocktailSGD(Context(weights, groups, scale, OptimizerConfig(lr=0), compression, 20, 0, 1, seed=0))
+        mode = CocktailSGD(context_for(weights, groups, "cocktail_sgd", OptimizerConfig(lr=0), False, 0, compression))
         mode.resume(0)
         generator, history = torch.Generator().manual_seed(rendezvous.rank), []
         for chunk in chunks:

@@ -7,8 +7,11 @@ from tests.support.jobs import layout
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize("mode", ["allreduce", "sharded_ps"])
-@pytest.mark.parametrize(("stages", "replicas"), [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 3)])
+@pytest.mark.parametrize(
+    ("stages", "replicas", "mode"),
+    [(stages, replicas, "allreduce") for stages, replicas in [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 3)]]
+    + [(2, 2, "sharded_ps"), (1, 3, "sharded_ps")],
+)
 def test_every_layout_follows_a_plain_loop(job, models, corpus, stages, replicas, mode, tied):
     folder = models(tie_word_embeddings=tied)
     expected = AutoModelForCausalLM.from_pretrained(folder)

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from highball.modules.head import Head, LogitStep, softmax_loss
-from tests.support.local import Allocations
+from highball.optimizer.offload import Allocations
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,8 +1,9 @@
 import torch
 
 from highball.comm.topology import build_group
+from highball.optimizer.offload import Allocations
 from highball.pipeline_parallel.executor import Objective
-from tests.support.local import Allocations, executor_for, load_part, micro_batches
+from tests.support.local import executor_for, load_part, micro_batches
 from tests.support.ranks import on_ranks
 
 OBJECTIVE = Objective(1e-2, 1, 1)

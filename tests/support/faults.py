@@ -11,7 +11,9 @@ import torch
 
 from highball.cli import launcher
 from highball.comm import topology
+from highball.comm.slices import gathered
 from highball.optimizer.rules import Rules
+from highball.optimizer.updater import Updater
 from highball.training import loop
 from highball.training.checkpoint.storage import Storage
 
@@ -125,3 +127,29 @@ def another_device(number):
         original(rules, rate_factor * (1 + 1e-4 * number), gradient_divisor)
 
     Rules.step, topology._identify = step, lambda device: (None, f"device {number}")
+
+
+def repeat_a_block():
+    """GPT-2's first block runs again in the place of its last."""
+    from transformers import GPT2Model
+
+    original = GPT2Model.__init__
+
+    def init(model, config):
+        original(model, config)
+        model.h[2] = model.h[0]
+
+    GPT2Model.__init__ = init
+
+
+def assert_slices_agree():
+
+    original = Updater.step
+
+    def step(updater, update, loss, measured, replicas):
+        unsliced = [shard.master for shard in measured if not shard.chunk.sliced]
+        for tensor in (loss.view(1), *unsliced):
+            assert torch.equal(*gathered(tensor, updater._groups.tensor))
+        return original(updater, update, loss, measured, replicas)
+
+    Updater.step = step

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 from highball.comm.addresses import free_loopback_url
 
 ROOT = Path(__file__).parents[2]
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["highball.training.startup", "highball.comm.codec.fused", "torch._dynamo", "peft"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["highball.training.startup", "highball.comm.codec.fused", "torch._dynamo", "peft"])
 _started = []
 
 
@@ -64,7 +64,7 @@ class Running:
         for file in self._files:
             file.touch()
         details = (list(map(str, arguments)), {**os.environ, **(env or {})}, self._output.name, fault, cwd or ROOT)
-        self.process = _CONTEXT.Process(target=_main, args=details)
+        self.process = CONTEXT.Process(target=_main, args=details)
         self.process.start()
         _started.append(self)
 
@@ -104,8 +104,9 @@ def wait_until(condition, seconds=120):
         time.sleep(0.02)
 
 
-def layout(stages, replicas, mode="allreduce"):
-    return ["--pipeline-group-size", stages, "--data-group-size", replicas, "--dp-mode", mode]
+def layout(stages, replicas, mode="allreduce", slices=1):
+    sizes = ["--pipeline-group-size", stages, "--data-group-size", replicas]
+    return [*sizes, "--dp-mode", mode, "--tensor-group-size", slices]
 
 
 class Job:

@@ -1,30 +1,32 @@
 """A stage in the test's own process."""
 
-import weakref
-
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from highball.comm.group import Group
+from highball.comm.topology import Groups
+from highball.data_parallel.config import CompressionConfig
+from highball.data_parallel.mode import Context
 from highball.modules.config import ModelConfig
-from highball.modules.loading import fill
+from highball.optimizer.config import PrecisionConfig
+from highball.optimizer.loss_scale import LossScale
+from highball.optimizer.sharding import Sharding
 from highball.pipeline_parallel.executor import Executor, MicroBatch
 from highball.pipeline_parallel.schedules import gpipe
 from highball.training.hardware import Hardware
-from highball.training.model import ModelPart, open_model
+from highball.training.model import ModelPart, Share, open_model
 
 
-def load_part(folder, stages=1, index=0, seed=1, **settings):
+def load_part(folder, stages=1, index=0, seed=1, slices=(1, 0), sharding=Sharding(), **settings):  # noqa: B008
     settings = ModelConfig(model_name=str(folder), tokenizer_name="bytes", **settings)
-    part = ModelPart(*open_model(settings), settings, 16, stages, index)
-    fill(part.stage, settings, seed)
+    part = ModelPart(*open_model(settings), settings, 16, Share(stages, index, *slices, sharding))
+    part.allocate().fill(seed)
     return part
 
 
-def executor_for(part, pipeline=None, schedule=gpipe, device="cpu"):
+def executor_for(part, pipeline=None, schedule=gpipe, device="cpu", **options):
     part.start(Hardware(torch.device(device), "fp32"))
-    return Executor(part.stage, part.weights, pipeline or Group.alone("pipeline"), schedule, torch.float32)
+    groups = Groups(pipeline or Group.alone("pipeline"), Group.alone("data"), Group.alone("tied"))
+    return Executor(part.stage, part.weights, groups, schedule, torch.float32, **options)
 
 
 def micro_batches(count, sequences=2, length=16):
@@ -41,20 +43,8 @@ def logits_through(parts, tokens):
         return parts[-1].stage.head.logits(hidden)
 
 
-class Allocations(TorchDispatchMode):
-    """The peak of the bytes that operations allocated and that are still alive, and the largest allocation."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak, self.largest = {}, 0, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        given = {id(leaf.untyped_storage()) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
-        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
-            if id(storage) not in given and id(storage) not in self.live:
-                self.live[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, id(storage))
-                self.largest = max(self.largest, storage.nbytes())
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
+def context_for(weights, groups, mode, optimizer, scaled=False, exact_updates=1, compression=None, **others):
+    scale = LossScale(PrecisionConfig(), scaled)
+    return Context(
+        weights, groups, scale, optimizer, compression or CompressionConfig(), 20, exact_updates, 1, seed=0, **others
+    )

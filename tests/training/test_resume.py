@@ -18,6 +18,8 @@ RUNS = {
     "sync in flight": [*COCKTAIL, "--quant-stochastic", "--optimizer", "muon"],
     "before and after the switch": [*COCKTAIL, "--train-warmup-steps", 4],
     "at the switch, and between syncs": [*layout(1, 3, "cocktail_sgd"), "--train-warmup-steps", 3, "--sync-steps", 2],
+    "zero3 in slices": [*layout(1, 2, "zero3", 2), "--precision", "bf16", "--placement", "auto"],
+    "8 bits, offloaded": [*layout(1, 3, "zero2"), "--optimizer", "8bit-adam", "--use-offload"],
     "lora": [*COCKTAIL, "--lora-rank", 2, "--load-pretrained-model", "false"],
 }
 
@@ -85,12 +87,13 @@ def test_a_second_signal_stops_at_once(job, target):
 def test_the_loss_curve_carries_on_through_any_exact_layout(job, corpus):
     expected = AutoModelForCausalLM.from_pretrained(job.model)
     history = plain.train(expected, plain.byte_sequences(corpus), 10, batch=12)
-    legs = [layout(2, 2), layout(1, 3, "sharded_ps"), layout(2, 2, "sharded_ps"), layout(3, 1), layout(1, 2)]
+    by_tensor = [*layout(1, 3, "zero3"), "--shard-strategy", "tensor"]
+    legs = [layout(2, 2, "sharded_ps"), layout(1, 2, "zero2", 2), layout(1, 1, slices=4), by_tensor, layout(2, 2)]
     for leg, flags in enumerate(legs, start=1):
         result = job.run(
             *flags, "--batch-size", 12 // flags[3], "--total-steps", 2 * leg, "--total-scheduler-steps", 10
         ).ok()
-    assert "--pipeline-group-size 3 → 1" in result.stderr and "--batch-size 12 → 6" in result.stderr
+    assert "--pipeline-group-size 1 → 2" in result.stderr and "--batch-size 4 → 6" in result.stderr
     plain.assert_follows(job, history)
     plain.assert_same_weights(job.exported_model(), expected)
 

@@ -19,15 +19,15 @@ from highball.comm.codec import cuda, reference  # noqa: E402
 from highball.comm.group import Group  # noqa: E402
 from highball.comm.topology import Groups  # noqa: E402
 from highball.data_parallel import owners  # noqa: E402
-from highball.data_parallel.config import CompressionConfig  # noqa: E402
+from highball.data_parallel.config import SHARDED_MODES  # noqa: E402
 from highball.data_parallel.factory import create_mode  # noqa: E402
-from highball.data_parallel.mode import Context  # noqa: E402
-from highball.optimizer.config import OptimizerConfig, PrecisionConfig  # noqa: E402
-from highball.optimizer.loss_scale import LossScale  # noqa: E402
+from highball.optimizer.config import OptimizerConfig  # noqa: E402
+from highball.optimizer.pools import CPU, Pool, Pools  # noqa: E402
+from highball.optimizer.sharding import Sharding  # noqa: E402
 from highball.pipeline_parallel.executor import Executor, Objective  # noqa: E402
 from highball.pipeline_parallel.schedules import gpipe  # noqa: E402
 from highball.training.hardware import Hardware  # noqa: E402
-from tests.support.local import load_part, micro_batches  # noqa: E402
+from tests.support.local import context_for, load_part, micro_batches  # noqa: E402
 
 GPU = torch.device("cuda", 0)
 host_reads = []
@@ -79,33 +79,32 @@ def make_fake(part, fake):
         twin = FakeTensor(fake, torch.empty(parameter.shape, device="meta"), torch.device("cpu"))
         twin._is_param = True
         torch.utils.swap_tensors(parameter, twin.requires_grad_(parameter.requires_grad))
-    for chunk in part.weights.chunks:
+    for chunk in part.weights.with_frozen:
         chunk.master = fake.from_tensor(chunk.master)
 
 
-def steps(part, fake, stage, mode_name, optimizer, precision, codec):
+def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="cuda"):
     hardware = Hardware(GPU, precision)
     make_fake(part, fake)
     with fake:
-        part.start(hardware)
+        pools = Pools(Pool(GPU), Pool(CPU), placement)
+        part.start(hardware, pools, part.weights.chunks if placement != "cuda" else ())
     groups = Groups(*(Group(name, range(2), index, Wire()) for name, index in (("p", stage), ("d", 0), ("t", stage))))
     groups.unlike_replicas = groups.unlike_ends = True
     kernels = reference if codec == "torch" else cuda.CudaKernels(lambda *launch: on_the_gpu(*launch[3]))
     owners.kernels_for = lambda device, format: kernels
-    scale = LossScale(PrecisionConfig(), precision == "fp16")
+    groups.tensor = part.slices.group = Group("s", range(part.share.slices), 0, Wire())
     batch, reads = micro_batches(2), []
     for micro_batch in batch:  # These are real, and on the host, as in training.
         micro_batch.counted = RealMask(micro_batch.counted)
     with fake:
-        mode = create_mode(
-            mode_name, Context(part.weights, groups, scale, OptimizerConfig(optimizer), CompressionConfig(), 9, 1, 1, 0)
-        )
-        executor = Executor(part.stage, part.weights, groups.pipeline, gpipe, hardware.dtype)
+        context = context_for(part.weights, groups, mode_name, OptimizerConfig(optimizer), precision == "fp16")
+        mode, scale = create_mode(mode_name, context), context.scale
+        executor = Executor(part.stage, part.weights, groups, gpipe, hardware.dtype)
         for update in range(3):
             host_reads.clear()
             loss = executor.train([batch], Objective(1e-2, 1, scale.value), mode.gradient_ready)
             mode.finish_update(update, loss, 60)
-            part.weights.publish()
             reads.append(len(host_reads))
         mode.finish()
         with mode.shared_model():
@@ -133,7 +132,15 @@ def main():
         for stage in (0, 1)
     ]
     parts = [
-        load_part(folder, 2, stage, **({"lora_rank": 2} if case[0] == "lora" else {})) for case, folder, stage in cases
+        load_part(
+            folder,
+            2,
+            stage,
+            slices=(1 + (case[0] == "sliced"), 0),
+            sharding=Sharding(SHARDED_MODES.get(case[1], 0), 2, 0, optimizer=case[2]),
+            lora_rank=2 if case[0] == "lora" else None,
+        )
+        for case, folder, stage in cases
     ]
     pretend(fake := FakeTensorMode(allow_non_fake_inputs=True))
     with torch.autograd.set_multithreading_enabled(False):

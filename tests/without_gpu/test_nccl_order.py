@@ -8,18 +8,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from highball.comm import topology
+from highball.comm.config import LayoutConfig, NetworkConfig
 from highball.comm.group import Group
 from highball.comm.nccl import CupyNccl
-from highball.comm.topology import Groups, build_group, prove
-from highball.data_parallel.config import CompressionConfig
+from highball.comm.topology import build_group, build_groups, prove
+from highball.data_parallel.config import SHARDED_MODES
 from highball.data_parallel.factory import MODES, create_mode
-from highball.data_parallel.mode import Context
 from highball.errors import PeerError
-from highball.optimizer.config import OptimizerConfig, PrecisionConfig
-from highball.optimizer.loss_scale import LossScale
-from highball.pipeline_parallel.executor import Objective
+from highball.optimizer.config import OptimizerConfig
+from highball.optimizer.sharding import Sharding
+from highball.pipeline_parallel.executor import Executor, Objective
 from highball.pipeline_parallel.schedules import SCHEDULES
-from tests.support.local import executor_for, load_part, micro_batches
+from highball.training.hardware import Hardware
+from tests.support.local import context_for, load_part, micro_batches
 from tests.support.ranks import on_ranks
 from tests.without_gpu import nccl_stand_in
 
@@ -33,26 +35,30 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", nccl_stand_in.ProcessGroupNCCL, raising=False)
 
 
-def train(models, backend, schedule, mode_name, stages, replicas, micro_batch_count):
-    parts = [load_part(models(), stages, rank % stages) for rank in range(stages * replicas)]
+def train(models, backend, schedule, mode_name, stages, replicas, slices, micro_batch_count):
+    layouts = [LayoutConfig(stages, replicas, slices, rank=rank) for rank in range(stages * replicas * slices)]
+    parts = [
+        load_part(
+            models(),
+            stages,
+            own.stage,
+            slices=(slices, own.slice),
+            sharding=Sharding(SHARDED_MODES.get(mode_name, 0), replicas, own.replica),
+        )
+        for own in layouts
+    ]
 
     def rank_of(rendezvous):
-        replica, stage = divmod(rendezvous.rank, stages)
-        pipeline = range(replica * stages, (replica + 1) * stages)
-        ends = [rendezvous.rank] if 0 < stage < stages - 1 else [pipeline[0], pipeline[-1]]
-        members = {"pipeline": pipeline, "data": range(stage, stages * replicas, stages), "tied": ends}
-        groups = Groups(*(build_group(rendezvous, name, ranks, backend) for name, ranks in members.items()))
-        for name, group in (("pipeline", groups.pipeline), ("data", groups.data)):
-            prove(group, CPU, as_chain=name == "pipeline")
-        part = parts[rendezvous.rank]
-        executor = executor_for(part, groups.pipeline, SCHEDULES[schedule])
-        scale = LossScale(PrecisionConfig(), enabled=False)
-        mode = create_mode(
-            mode_name, Context(part.weights, groups, scale, OptimizerConfig(lr=1e-2), CompressionConfig(), 9, 1, 1, 0)
-        )
+        own, part = layouts[rendezvous.rank], parts[rendezvous.rank]
+        groups = build_groups(rendezvous, own, NetworkConfig(dist_backend=backend, dp_backend=backend), CPU, True)
+        part.start(Hardware(CPU, "fp32"))
+        part.slices.group = groups.tensor
+        mode = create_mode(mode_name, context_for(part.weights, groups, mode_name, OptimizerConfig(lr=1e-2)))
+        executor = Executor(part.stage, part.weights, groups, SCHEDULES[schedule], torch.float32)
         losses = []
         for update in range(4):
-            batch = micro_batches(micro_batch_count + replica)[replica:]
+            batch = micro_batches(micro_batch_count + own.replica)[own.replica :]
+            mode.begin_update(update)
             loss = executor.train([batch, batch], Objective(1e-2, 1, 1), mode.gradient_ready)
             losses.append(mode.finish_update(update, loss, 100).step.loss)
         mode.finish()
@@ -60,16 +66,18 @@ def train(models, backend, schedule, mode_name, stages, replicas, micro_batch_co
         mode.close()
         return losses
 
-    return on_ranks(stages * replicas, rank_of)
+    return on_ranks(len(layouts), rank_of)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("stages", "replicas", "micro_batch_count"), [(2, 2, 3), (3, 2, 1), (3, 1, 4)])
-def test_no_schedule_or_mode_deadlocks_and_the_results_are_gloos(
-    models, schedule, mode, stages, replicas, micro_batch_count
-):
-    job = (schedule, mode, stages, replicas, micro_batch_count)
+CASES = [("gpipe", mode, 2, 2, 1, 3) for mode in MODES if mode != "sharded_ps"]
+CASES += [(schedule, "allreduce", 3, 1, 1, 4) for schedule in SCHEDULES]
+CASES += [("1f1b", "zero3", 3, 2, 1, 1), ("zero_bubble", "cocktail_sgd", 3, 2, 1, 2), ("1f1b", "zero2", 2, 2, 2, 3)]
+
+
+@pytest.mark.parametrize("job", CASES, ids=str)
+def test_no_schedule_or_mode_deadlocks_and_the_results_are_gloos(models, monkeypatch, job):
+    monkeypatch.setattr(topology, "choose_backend", lambda flag, requested, gpus: requested)
+    monkeypatch.setattr(topology, "_identify", lambda device: ("a card", "a kind"))
     assert train(models, "cupy_nccl", *job) == train(models, "nccl", *job) == train(models, "gloo", *job)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from highball.digests import checksum
 from highball.errors import UsageError
 
-VERSION = 1
+VERSION = 2  # 1 had no slices and no 8-bit state, and reads as it is.
 FILE_BYTES = 32 << 20  # Files are read, checked and sent whole, so this bounds the memory that a resume needs.
 MANIFEST, COMPLETE = "manifest.json", "complete"
 CHECKPOINT_NAME = re.compile(r"step-(\d{9,})-([0-9a-f]{16})")

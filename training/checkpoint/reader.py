@@ -3,6 +3,8 @@
 import logging
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from highball.comm.slices import Cut
 from highball.comm.topology import build_group
 from highball.data_parallel.mode import ERROR, FINAL, LOCAL, WEIGHTS
 from highball.errors import HighballError, UsageError
@@ -20,6 +23,7 @@ from highball.training.checkpoint.search import Found
 
 log = logging.getLogger(__name__)
 
+_RECUT_AT_ONCE = 1 << 20
 File = tuple[int, str]  # The rank that wrote it, and its name.
 
 
@@ -27,13 +31,46 @@ class _Stored(NamedTuple):
     file: File
     start: int
     length: int
+    cut: Cut | None
 
 
 class _Read(NamedTuple):
     key: str
-    offset: int
-    target: Tensor
-    weight: float | None  # None copies; a number adds.
+    take: Callable[[Tensor], None]  # Given the stored piece.
+
+
+def _put(target: Tensor, offset: int, weight: float | None, stored: Tensor) -> None:
+    """Without a weight this copies, and with one it adds."""
+    source = stored[offset : offset + len(target)].to(target.device)
+    target.copy_(source) if weight is None else target.add_(source * weight)
+
+
+def _slices(cut: Cut | None) -> int:
+    return cut.slices if cut else 1
+
+
+def _extent(cut: Cut | None, start: int, length: int) -> list[int]:
+    ends = torch.tensor([start, start + length - 1])
+    return (cut.in_whole(ends) if cut else ends).tolist()
+
+
+class _Recut:
+    """A piece that is wanted in other slices than it was saved in, so each element is looked up."""
+
+    def __init__(self, piece: Piece, weight: float | None) -> None:
+        self.piece, self._weight, self.missing = piece, weight, len(piece.tensor)
+
+    def take(self, stored: _Stored, values: Tensor) -> None:
+        piece, target = self.piece, self.piece.tensor
+        for offset in range(0, len(values), _RECUT_AT_ONCE):
+            slab = values[offset : offset + _RECUT_AT_ONCE]
+            at = torch.arange(len(slab)) + stored.start + offset
+            at = stored.cut.in_whole(at) if stored.cut else at
+            at = (piece.cut.in_slice(at) if piece.cut else at) - piece.start
+            inside = (at >= 0) & (at < len(target))
+            at, slab = at[inside].to(target.device), slab[inside].to(target.device)
+            target[at] = slab if self._weight is None else target[at] + slab * self._weight
+            self.missing -= len(at)
 
 
 class Reader:
@@ -43,13 +80,15 @@ class Reader:
         self._found = found
         self._stored: dict[tuple[str, str, int | None], list[_Stored]] = defaultdict(list)
         self._reads: dict[File, list[_Read]] = defaultdict(list)
+        self._recuts: list[_Recut] = []
         lost = {rank for replica in found.lost_replicas() for rank in found.ranks_of(replica)}
         for rank, part in sorted(found.parts.items(), key=lambda item: (item[1].place is None, item[0])):
             for file, entry in part.manifest["files"].items():
                 # Half a replica is of no use: its stages' tied weights would differ.
                 if rank not in lost or entry["kind"] not in (LOCAL, ERROR):
-                    for name, start, length in entry["pieces"]:
-                        self._stored[entry["kind"], name, entry["replica"]].append(_Stored((rank, file), start, length))
+                    for name, start, length, *cut in entry["pieces"]:
+                        stored = _Stored((rank, file), start, length, Cut(*cut) if cut else None)
+                        self._stored[entry["kind"], name, entry["replica"]].append(stored)
         self.kinds = {kind for kind, _, _ in self._stored}
 
     def sizes(self, kind: str) -> dict[str, int]:
@@ -58,8 +97,12 @@ class Reader:
         }
 
     def want(self, piece: Piece, weight: float | None = None, partly: bool = False) -> None:
+        copies = self._stored.get((piece.kind, piece.name, piece.replica), [])
+        if copies and _slices(copies[0].cut) != _slices(piece.cut):
+            self._want_recut(piece, weight, partly, copies)
+            return
         missing = [(piece.start, piece.start + len(piece.tensor))]
-        for stored in self._stored.get((piece.kind, piece.name, piece.replica), []):
+        for stored in (stored for stored in copies if stored.cut == piece.cut):
             gaps, missing = missing, []
             for start, stop in gaps:
                 low, high = max(start, stored.start), min(stop, stored.start + stored.length)
@@ -67,12 +110,22 @@ class Reader:
                     missing.append((start, stop))
                     continue
                 target = piece.tensor[low - piece.start : high - piece.start]
-                self._reads[stored.file].append(
-                    _Read(f"{piece.name}@{stored.start}", low - stored.start, target, weight)
-                )
+                take = partial(_put, target, low - stored.start, weight)
+                self._reads[stored.file].append(_Read(f"{piece.name}@{stored.start}", take))
                 missing += [gap for gap in ((start, low), (high, stop)) if gap[0] < gap[1]]
         if missing and not partly:
-            raise UsageError(f"The checkpoint at step {self._found.step} lacks the {piece.kind} of {piece.name}.")
+            raise self._lacks(piece)
+
+    def _want_recut(self, piece: Piece, weight: float | None, partly: bool, copies: list[_Stored]) -> None:
+        recut, (first, last) = _Recut(piece, weight), _extent(piece.cut, piece.start, len(piece.tensor))
+        self._recuts += [] if partly else [recut]
+        for stored in {(stored.cut, stored.start): stored for stored in reversed(copies)}.values():
+            low, high = _extent(stored.cut, stored.start, stored.length)
+            if low <= last and first <= high:
+                self._reads[stored.file].append(_Read(f"{piece.name}@{stored.start}", partial(recut.take, stored)))
+
+    def _lacks(self, piece: Piece) -> UsageError:
+        return UsageError(f"The checkpoint at step {self._found.step} lacks the {piece.kind} of {piece.name}.")
 
     def want_model(self, piece: Piece) -> None:
         """The best single model. From a compressed mode, that includes what each replica still owes to it."""
@@ -98,9 +151,11 @@ class Reader:
             self._trade([file for file in self._reads if self._found.parts[file[0]].place is None], Path(fetched))
             for file in sorted(self._reads, key=order):
                 tensors = safetensors.torch.load(self._bytes(file, Path(fetched)))
-                for key, offset, target, weight in self._reads.pop(file):
-                    source = tensors[key][offset : offset + len(target)].to(target.device)
-                    target.copy_(source) if weight is None else target.add_(source * weight)
+                for key, take in self._reads.pop(file):
+                    take(tensors[key])
+        for recut in self._recuts:
+            if recut.missing:
+                raise self._lacks(recut.piece)
 
     def _entry(self, file: File) -> format.Manifest:
         entry: format.Manifest = self._found.parts[file[0]].manifest["files"][file[1]]

@@ -1,6 +1,7 @@
 """Putting a checkpoint's state into a DP mode, whatever layout and mode it was saved from."""
 
 import logging
+from typing import Any
 
 from highball.data_parallel.mode import ERROR, LOCAL, WEIGHTS, Mode
 from highball.optimizer.chunks import Piece
@@ -9,6 +10,12 @@ from highball.training.checkpoint.search import Found
 from highball.training.config import Config
 
 log = logging.getLogger(__name__)
+
+
+def _state_of(settings: dict[str, Any]) -> object:
+    """What the optimizer's state depends on. 8-bit moments share their scales with their neighbours in a slice."""
+    kinds = {"muon": "muon", "8bit-adam": ("8 bits", settings.get("tensor_group_size", 1))}
+    return kinds.get(settings["optimizer"], "adam")
 
 
 def restore_mode(found: Found, config: Config, mode: Mode, update: int, constants: list[Piece]) -> None:
@@ -27,7 +34,7 @@ def restore_mode(found: Found, config: Config, mode: Mode, update: int, constant
     # Where a replica has no state of its own, it takes another's. Replicas that step together must take the same.
     donor = replica if carries_on and replica not in lost else next(iter(found.whole_replicas()), None)
     state = found.state if donor is None else found.parts[found.ranks_of(donor)[0]].manifest["state"]
-    keeps_moments = (saved["optimizer"] == "muon") == (config.optimizer.optimizer == "muon")
+    keeps_moments = _state_of(saved) == _state_of(config.public_values())
     keeps_moments = keeps_moments and (donor is not None or not found.compressed)
     if not keeps_moments:
         log.warning("The checkpoint has no state for this optimizer, so that starts from zero.")

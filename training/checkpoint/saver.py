@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import torch
+
 from highball.background import Worker
 from highball.comm.rendezvous import Rendezvous
 from highball.errors import UsageError, first_line
@@ -46,7 +48,7 @@ class Saver:
             self._claim = Claim(self.storage, rendezvous, self._launch)
             self.disk = str(self._claim.keeper)
             disks = rendezvous.gather("disks", self.disk)
-            peers = range(config.layout.stage, config.layout.ranks, config.layout.pipeline_group_size)
+            peers = config.layout.counterparts
             self._saves_copies = next(rank for rank in peers if disks[rank] == self.disk) == rendezvous.rank
             self._worker = Worker("saver")
 
@@ -58,7 +60,9 @@ class Saver:
             self._worker.close()
             self._claim.release()
 
-    def start(self, step: int, pieces: Sequence[Piece] | None, state: dict[str, Any], doubtful: bool) -> None:
+    def start(
+        self, step: int, pieces: Sequence[Piece] | None, state: dict[str, Any], device: torch.device, doubtful: bool
+    ) -> None:
         """Every rank must call this. One whose state is not worth saving passes None, and so voids the checkpoint.
 
         No older checkpoint is removed for one that is `doubtful`.
@@ -68,13 +72,16 @@ class Saver:
         layout = self._config.layout
         manifest = {
             "stages": layout.pipeline_group_size,
+            "slices": layout.tensor_group_size,
+            "sharded": self._config.sharding_level > 0,
             "replicas": layout.data_group_size,
             "has_copies": self._saves_copies,
             "has_own_state": any(not piece.copied for piece in pieces or ()),
             "state": state,
         }
         own = [piece for piece in pieces or () if self._saves_copies or not piece.copied]
-        self._writer = writer = None if pieces is None else PartWriter(own, pieces[-1].tensor.device)
+        may_copy = not self._config.sharding_level and self._config.memory.where == "cuda"
+        self._writer = writer = None if pieces is None else PartWriter(own, device, may_copy)
         self._step, self._saves = step, self._saves + 1
         self._saving = self._worker.submit(lambda: self._save(step, writer, manifest, doubtful))
 
@@ -100,13 +107,15 @@ class Saver:
             trouble = f"rank {rank} cannot write to {storage.url}: {error.strerror or first_line(error)}"
             with contextlib.suppress(OSError):  # The failure is reported already.
                 _remove_part(storage, f"{name}/{format.part_name(rank)}")
+        finally:
+            if writer:
+                writer.abandon()
         report = [trouble, self._saves_copies, doubtful]
         troubles, copies, doubts = zip(*rendezvous.gather(f"saved/{self._saves}", report, _SAVING), strict=True)
         trouble = next(filter(None, troubles), None)
-        stages = {
-            other % manifest["stages"] for other in range(rendezvous.size) if copies[other] and not troubles[other]
-        }
-        whole = trouble is None or (len(stages) == manifest["stages"] and not manifest["has_own_state"])
+        width = self._config.layout.width
+        saved = {other % width for other in range(rendezvous.size) if copies[other] and not troubles[other]}
+        whole = trouble is None or (len(saved) == width and not manifest["has_own_state"])
         if self._claim.keeper == rank:
             keep = None if trouble or any(doubts) else self._config.checkpoints.keep_checkpoints
             try:

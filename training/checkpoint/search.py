@@ -50,8 +50,12 @@ class Found:
     def compressed(self) -> bool:
         return self.state["mode"] is not None
 
+    @property
+    def width(self) -> int:
+        return int(self.manifest["stages"] * self.manifest.get("slices", 1))
+
     def ranks_of(self, replica: int) -> range:
-        return range(replica * self.manifest["stages"], (replica + 1) * self.manifest["stages"])
+        return range(replica * self.width, (replica + 1) * self.width)
 
     def whole_replicas(self) -> list[int]:
         return [r for r in range(self.manifest["replicas"]) if all(rank in self.parts for rank in self.ranks_of(r))]
@@ -64,12 +68,18 @@ class Found:
         """What nobody holds, and cannot be done without."""
         if not self.parts:
             return [*self.damage.values()][:3] or ["no rank's part is there"]
-        stages, replicas = self.manifest["stages"], self.manifest["replicas"]
-        copied = {rank % stages for rank, part in self.parts.items() if part.manifest["has_copies"]}
-        gaps = [f"nobody holds stage {stage} of {stages}" for stage in range(stages) if stage not in copied]
-        if self.manifest["has_own_state"] and not (self.compressed or model_only or gaps):
-            missing = [rank for rank in range(stages * replicas) if rank not in self.parts]
-            gaps = [f"nobody holds shard {r // stages} of stage {r % stages} ({format.part_name(r)})" for r in missing]
+        manifest, width = self.manifest, self.width
+
+        def part_of_model(rank: int) -> str:
+            stage, number = divmod(rank % width, width // manifest["stages"])
+            return f"slice {number} of " * (width > manifest["stages"]) + f"stage {stage}"
+
+        copied = {rank % width for rank, part in self.parts.items() if part.manifest["has_copies"]}
+        gaps = [f"nobody holds {part_of_model(r)} of {manifest['stages']}" for r in range(width) if r not in copied]
+        needs_all = manifest.get("sharded") or (manifest["has_own_state"] and not (self.compressed or model_only))
+        if needs_all and not gaps:
+            missing = [rank for rank in range(width * manifest["replicas"]) if rank not in self.parts]
+            gaps = [f"nobody holds shard {r // width} of {part_of_model(r)} ({format.part_name(r)})" for r in missing]
         return gaps and [*gaps[:4], *[*self.damage.values()][:3]]
 
 

@@ -23,9 +23,11 @@ _stream_on = functools.cache(SideStream)  # torch deals streams from a small poo
 
 class PartWriter:
     """The state does not change during forward and backward, so `write` can run behind them without a copy of it.
-    Before the state does change, `release` copies what has not been written yet."""
+    Before the state does change, `release` copies what has not been written yet; or, where memory is too short for
+    that, waits for it."""
 
-    def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
+    def __init__(self, pieces: Sequence[Piece], device: torch.device, may_copy: bool = True) -> None:
+        self._may_copy, self._drained = may_copy, threading.Event()
         self._stream, self._saved_at = _stream_on(device), Mark(device)
         self._unwritten = deque(_by_file(pieces))
         self._live = True
@@ -34,6 +36,8 @@ class PartWriter:
         self._writer_may_go_on.set()
 
     def release(self) -> None:
+        if not self._may_copy:
+            self._drained.wait()
         if not self._live:
             return
         self._writer_may_go_on.clear()  # Python's locks are not fair.
@@ -44,6 +48,11 @@ class PartWriter:
                 self._live = False
         finally:
             self._writer_may_go_on.set()
+
+    def abandon(self) -> None:
+        with self._lock:
+            self._unwritten.clear()
+        self._drained.set()
 
     def write(self, storage: Storage, folder: str, manifest: format.Manifest, on_progress: Callable[[], None]) -> None:
         files: dict[str, Any] = {}
@@ -62,11 +71,10 @@ class PartWriter:
                     "checksum": checksum(data),
                     "kind": pieces[0].kind,
                     "replica": pieces[0].replica,
-                    "pieces": [[piece.name, piece.start, len(piece.tensor)] for piece in pieces],
+                    "pieces": [[p.name, p.start, len(p.tensor), *(p.cut or ())] for p in pieces],
                 }
         finally:
-            with self._lock:
-                self._unwritten.clear()
+            self.abandon()
         for name in files:
             storage.sync(f"{folder}/{name}")
             on_progress()

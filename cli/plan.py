@@ -1,0 +1,131 @@
+"""`highball plan`"""
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from highball.errors import HighballError, UsageError
+from highball.logs import print_logs
+from highball.settings import flag_name
+from highball.text import byte_size, counted, table
+from highball.training.config import Config
+from highball.training.flags import Parser, build_config, build_section
+from highball.training.plan.config import PlanConfig
+
+if TYPE_CHECKING:
+    from highball.training.plan.blueprint import Blueprint
+
+_SIZES = ("pipeline_group_size", "data_group_size", "tensor_group_size")
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball plan", f"{description} It takes the flags of `highball train`, and loads no weights.")
+    parser.add_argument("--json", action="store_true", help="Print the figures as JSON.")
+    parser.add_section(PlanConfig)
+    parser.add_settings()
+    parsed = parser.parse(arguments)
+    if parsed.world_size and not parsed.devices and not any(getattr(parsed, name) for name in _SIZES):
+        parsed.devices, parsed.world_size = parsed.world_size, None
+    machines, config = build_section(PlanConfig, parsed), build_config(parsed)
+    if machines.devices and not config.memory.device_memory:
+        raise UsageError("To find a layout for --devices, give each one's --device-memory, such as 24GB.")
+    print_logs(results_on_stdout=True)
+    blueprint = _blueprint(config)
+    flags = None
+    if machines.devices:
+        config, flags = _search(blueprint, config, machines, parsed)
+    figures = _figures(blueprint, config, machines) | {"flags": flags}
+    print(json.dumps(figures) if parsed.json else _report(blueprint, config, machines, figures))
+
+
+def _blueprint(config: Config) -> "Blueprint":
+    import torch
+
+    from highball.modules.architecture import has_own_files, load_architecture
+    from highball.training.hardware import DTYPES
+    from highball.training.model import open_model
+    from highball.training.plan.blueprint import Blueprint
+
+    architecture = load_architecture(config.model) if has_own_files(config.model) else open_model(config.model)[0]
+    on_gpu = torch.cuda.device_count() > 0 if config.layout.use_cuda is None else config.layout.use_cuda
+    dtype = DTYPES.get(config.precision.requested, torch.bfloat16 if on_gpu else torch.float32)
+    return Blueprint(architecture, config, dtype, on_gpu)
+
+
+def _search(
+    blueprint: "Blueprint", config: Config, machines: PlanConfig, parsed: argparse.Namespace
+) -> tuple[Config, str]:
+    from highball.training.plan.estimate import best_layout
+
+    best = best_layout(blueprint, config, machines, {name for name, value in vars(parsed).items() if value is not None})
+    if best is None:
+        raise HighballError(
+            f"No layout fits {counted(machines.devices or 1, 'device')} of {config.memory.device_memory}. Try more "
+            "devices, a shorter --seq-length, --precision bf16, --optimizer 8bit-adam or --lora-rank."
+        )
+    plain = {"placement": "cuda", "activation_checkpointing": False, "tensor_group_size": 1}
+    plain |= {"pp_mode": "1f1b"} if best["pipeline_group_size"] == 1 else {}
+    shown = {name: value for name, value in best.items() if plain.get(name) != value}
+    flags = " ".join(f"{flag_name(name)} {str(value).lower()}" for name, value in shown.items())
+    return config.replace(**best, world_size=None, rank=None), flags
+
+
+def _figures(blueprint: "Blueprint", config: Config, machines: PlanConfig) -> dict[str, Any]:
+    from highball.training.plan.estimate import device_bytes, estimate_rank, step_seconds
+
+    ranks: list[tuple[Any, Any]] = []
+    for rank in range(config.layout.ranks):
+        own = config.replace(rank=rank)
+        if not own.layout.slice and (config.sharding_level or not own.layout.replica):
+            estimate = estimate_rank(blueprint, own)
+        else:
+            estimate = ranks[rank - (1 if own.layout.slice else own.layout.width)][1]
+        ranks.append((own.layout, estimate))
+    rows = [
+        {"rank": layout.rank, "stage": layout.stage, "device": dict(+memory.device), "host": dict(+memory.host)}
+        | {"memory_bytes": device_bytes(blueprint, memory), **traffic}
+        for layout, (memory, traffic) in ranks
+    ]
+    seconds = step_seconds(blueprint, config, machines)
+    fits = all(row["memory_bytes"] <= config.memory.device_bytes for row in rows)
+    return {"ranks": rows, "step_s": sum(seconds.values()), "seconds": seconds, "fits": fits}
+
+
+def _report(blueprint: "Blueprint", config: Config, machines: PlanConfig, figures: dict[str, Any]) -> str:
+    from highball.training.plan.memory import KINDS
+
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for row in figures["ranks"]:
+        sizes = [row["device"].get(kind, 0) for kind in KINDS] + [
+            sum(row["device"].values()),
+            sum(row["host"].values()),
+        ]
+        sizes += [row["dp_bytes"], row["pp_bytes"], row["tp_bytes"]]
+        alike.setdefault((str(row["stage"]), *(byte_size(size) if size else "" for size in sizes)), []).append(
+            row["rank"]
+        )
+    header = ["ranks", "stage", *KINDS, "on the device", "on the host", "to replicas", "to stages", "to slices"]
+    rows = [[_listed(ranks), *cells] for cells, ranks in alike.items()]
+    devices = "GPUs" if blueprint.on_gpu else "CPUs (for GPUs, pass --use-cuda true)"
+    parts = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in figures["seconds"].items())
+    tokens = config.sequences_per_update * config.data.seq_length
+    lines = [
+        f"{counted(blueprint.outline.parameters, 'parameter')} in {str(blueprint.dtype)[6:]}, on {devices}.",
+        "Each rank's peak memory, without the libraries' own half a gigabyte, and what it sends for one update:\n",
+        table(header, rows),
+        f"\nAt {machines.device_tflops:g} TFLOP/s, {machines.bandwidth:g} Mbit/s and {machines.latency:g} ms, a step "
+        f"takes about {figures['step_s']:.3g} s ({parts}): {tokens / figures['step_s']:,.0f} tokens/s.",
+    ]
+    if figures["flags"]:
+        lines.append(f"The best layout that fits:\n{figures['flags']}")
+    elif math.isfinite(config.memory.device_bytes):
+        verdict = "fits" if figures["fits"] else "does not fit"
+        advice = "" if figures["fits"] else " Add --devices N to look for a layout that does."
+        lines.append(f"It {verdict} --device-memory {config.memory.device_memory}.{advice}")
+    return "\n".join(lines)
+
+
+def _listed(ranks: list[int]) -> str:
+    return ",".join(map(str, ranks)) if len(ranks) <= 4 else f"{ranks[0]},{ranks[1]},…,{ranks[-1]}"

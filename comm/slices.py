@@ -1,0 +1,42 @@
+"""How tensor parallelism cuts a tensor, as the model, the optimizer and the checkpoints all need to know."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from highball.comm.group import Group
+
+
+class Cut(NamedTuple):
+    """The flat tensor is rows of `slices` runs of `run` elements each. Slice `number` takes its run from every row."""
+
+    run: int
+    slices: int
+    number: int
+    dim: int  # The dimension that shrinks.
+
+    def shape(self, whole: torch.Size) -> torch.Size:
+        return torch.Size(size // self.slices if dim == self.dim else size for dim, size in enumerate(whole))
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole.reshape(-1, self.slices, self.run)[:, self.number].reshape(self.shape(whole.shape))
+
+    def joined(self, own: Tensor, group: Group) -> Tensor:
+        """The whole tensor, flat, from every member's slice."""
+        return torch.stack([part.view(-1, self.run) for part in gathered(own, group)], dim=1).flatten()
+
+    def in_whole(self, positions: Tensor) -> Tensor:
+        return (positions // self.run * self.slices + self.number) * self.run + positions % self.run
+
+    def in_slice(self, positions: Tensor) -> Tensor:
+        """Where elements of the whole tensor lie in this slice, or −1."""
+        runs = positions // self.run
+        return torch.where(runs % self.slices == self.number, runs // self.slices * self.run + positions % self.run, -1)
+
+
+def gathered(own: Tensor, group: Group) -> list[Tensor]:
+    own = own.contiguous()
+    parts = [own if index == group.index else torch.empty_like(own) for index in range(group.size)]
+    group.exchange(dict.fromkeys(group.peers, own), {peer: parts[peer] for peer in group.peers}).wait()
+    return parts

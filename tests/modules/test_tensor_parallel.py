@@ -1,0 +1,71 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from highball.comm.topology import build_group
+from highball.errors import UsageError
+from highball.pipeline_parallel.executor import Objective
+from tests.support import ddp, faults
+from tests.support.jobs import layout, stored_tensors
+from tests.support.local import executor_for, load_part, micro_batches
+from tests.support.ranks import on_ranks
+
+SMALL = {"intermediate_size": 48, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [(family, {}) for family in ("gpt2", "gpt_neox", "gptj", "llama", "qwen3", "gemma2", "mixtral")]
+    + [("phi3", SMALL), ("olmo2", SMALL)],
+)
+def test_the_slices_gradients_make_up_those_of_transformers(models, family, changes):
+    folder, (batch,) = models(family, **changes), micro_batches(1)
+    expected = AutoModelForCausalLM.from_pretrained(folder)
+    expected(batch.tokens, labels=batch.tokens).loss.backward()
+    parts = [load_part(folder, slices=(2, number)) for number in range(2)]
+
+    def backward(rendezvous):
+        part = parts[rendezvous.rank]
+        part.slices.group = build_group(rendezvous, "tensor", range(2))
+        executor_for(part).train([[batch]], Objective(1 / 30, 1, 1), lambda chunk: None)
+        return {w.name: (w, chunk.view(chunk.grad, w)) for chunk in part.weights.chunks for w in chunk.spans}
+
+    found = on_ranks(2, backward)
+    assert any(weight.cut for weight, _ in found[0].values())
+    for name, parameter in expected.named_parameters():
+        for weight, gradient in (gradients[name] for gradients in found):
+            actual = sum(gradients[name][1] for gradients in found) if weight.partial else gradient
+            whole = parameter.grad
+            torch.testing.assert_close(actual, weight.cut.of(whole) if weight.cut else whole, rtol=1e-3, atol=1e-6)
+
+
+def test_slices_with_stages_and_replicas_follow_ddp(job, models):
+    ddp.assert_matches(job, models("qwen3"), [*layout(2, 2, "allreduce", 2), "--pp-mode", "zero_bubble"])
+    # Each slice sends half of the activations: six sequences of 16 × 32 values in all.
+    assert job.column("pp_bytes")[0] == pytest.approx(4 * 3 * 16 * 32, abs=64)
+
+
+def test_muon_orthogonalizes_whole_matrices(job):
+    whole, sliced = (job.variant(name, "--optimizer", "muon") for name in ("whole", "sliced"))
+    whole.run("--batch-size", 8).ok()
+    sliced.run(*layout(1, 2, "zero1", 2)).ok()
+    torch.testing.assert_close(
+        sliced.exported_model().state_dict(), whole.exported_model().state_dict(), rtol=0, atol=2e-3
+    )
+
+
+def test_dropout_is_replayed_exactly_and_agrees_between_slices(job, models):
+    flags = ["--model-name", models(resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2), *layout(1, 2, "cocktail_sgd", 2)]
+    kept, recomputed = job.variant("kept", *flags), job.variant("recomputed", *flags, "--activation-checkpointing")
+    kept.run(fault=faults.assert_slices_agree).ok()
+    recomputed.run().ok()
+    torch.testing.assert_close(stored_tensors(recomputed.saved()[4]), stored_tensors(kept.saved()[4]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "slices", "message"),
+    [("gpt2", 3, "4 attention heads"), ("llama", 4, "2 key-value heads"), ("h3", 2, "no plan")],
+)
+def test_what_cannot_be_split_is_refused(models, family, slices, message):
+    with pytest.raises(UsageError, match=f"--tensor-group-size is {slices}.*{message}"):
+        load_part(models(family), slices=(slices, 0))

@@ -1,0 +1,112 @@
+"""A rank's memory at its peak, by kind, in bytes. The libraries' own memory is not counted."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from highball.data_parallel.tour import Visit, itinerary
+from highball.modules.head import rows_at_once
+from highball.optimizer.chunks import Chunk
+from highball.optimizer.flat import Pass
+from highball.optimizer.working import Working
+from highball.pipeline_parallel.schedules import SCHEDULES, Do
+from highball.training.config import Config
+from highball.training.plan.blueprint import Blueprint, Sized
+
+KINDS = ("weights", "gradients", "optimizer", "sync", "activations", "buffers")
+
+
+class Memory(NamedTuple):
+    device: Counter[str]
+    host: Counter[str]
+
+
+def estimate_memory(blueprint: Blueprint, config: Config, sized: Sequence[Sized], places: Sequence[int]) -> Memory:
+    """Under `--placement auto`, this is the least that the device needs."""
+    level, where, narrow = config.sharding_level, config.memory.where, blueprint.dtype.itemsize == 2
+    memory = Memory(Counter(), Counter())
+    home = memory.device if where == "cuda" else memory.host
+    for chunk, own, own_castable, optimizer_bytes in sized:
+        castable, length = (own_castable, own) if level == 3 else (chunk.castable, chunk.length)
+        # Weights that stay in fp32 can be the master itself.
+        shares = chunk.trainable and where == "cuda" and not (narrow and level in (1, 2))
+        keeper = memory.host if level == 3 and where == "auto" else memory.device
+        keeper["weights"] += Working.size(narrow * castable, length)
+        if chunk.trainable:
+            home["optimizer"] += optimizer_bytes + 4 * (own - shares * min(own, length - narrow * castable))
+            (home if level >= 2 else memory.device)["gradients"] += 4 * (own if level >= 2 else chunk.length)
+            home["sync"] += int(chunk.length * sync_bytes_a_weight(config))
+    frozen = blueprint.frozen(config.layout.tensor_group_size, level)
+    memory.device["weights"] += sum(size for used, size in frozen if not used.isdisjoint(places))
+    chunks = [entry.chunk for entry in sized]
+    memory.device["activations"], memory.device["buffers"] = _passing_peak(blueprint, config, chunks, places)
+    return memory
+
+
+def sync_bytes_a_weight(config: Config) -> float:
+    replicas = config.layout.data_group_size
+    return 4 + 4 / replicas if config.replicas.dp_mode == "cocktail_sgd" and replicas > 1 else 0
+
+
+def micro_batch_sizes(config: Config) -> list[int]:
+    whole, rest = divmod(config.batch.batch_size, config.batch.micro_batch_size)
+    return [config.batch.micro_batch_size] * whole + [rest] * bool(rest)
+
+
+def _in_flight(config: Config) -> float:
+    """The most sequences whose activations are held at once."""
+    sizes, layout = micro_batch_sizes(config), config.layout
+    actions = SCHEDULES[config.pipeline.pp_mode](layout.pipeline_group_size, layout.stage, len(sizes))
+    # A deferred weight gradient holds about as much as the backward that it came from set free.
+    frees = Do.WEIGHT_GRADIENT if any(do is Do.WEIGHT_GRADIENT for do, _ in actions) else Do.BACKWARD
+    held = most = 0
+    for do, number in actions:
+        held += sizes[number] * ((do is Do.FORWARD) - (do is frees))
+        most = max(most, held)
+    return most
+
+
+def _passing_peak(blueprint: Blueprint, config: Config, chunks: list[Chunk], places: Sequence[int]) -> tuple[int, int]:
+    """Activations and buffers, at the moment of the first backward when the two together are largest."""
+    length, sequences = config.data.seq_length, micro_batch_sizes(config)[0]
+    slices, recompute = config.layout.tensor_group_size, config.memory.activation_checkpointing
+    hidden = 4 * blueprint.width * length
+    full = {place: blueprint.footprint.at(place, length, slices) for place in places}
+    kept = {place: hidden if recompute and 0 <= place < blueprint.back else size for place, size in full.items()}
+    each = sum(kept.values()) + hidden * (3 if config.layout.pipeline_group_size > 1 else 1)
+    held = _in_flight(config) * each
+    visits, peaks = itinerary(chunks, places, Pass.BACKWARD), []
+    for number, visit in enumerate(visits):
+        # Backward's own temporaries come to about a third of what the block kept.
+        activations = held + sequences * (full[visit.place] * 4 / 3 - kept[visit.place])
+        buffers = _buffers(blueprint, config, visits, number)
+        if visit.place == blueprint.back:
+            buffers += _head_bytes(blueprint, config, sequences * length)
+        peaks.append((int(activations), int(buffers)))
+        held -= sequences * kept[visit.place]
+    return max(peaks, key=sum)
+
+
+def _buffers(blueprint: Blueprint, config: Config, visits: list[Visit], number: int) -> float:
+    level, replicas, size = config.sharding_level, config.layout.data_group_size, blueprint.dtype.itemsize
+    visit, overlap = visits[number], config.memory.overlap_communication
+    weights = [w for chunk in visit.writes for w in chunk.spans if not (w.table or w.in_head)]
+    total: float = max((size * weight.shape.numel() for weight in weights), default=0)
+    leaving = (visits[number - 1].completes if number else []) if overlap else visit.completes
+    if level and leaving:
+        total += 4 * max(chunk.length for chunk in leaving) * (replicas - 1) / replicas
+    if level >= 2:
+        unfinished = [chunk for chunk in visits[0].writes if chunk not in visits[0].completes]
+        total += 4 * sum(chunk.length for chunk in {*visit.writes, *leaving, *unfinished})
+    if level == 3:
+        ahead = visits[number + 1].reads if overlap and number + 1 < len(visits) else []
+        whole = {*visit.reads, *ahead, *(visit.writes if visit.place == blueprint.back else [])}
+        total += sum(Working.size((size == 2) * chunk.castable, chunk.length) for chunk in whole)
+    return total
+
+
+def _head_bytes(blueprint: Blueprint, config: Config, tokens: int) -> int:
+    head, size = blueprint.stage.head.linear, blueprint.dtype.itemsize
+    logits = min(tokens, rows_at_once(head.out_features, tokens, blueprint.on_gpu)) * head.out_features
+    cast = size == 2 and not config.sharding_level and len(blueprint.stage.survey.places[head.weight]) > 1
+    return logits * (4 if size == 4 else 6) + cast * 2 * head.weight.numel()
