@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from highball.cli.child import Job
 from highball.cli.launcher import launch
 from highball.logs import harmless
 from highball.text import byte_size
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str], description: str) -> None:
         config = build_config(
             parser.parse([*_FLAGS.split(), *(f"--{k}={v}" for k, v in paths.items()), *arguments]), {}
         )
-        launch(config, range(config.layout.ranks))
+        launch(Job(config), range(config.layout.ranks))
         _show_results(
             str(config.checkpoints.checkpoint_path),
             Path(str(config.tracking.metrics_file)),

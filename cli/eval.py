@@ -36,11 +36,11 @@ def main(arguments: Sequence[str], description: str) -> None:
     from highball.modules.architecture import check_fits, max_positions
     from highball.pipeline_parallel.executor import Executor
     from highball.pipeline_parallel.schedules import forward_only
+    from highball.training.assembly import open_data
     from highball.training.batches import counted_tokens
     from highball.training.evaluation import held_out_loss
     from highball.training.hardware import settle_hardware
     from highball.training.reporter import perplexity
-    from highball.training.startup import open_data
     from highball.training.stored_model import load_model
 
     alone = Rendezvous(config.network, 0, 1)
@@ -57,5 +57,5 @@ def main(arguments: Sequence[str], description: str) -> None:
     model.start(hardware)
     groups = build_groups(alone, config.layout, config.network, hardware.device, tied=False)
     executor = Executor(model.stage, model.weights, groups, forward_only, hardware.dtype)
-    loss = held_out_loss(executor, data.evaluation, config.batch, groups)
+    loss = held_out_loss(executor, data.evaluation, config, groups)
     print(f"loss: {loss:.6f}\nperplexity: {perplexity(loss):.4f}\ntokens: {counted_tokens(data.evaluation)}")

@@ -1,6 +1,7 @@
 """Starting and supervising this machine's ranks."""
 
 import contextlib
+import dataclasses
 import importlib
 import multiprocessing
 import os
@@ -8,62 +9,51 @@ import signal
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Sequence
-from multiprocessing.connection import Connection, wait
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
 
-from highball.cli import rank as one_rank
-from highball.cli.process import exit_now, quiet_libraries
-from highball.errors import HighballError, PeerError, Stopped
+from highball.cli.child import Child, Failure, Job
+from highball.cli.process import quiet_libraries
+from highball.errors import HighballError, Stopped, UsageError
+from highball.logs import harmless
 from highball.training.config import Config
 from highball.training.stopping import ECHO_SECONDS, RELAYED, SIGNALS
 
 _GRACE_SECONDS = 5.0  # For the first cause to show itself, and for other machines to hear of it.
 
 
-class _Failure(NamedTuple):
-    message: str
-    exit_status: int = 1
-    first_cause: bool = True
-    orderly: bool = False  # The other ranks are ending in the same way, and must be left to it.
-
-
-class JobFailed(HighballError):
-    def __init__(self, failure: _Failure) -> None:
-        super().__init__(failure.message)
-        self.exit_status = failure.exit_status
-
-
-def launch(config: Config, ranks: Sequence[int]) -> None:
-    """Return when all ranks have finished. If one fails, end the rest and raise its cause."""
+def launch(job: Job, ranks: Sequence[int], method: str | None = None) -> None:
+    """Return when all ranks have finished. If one fails for good, end the rest and raise its cause."""
     quiet_libraries()
     # Where they can be, the ranks are forked after the slow imports, so they start at once and share that memory.
     importlib.import_module("highball.training.startup")
     from highball.comm.addresses import free_loopback_url
 
-    whole_job = len(ranks) == config.layout.ranks
-    if whole_job and config.network.dist_url is None and len(ranks) > 1:
+    config = dataclasses.replace(
+        job.config, environment=dataclasses.replace(job.config.environment, launched=tuple(ranks))
+    )
+    if len(ranks) == config.layout.ranks and config.network.dist_url is None:
         config = config.replace(dist_url=free_loopback_url())
-    context: Any = multiprocessing.get_context(start_method(config))
-    running: dict[int, tuple[Any, Connection]] = {}
+    launcher = _Launcher(job._replace(config=config), method or start_method(config))
     try:
         for rank in ranks:
-            reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=_run_rank, args=(config.replace(rank=rank), writer), name=f"rank {rank}")
-            process.start()
-            writer.close()
-            running[rank] = process, reader
-        failure = _supervise(running, whole_job)
+            launcher.start(rank)
+        with launcher.relaying_signals():
+            failure = (
+                launcher.supervise_elastic()
+                if config.elastic.elastic
+                else launcher.supervise(len(ranks) == config.layout.ranks)
+            )
     finally:
-        for process, _ in running.values():
-            _kill_with_children(process.pid)
-            process.join()
+        for child in launcher.running.values():
+            child.kill()
     if failure:
         if sys.stdout.isatty():
             print("\x1b[?25h", flush=True)  # Rank 0's display may have died with the cursor hidden.
-        raise JobFailed(failure)
+        raise (UsageError if failure.exit_status == 2 else Stopped if failure.orderly else HighballError)(
+            failure.message
+        )
 
 
 def start_method(config: Config) -> str:
@@ -74,86 +64,80 @@ def start_method(config: Config) -> str:
     return "fork" if on_cpu and sys.platform == "linux" else "spawn"
 
 
-def _supervise(running: dict[int, tuple[Any, Connection]], whole_job: bool) -> _Failure | None:
-    signalled: list[float] = []
+class _Launcher:
+    def __init__(self, job: Job, method: str) -> None:
+        self._job, self._context = job, multiprocessing.get_context(method)
+        self.running: dict[int, Child] = {}
+        self._signalled: list[float] = []
+        self._stopping = False
 
-    def relay(number: int, frame: object) -> None:
-        signalled.extend([] if number == RELAYED else [time.monotonic()])
-        if signalled and signalled[-1] - signalled[0] > ECHO_SECONDS:
-            raise JobFailed(_Failure("Stopped at once by a second signal."))
-        for process, _ in running.values():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, RELAYED)
+    def start(self, rank: int) -> None:
+        self.running[rank] = Child(self._context, self._job, rank)
 
-    handlers = {number: signal.signal(number, relay) for number in SIGNALS}
-    failures: list[_Failure] = []
-    deadline = None
-    try:
-        while running and (deadline is None or time.monotonic() < deadline):
-            wait([handle for process, reader in running.values() for handle in (process.sentinel, reader)], 0.2)
-            for rank, (process, reader) in list(running.items()):
-                if reader.poll() or not process.is_alive():
-                    failures += filter(None, [_outcome(rank, process, reader)])
-                    del running[rank]
+    @contextlib.contextmanager
+    def relaying_signals(self) -> Iterator[None]:
+        numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        handlers = {number: signal.signal(number, self._relay) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def supervise(self, whole_job: bool) -> Failure | None:
+        failures: list[Failure] = []
+        deadline = None
+        while self.running and (deadline is None or time.monotonic() < deadline):
+            failures += [child.failure for child in self._ended() if child.failure]
             if failures:
                 deadline = deadline or time.monotonic() + _GRACE_SECONDS
             if any(failure.orderly for failure in failures):
                 deadline = None
-            elif whole_job and any(failure.first_cause for failure in failures) and 0 not in running:
+            elif whole_job and any(failure.first_cause for failure in failures) and 0 not in self.running:
                 break  # Rank 0 is given time to write its last metrics.
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    return min(failures, key=lambda failure: not failure.first_cause, default=None)
+        return min(failures, key=lambda failure: not failure.first_cause, default=None)
 
+    def supervise_elastic(self) -> Failure | None:
+        """A rank that was dropped is not at fault, so only its fruitless starts count against it."""
+        config, restarts, failures, finished = self._job.config, Counter[int](), list[Failure](), False
+        while self.running:
+            for child in self._ended():
+                failure, rank = child.failure, child.rank
+                if failure is None:
+                    finished |= child.admitted
+                    continue
+                restarts[rank] += failure.first_cause or not child.admitted
+                if failure.exit_status == 2:
+                    return failure
+                if finished or self._stopping or failure.orderly:
+                    failures.append(failure)
+                elif restarts[rank] > config.elastic.max_restarts:
+                    failures.append(failure._replace(message=f"{failure.message} (--max-restarts is used up.)"))
+                    self._dismiss(
+                        config.replace(rank=rank).layout.siblings, f"Giving up on rank {rank}: {failure.message}"
+                    )
+                else:
+                    print(f"{harmless(failure.message)} Starting rank {rank} again.", file=sys.stderr, flush=True)
+                    self.start(rank)
+            if finished:  # One that is still on its way would find nobody, and begin a run of its own.
+                self._dismiss([rank for rank, child in self.running.items() if not child.admitted])
+        return None if finished else min(failures, key=lambda f: (not f.orderly, not f.first_cause), default=None)
 
-def _outcome(rank: int, process: Any, reader: Connection) -> _Failure | None:
-    failure: _Failure | None = None
-    with contextlib.suppress(EOFError):
-        failure = reader.recv() if reader.poll() else None
-    process.join()
-    if failure or not process.exitcode:
-        return failure
-    if process.exitcode > 0:
-        return _Failure(f"Rank {rank} exited with status {process.exitcode}.")
-    hint = " The system does that when memory runs out." if process.exitcode == -signal.SIGKILL else ""
-    return _Failure(f"Rank {rank} was killed by {signal.Signals(-process.exitcode).name}.{hint}")
+    def _dismiss(self, ranks: Sequence[int], message: str | None = None) -> None:
+        for rank in self.running.keys() & ranks:
+            self.running.pop(rank).kill()
+        if message and self.running:
+            print(harmless(message), file=sys.stderr, flush=True)
 
+    def _ended(self) -> list[Child]:
+        wait([handle for child in self.running.values() for handle in child.handles], 0.2)
+        return [self.running.pop(rank) for rank, child in list(self.running.items()) if child.has_ended()]
 
-def _run_rank(config: Config, report: Connection) -> None:
-    def exit_with_launcher() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    def stop_before_training(number: int, frame: object) -> None:
-        report.send(_Failure("Stopped by a signal before training began."))
-        exit_now(1)
-
-    threading.Thread(target=exit_with_launcher, daemon=True).start()
-    for number in SIGNALS:
-        signal.signal(number, stop_before_training)
-    try:
-        one_rank.run(config)
-    except HighballError as error:
-        report.send(
-            _Failure(str(error), error.exit_status, not isinstance(error, PeerError), isinstance(error, Stopped))
-        )
-    except BaseException:
-        report.send(_Failure(f"Rank {config.layout.rank} crashed:\n{traceback.format_exc().rstrip()}"))
-    exit_now(0)
-
-
-def _kill_with_children(pid: int) -> None:
-    """The children are wandb's service and the compiler's workers."""
-    children = [child for listing in Path(f"/proc/{pid}/task").glob("*/children") for child in _numbers_in(listing)]
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)
-    for child in children:
-        _kill_with_children(child)
-
-
-def _numbers_in(path: Path) -> list[int]:
-    try:
-        return [int(word) for word in path.read_text().split()]
-    except OSError:  # The thread has ended.
-        return []
+    def _relay(self, number: int, frame: object) -> None:
+        self._stopping = True
+        self._signalled += [] if number == RELAYED else [time.monotonic()]
+        if self._signalled and self._signalled[-1] - self._signalled[0] > ECHO_SECONDS:
+            raise HighballError("Stopped at once by a second signal.")
+        for child in list(self.running.values()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child.process.pid, RELAYED)

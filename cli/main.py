@@ -16,8 +16,11 @@ COMMANDS = {
     "export": "Write a checkpoint as a folder that transformers loads.",
     "eval": "Print the loss and perplexity of a checkpoint or a model.",
     "data": "Show how data is read: its size, a digest, and the first sample.",
+    "sample": "Print a continuation from a checkpoint or a model.",
+    "report": "Write a page of charts from metrics files, and say what limits the run.",
+    "doctor": "Check this machine and its links to the job's others.",
+    "store": "Serve the ranks' meeting place on its own, so that it outlives any rank.",
 }
-_NOT_YET = ("doctor", "store", "report")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,8 +37,6 @@ def _dispatch(arguments: list[str]) -> int:
     elif name in COMMANDS:
         quiet_libraries()
         importlib.import_module(f"highball.cli.{name}").main(arguments[1:], COMMANDS[name])
-    elif name in _NOT_YET:
-        raise UsageError(f"`highball {name}` is not available in this version.")
     else:
         close = difflib.get_close_matches(str(name), COMMANDS, 1)
         raise UsageError(f"{name} is not a command. Try {close[0] if close else ', '.join(COMMANDS)}.")

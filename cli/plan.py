@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from highball.errors import HighballError, UsageError
 from highball.logs import print_logs
-from highball.settings import flag_name
+from highball.settings import as_flags
 from highball.text import byte_size, counted, table
 from highball.training.config import Config
 from highball.training.flags import Parser, build_config, build_section
@@ -68,8 +68,7 @@ def _search(
     plain = {"placement": "cuda", "activation_checkpointing": False, "tensor_group_size": 1}
     plain |= {"pp_mode": "1f1b"} if best["pipeline_group_size"] == 1 else {}
     shown = {name: value for name, value in best.items() if plain.get(name) != value}
-    flags = " ".join(f"{flag_name(name)} {str(value).lower()}" for name, value in shown.items())
-    return config.replace(**best, world_size=None, rank=None), flags
+    return config.replace(**best, world_size=None, rank=None), as_flags(shown)
 
 
 def _figures(blueprint: "Blueprint", config: Config, machines: PlanConfig) -> dict[str, Any]:

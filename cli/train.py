@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from highball.cli.child import Job
 from highball.cli.launcher import launch
 from highball.cli.rank import check_required
+from highball.comm.config import LayoutConfig
 from highball.errors import UsageError
 from highball.training.flags import Parser, build_config
 
@@ -16,13 +18,15 @@ def main(arguments: Sequence[str], description: str) -> None:
     parsed = parser.parse(arguments)
     config = build_config(parsed)
     check_required(config)
-    layout = config.layout
-    if parsed.ranks is not None and layout.rank is not None:
+    launch(Job(config), own_ranks(parsed.ranks, config.layout))
+
+
+def own_ranks(text: str | None, layout: LayoutConfig) -> Sequence[int]:
+    if text is not None and layout.rank is not None:
         raise UsageError("--ranks and --rank contradict each other. Leave one out.")
-    if parsed.ranks is not None:
-        launch(config, _ranks(parsed.ranks, layout.ranks))
-    else:
-        launch(config, range(layout.ranks) if layout.rank is None else [layout.rank])
+    if text is not None:
+        return _ranks(text, layout.ranks)
+    return range(layout.ranks) if layout.rank is None else [layout.rank]
 
 
 def _ranks(text: str, size: int) -> list[int]:

@@ -4,10 +4,11 @@ import ipaddress
 import os
 import socket
 
+from highball.comm.config import NetworkConfig
 from highball.errors import UsageError
 
 
-def _interfaces() -> dict[str, list[str]]:
+def interfaces() -> dict[str, list[str]]:
     """Those that have addresses, with IPv4 first."""
     import psutil
 
@@ -19,7 +20,7 @@ def _interfaces() -> dict[str, list[str]]:
 
 
 def interface_address(name: str) -> str:
-    usable = {interface: addresses[0] for interface, addresses in _interfaces().items()}
+    usable = {interface: addresses[0] for interface, addresses in interfaces().items()}
     if name not in usable:
         listed = ", ".join(f"{interface} ({address})" for interface, address in sorted(usable.items()))
         raise UsageError(
@@ -33,7 +34,7 @@ def steer_nccl(address: str, interface: str | None) -> None:
     """NCCL would pick an interface by itself, and never loopback. It takes the choice only from this variable."""
     if interface is None and ipaddress.ip_address(address).is_loopback:
         interface = "lo"
-    if chosen := interface or next((name for name, owned in _interfaces().items() if address in owned), None):
+    if chosen := interface or next((name for name, owned in interfaces().items() if address in owned), None):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={chosen}")
 
 
@@ -63,6 +64,26 @@ def listen(address: str, port: int = 0) -> socket.socket:
     return socket.create_server((address, port), family=family_of(address), backlog=1024)
 
 
+def free_url(address: str) -> str:
+    with listen(address) as listener:
+        return f"tcp://{f'[{address}]' if ':' in address else address}:{listener.getsockname()[1]}"
+
+
 def free_loopback_url() -> str:
-    with listen("127.0.0.1") as listener:
-        return f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+    return free_url("127.0.0.1")
+
+
+def own_address(network: NetworkConfig) -> tuple[str, int, str, str]:
+    """The store's address and port, this rank's address, and a hint for when nobody comes."""
+    name, port = network.address()
+    host, hint = resolve(name), ""
+    address = interface_address(network.net_interface) if network.net_interface else None
+    # Debian's /etc/hosts gives a machine's own name a loopback address, which no other machine can reach.
+    if host.startswith("127.") and name not in (host, "localhost"):
+        host = address or host
+        hint = (
+            ""
+            if address
+            else f" {name} is a loopback address here: for other machines to connect, set --net-interface."
+        )
+    return host, port, address or address_towards(host), hint

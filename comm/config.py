@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 from highball.errors import UsageError
 from highball.settings import Settings, flag
 
-BACKENDS = ("gloo", "nccl", "cupy_nccl")
+BACKENDS = ["gloo", "nccl", "cupy_nccl"]  # `register_backend` adds to it.
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,11 @@ class LayoutConfig(Settings):
         return (self.rank or 0) // self.width
 
     @property
+    def siblings(self) -> range:
+        """The ranks of this replica."""
+        return range(self.replica * self.width, (self.replica + 1) * self.width)
+
+    @property
     def counterparts(self) -> range:
         """The ranks that hold this rank's part of the model, by replica."""
         return range((self.rank or 0) % self.width, self.ranks, self.width)
@@ -70,7 +75,8 @@ class NetworkConfig(Settings):
 
     dist_url: str | None = flag(
         None,
-        "tcp://HOST:PORT where rank 0 listens and the ranks meet. Default: from torchrun or Slurm, else loopback.",
+        "tcp://HOST:PORT where the ranks meet: at `highball store`, or else rank 0 listens there. "
+        "Default: from torchrun or Slurm, else loopback.",
         per_rank=True,
     )
     net_interface: str | None = flag(
@@ -99,3 +105,23 @@ class NetworkConfig(Settings):
         except ValueError:
             pass
         raise UsageError(f"--dist-url is {self.dist_url!r}, but must look like tcp://192.0.2.1:9000.")
+
+
+@dataclass(frozen=True)
+class ElasticConfig(Settings):
+    """Elastic training"""
+
+    elastic: bool = flag(False, "Go on while replicas come and go. --data-group-size is then the most there can be.")
+    min_replicas: int | None = flag(None, "With fewer than this, the run saves and waits. Default: 1.", at_least=1)
+    heartbeat_timeout: float = flag(
+        10.0, "Seconds of silence after which a replica is dropped.", at_least=1, at_most=3600
+    )
+    max_restarts: int = flag(10, "How often a failed rank is started again.", at_least=0, per_rank=True)
+
+    def check(self) -> None:
+        if self.min_replicas and not self.elastic:
+            raise UsageError("--min-replicas needs --elastic true.")
+
+    @property
+    def least(self) -> int:
+        return self.min_replicas or 1

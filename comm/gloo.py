@@ -1,5 +1,7 @@
 """The gloo backend, for tensors on the host or on a GPU. Members of both kinds can share a group."""
 
+import contextlib
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
@@ -15,6 +17,7 @@ from highball.comm.streams import Mark, SideStream
 
 # gloo's timeout covers a whole operation, so a slow link gets a fresh deadline for each piece.
 PIECE_BYTES = 4 << 20
+_UNUSED_TAG = 1
 
 
 def _pieces(tensor: Tensor) -> Sequence[Tensor]:
@@ -22,20 +25,42 @@ def _pieces(tensor: Tensor) -> Sequence[Tensor]:
 
 
 class Gloo:
+    posts_early = True
+
     def __init__(self, store: dist.Store, index: int, size: int, address: str, timeout: float) -> None:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._timeout = timedelta(seconds=timeout)
         options._devices = [gloo.create_device(hostname=address)]
         self.backend = gloo(store, index, size, options)
+        self._peers = [peer for peer in range(size) if peer != index]
+        self.set_timeout(timeout)
+
+    def set_timeout(self, timeout: float) -> None:
+        """For operations, where building the group had a shorter one."""
+        self._timeout = timedelta(seconds=timeout)
+
+    def sum(self, piece: Tensor) -> Callable[[], object]:
+        options: Any = dist.AllreduceOptions()
+        options.timeout = self._timeout
+        return self.backend.allreduce([piece], options).wait
+
+    def carry(self, direction: str, piece: Tensor, peer: int) -> Callable[[], object]:
+        return partial(getattr(self.backend, direction)([piece], peer, 0).wait, self._timeout)
+
+    def abort(self) -> None:
+        """gloo's own abort does nothing. But a receive that times out closes every connection, and wakes all waits."""
+        for peer in self._peers:
+            with contextlib.suppress(RuntimeError):
+                self.backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def all_reduce(self, tensor: Tensor) -> list[Work]:
-        return [Work(self.backend.allreduce([piece]).wait) for piece in _pieces(tensor)]
+        return [Work(self.sum(piece)) for piece in _pieces(tensor)]
 
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], lone: bool) -> list[Work]:
         return [
-            Work(operation([piece], peer, 0).wait, [peer])
-            for operation, tensors in ((self.backend.recv, incoming), (self.backend.send, outgoing))
+            Work(self.carry(direction, piece, peer), [peer])
+            for direction, tensors in (("recv", incoming), ("send", outgoing))
             for peer, tensor in tensors.items()
             for piece in _pieces(tensor)
         ]
@@ -44,8 +69,10 @@ class Gloo:
 class StagedGloo:
     """gloo reads host memory, so a GPU's tensors pass through pinned buffers, and the caller waits for no copy."""
 
+    posts_early = True
+
     def __init__(self, gloo: Gloo, device: torch.device) -> None:
-        self._backend, self._device = gloo.backend, device
+        self._gloo, self._device = gloo, device
         self._lanes: dict[tuple[str, int | None], _Lane] = {}
 
     def all_reduce(self, tensor: Tensor) -> list[Work]:
@@ -55,9 +82,13 @@ class StagedGloo:
         directions = (("recv", incoming), ("send", outgoing))
         return [self._start(name, peer, tensor) for name, tensors in directions for peer, tensor in tensors.items()]
 
+    def abort(self) -> None:
+        self._gloo.abort()
+        weakref.finalize(self, _close, self._lanes)
+
     def _start(self, name: str, peer: int | None, tensor: Tensor) -> Work:
         def operate(host: Tensor) -> None:
-            getattr(self._backend, name)([host], *(() if peer is None else (peer, 0))).wait()
+            (self._gloo.sum(host) if peer is None else self._gloo.carry(name, host, peer))()
 
         # A lane for each peer and direction: a receive that was posted early must not hold up a send.
         if (name, peer) not in self._lanes:
@@ -67,6 +98,11 @@ class StagedGloo:
             partial(lane.carry, tensor, Mark(self._device), operate, name != "recv", name != "send")
         )
         return Work(lambda: done.result().hold_stream(), None if peer is None else [peer])
+
+
+def _close(lanes: Mapping[Any, "_Lane"]) -> None:
+    for lane in lanes.values():
+        lane.worker.close()
 
 
 class _Lane:

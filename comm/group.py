@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from highball.errors import PeerError, first_line
 from highball.text import named_ranks
+from highball.timeline import span
 
 
 class Work(NamedTuple):
@@ -34,11 +36,12 @@ class Transfer:
         self._group, self._works, self._tensors = group, works, list(tensors)
 
     def wait(self) -> None:
-        for work in self._works:
-            try:
-                work.wait()
-            except RuntimeError as error:
-                raise self._group.link_error(work.peers, error) from None
+        with span(self._group.waiting) if self._works else nullcontext():
+            for work in self._works:
+                try:
+                    work.wait()
+                except RuntimeError as error:
+                    raise self._group.link_error(work.peers, error) from None
         self._works, self._tensors = [], []
 
 
@@ -61,6 +64,12 @@ class Group:
         self.size, self.index = len(ranks), self.ranks.index(rank)
         self.peers = [index for index in range(self.size) if index != self.index]
         self.bytes_sent = 0
+        self.waiting = "waiting on sync" if name in ("data", "votes") else "waiting on the pipeline"
+
+    @property
+    def posts_early(self) -> bool:
+        """Whether a receive may be started ahead of the sends that its peer is waiting for."""
+        return getattr(self.transport, "posts_early", False)
 
     @classmethod
     def alone(cls, name: str, rank: int = 0) -> "Group":
@@ -82,9 +91,18 @@ class Group:
         """Send and receive at once; every member calls this together. Sizes must match."""
         return self._exchange(outgoing, incoming, lone=False)
 
+    def share_parts(self, tensor: Tensor) -> Transfer:
+        """Every member ends with the i-th part of member i's tensor."""
+        parts = tensor.tensor_split(self.size)
+        return self.exchange(dict.fromkeys(self.peers, parts[self.index]), {peer: parts[peer] for peer in self.peers})
+
     def take_from_first(self, tensor: Tensor) -> None:
         outgoing, incoming = ({}, {0: tensor}) if self.index else (dict.fromkeys(self.peers, tensor), {})
         self.exchange(outgoing, incoming).wait()
+
+    def abort(self) -> None:
+        """Any thread may call this. What is in flight fails, here and at the peers."""
+        getattr(self.transport, "abort", lambda: None)()
 
     def link_error(self, peers: Sequence[int] | None, error: RuntimeError) -> PeerError:
         return link_error(self.name, [self.ranks[peer] for peer in peers or self.peers or [self.index]], error)

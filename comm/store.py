@@ -11,69 +11,103 @@ import torch.distributed as dist
 
 from highball.background import Worker
 from highball.comm.addresses import listen
+from highball.comm.secret import Secret
 from highball.errors import HighballError, PeerError, UsageError, first_line
 
 T = TypeVar("T")
 
+STANDALONE = "highball-store"  # A key that `highball store` sets: this store outlives its jobs.
+
 
 def host_store(address: str, port: int) -> dist.Store | None:
-    """Serve a store, or return None if the port is taken: torchrun or another job may serve one there."""
+    """Serve a store, or return None if the port is taken: `highball store`, torchrun or a job may serve one there."""
     try:
         listener = listen(address, port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             return None
         raise UsageError(
-            f"Rank 0 cannot listen on {address} port {port} (--dist-url): {error.strerror}. "
-            "Start rank 0 on the machine that has this address."
+            f"Cannot listen on {address} port {port} (--dist-url): {error.strerror}. "
+            "Start rank 0, or `highball store`, on the machine that has this address."
         ) from None
     # Without a socket that is already bound, TCPStore listens on every interface.
     return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-class StoreClient:
-    """torch's client ignores its timeout when the server is frozen, so its calls run on a thread that can be left."""
+def is_listening(address: str, port: int, seconds: float) -> bool:
+    try:
+        socket.create_connection((address, port), seconds).close()
+    except OSError:
+        return False
+    return True
 
-    def __init__(self, address: str, port: int, prefix: str, timeout: float) -> None:
+
+def wait_for_listener(address: str, port: int, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while not is_listening(address, port, min(timeout, 5)):
+        if time.monotonic() > deadline:
+            raise HighballError(
+                f"Waited {timeout:g} s (--timeout) for rank 0 on {address} port {port}. "
+                "Start rank 0, and check --dist-url and the firewall."
+            )
+        time.sleep(0.1)
+
+
+class StoreClient:
+    """torch's client ignores its timeout when the server is frozen, so its calls run on a thread that can be left.
+
+    Keys lie under the job and its secret, so a process that lacks the secret never takes a rank's place.
+    """
+
+    def __init__(self, address: str, port: int, job: str, secret: Secret, timeout: float) -> None:
         self.where = f"{address} port {port}"
-        self._timeout = timeout
-        self._wait_for_listener(address, port)
+        self._job, self._secret, self._timeout = job, secret, timeout
+        self._prefix, self._guard = f"highball/{job}/{secret.fingerprint}", f"highball/{job}/guard"
         self._worker = Worker("store")
-        patience = timedelta(seconds=timeout)
-        self._connect = lambda: dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=patience))
+        self._connect = lambda: dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
+        self._store: dist.Store
         try:
-            self._store = self._worker.submit(self._connect).result(min(timeout, 30))
+            self._root = self._store = self._worker.submit(self._connect).result(min(timeout, 30))
         except (TimeoutError, RuntimeError):
-            raise UsageError(
+            self.close()
+            raise NoStore(
                 f"Something listens on {self.where} (--dist-url), but it does not answer as a store. Pick another port."
             ) from None
+        self.standalone = False
+        try:
+            self.standalone = self.call(lambda store: store.check([STANDALONE]))
+            self.check_secret()
+        except HighballError:
+            self.close()
+            raise
+
+    def check_secret(self) -> None:
+        mine = self._secret.fingerprint
+        if self.call(lambda _: self._root.compare_set(self._guard, "", mine)).decode(errors="replace") != mine:
+            lacks = "has another HIGHBALL_SECRET" if mine else "needs HIGHBALL_SECRET, which is not set here"
+            raise UsageError(f"Job {self._job!r} on {self.where} {lacks}. Give every rank the same one.")
+
+    def enter(self, scope: str) -> None:
+        self._scope = f"{self._prefix}/{scope}"
+        self._store = dist.PrefixStore(self._scope, self._root)
 
     def call(self, request: Callable[[dist.Store], T], timeout: float | None = None) -> T:
         try:
             return self._worker.submit(lambda: request(self._store)).result(timeout or self._timeout)
         except (TimeoutError, RuntimeError) as error:
-            raise PeerError(f"Lost rank 0, which serves the store on {self.where}: {first_line(error)}") from None
+            host = "`highball store`" if self.standalone else "rank 0"
+            raise PeerError(f"Lost {host}, which serves the store on {self.where}: {first_line(error)}") from None
 
     def read(self, key: str, timeout: float | None = None) -> str | None:
         return self.call(lambda store: store.get(key).decode() if store.check([key]) else None, timeout)
 
     def for_group(self, name: str) -> dist.Store:
         """A connection of its own: a group blocks on it while it waits for its members."""
-        return dist.PrefixStore(name, self.call(lambda _: self._connect()))
+        return dist.PrefixStore(f"{self._scope}/{name}", self.call(lambda _: self._connect()))
 
     def close(self) -> None:
         self._worker.close()
 
-    def _wait_for_listener(self, address: str, port: int) -> None:
-        deadline = time.monotonic() + self._timeout
-        while True:
-            try:
-                socket.create_connection((address, port), timeout=min(self._timeout, 5)).close()
-                return
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise HighballError(
-                        f"Waited {self._timeout:g} s (--timeout) for rank 0 on {self.where}: {error}. "
-                        "Start rank 0, and check --dist-url and the firewall."
-                    ) from None
-                time.sleep(0.1)
+
+class NoStore(UsageError):
+    """What listens at the address is something else, or is frozen."""

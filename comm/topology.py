@@ -2,7 +2,7 @@
 
 import importlib
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,12 +11,13 @@ import torch.distributed as dist
 from highball.comm.addresses import steer_nccl
 from highball.comm.config import LayoutConfig, NetworkConfig
 from highball.comm.gloo import Gloo, StagedGloo
-from highball.comm.group import Group, wait_all
+from highball.comm.group import Group, Transport, wait_all
 from highball.comm.nccl import CupyNccl, TorchNccl
 from highball.comm.rendezvous import Rendezvous
 from highball.errors import HighballError, UsageError, first_line
 
 CPU = torch.device("cpu")
+OTHER_BACKENDS: dict[str, Callable[..., Transport]] = {}  # From `register_backend`.
 
 
 @dataclass
@@ -38,15 +39,20 @@ class Groups:
 def build_group(
     rendezvous: Rendezvous, name: str, ranks: Sequence[int], backend: str = "gloo", device: torch.device = CPU
 ) -> Group:
-    group = Group(name, ranks, rendezvous.rank, None)
+    group = Group(name, [rendezvous.first + rank for rank in ranks], rendezvous.first + rendezvous.rank, None)
     if len(ranks) > 1:
         connect(group, rendezvous.store.for_group(f"group/{name}/{ranks[0]}"), rendezvous, backend, device)
+        rendezvous.secret.challenge(group, device)
     return group
 
 
 def connect(group: Group, store: dist.Store, rendezvous: Rendezvous, backend: str, device: torch.device) -> None:
     try:
-        if backend != "gloo":
+        if backend in OTHER_BACKENDS:
+            group.transport = OTHER_BACKENDS[backend](
+                store, group.index, group.size, rendezvous.address, rendezvous.timeout, device
+            )
+        elif backend != "gloo":
             group.transport = {"nccl": TorchNccl, "cupy_nccl": CupyNccl}[backend](
                 store, group, rendezvous.timeout, device
             )
@@ -80,7 +86,7 @@ def prove(group: Group, device: torch.device, as_chain: bool) -> None:
 def choose_backend(flag: str, requested: str | None, gpus: Sequence[str | None]) -> str:
     """`gpus` identifies each member's card, with None for a CPU. NCCL needs a separate card for each."""
     separate_cards = None not in gpus and len(set(gpus)) == len(gpus)
-    if requested in (None, "gloo"):
+    if requested in (None, "gloo", *OTHER_BACKENDS):
         return requested or ("nccl" if separate_cards and dist.is_nccl_available() else "gloo")
     if not separate_cards:
         found = "some run on a CPU" if None in gpus else "some share a GPU"
@@ -105,16 +111,14 @@ def build_groups(
     tied: bool,
     placement: str = "cuda",
 ) -> Groups:
-    card, kind = _identify(device)
-    if card and placement != "cuda":  # Under auto, each rank settles for itself what it steps on the host.
-        kind = _identify(CPU)[1] if placement == "cpu" else f"rank {rendezvous.rank}"
-    gpus, kinds = zip(*rendezvous.gather("devices", [card, kind]), strict=True)
+    own = [_identify(device)[0], device_kind(device, placement, rendezvous.rank)]
+    gpus, kinds = zip(*rendezvous.gather("devices", own), strict=True)
     if device.type == "cuda":
         steer_nccl(rendezvous.address, network.net_interface)
 
     def build(name: str, ranks: Sequence[int], flag: str, requested: str | None) -> Group:
         group = build_group(rendezvous, name, ranks, choose_backend(flag, requested, [gpus[r] for r in ranks]), device)
-        if any(gpus):
+        if any(gpus) or requested in OTHER_BACKENDS:
             prove(group, device, as_chain=name == "pipeline")
         return group
 
@@ -136,6 +140,13 @@ def build_groups(
         unlike_ends=tied and unlike((kinds[first], kinds[first + width - slices]) for first in firsts),
         unlike_slices=unlike(kinds[first : first + slices] for first in range(0, rendezvous.size, slices)),
     )
+
+
+def device_kind(device: torch.device, placement: str, rank: int) -> str:
+    """Of what steps the weights. Under auto, each rank settles for itself which it steps on the host."""
+    if device.type == "cuda" and placement == "auto":
+        return f"rank {rank}"
+    return _identify(CPU if placement == "cpu" else device)[1]
 
 
 def _identify(device: torch.device) -> tuple[str | None, str]:

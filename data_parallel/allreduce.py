@@ -7,7 +7,8 @@ from torch import Tensor
 
 from highball.background import finished
 from highball.comm.group import Transfer, wait_all
-from highball.data_parallel.mode import WEIGHTS, Context, Mode, Outcome, Shared, copies, return_weights
+from highball.data_parallel.agreed_sum import AgreedSum
+from highball.data_parallel.mode import WEIGHTS, Context, Mode, Outcome, Shared, copies
 from highball.optimizer.chunks import Chunk, Piece
 
 
@@ -15,24 +16,29 @@ class AllReduce(Mode):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._sums: list[Transfer] = []
+        self._agreed = AgreedSum(context, self.updater) if context.consensus.elastic else None
 
     def gradient_ready(self, chunk: Chunk) -> None:
+        if self._agreed:
+            self._agreed.start(chunk)
+            return
         self._sums.append(self.groups.data.all_reduce(chunk.grad))
         if not self.context.overlap:
             self._sums[-1].wait()
 
     def finish_update(self, update: int, loss: Tensor, tokens: int) -> Outcome:
-        data = self.groups.data
-        wait_all(self._sums)
-        self._sums = []
-        measured = [chunk.shard(data.index, data.size) for chunk in self.chunks]
-        step = self.updater.step(update, loss, measured, data)
-        if self.groups.unlike_replicas and not step.skipped:
-            return_weights(
-                data, [[chunk.shard(index, data.size) for index in range(data.size)] for chunk in self.chunks]
-            )
+        if self._agreed:
+            step, bytes_sent = self._agreed.step(update, loss, tokens)
+        else:
+            data = self.groups.data
+            wait_all(self._sums)
+            self._sums = []
+            step = self.updater.step(update, loss, [chunk.shard(data.index, data.size) for chunk in self.chunks], data)
+            if self.groups.unlike_replicas and not step.skipped:
+                wait_all([data.share_parts(chunk.master) for chunk in self.chunks])
+            bytes_sent = self.bytes_this_update
         self.publish()
-        return Outcome(step, finished(Shared(step.loss, self.bytes_this_update)))
+        return Outcome(step, finished(Shared(step.loss, bytes_sent)))
 
     def pieces(self) -> list[Piece]:
         return copies(WEIGHTS, self.masters) + self.updater.pieces(copied=True)

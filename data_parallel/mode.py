@@ -1,7 +1,7 @@
 """What a DP mode is: everything from "gradients are ready" to "parameters are updated", with its own state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from highball.comm.group import Group, wait_all
+from highball.comm.consensus import Consensus
 from highball.comm.topology import Groups
-from highball.data_parallel.config import CompressionConfig
-from highball.optimizer.chunks import Chunk, Piece, Shard
+from highball.data_parallel.config import SyncRule
+from highball.optimizer.chunks import Chunk, Piece
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.flat import FlatWeights
 from highball.optimizer.loss_scale import LossScale
@@ -24,37 +24,31 @@ WEIGHTS = "weights"  # The model that all replicas share.
 LOCAL = "local"  # One replica's own weights.
 ERROR = "error"  # What compression has not delivered yet: the true model is mean(LOCAL) + ERROR.
 FINAL = "final"  # That sum, where the run has ended.
+OUTER_MOMENTUM = "outer_momentum"
+RESIDUAL = "residual"  # What a replica's compression has not sent yet, where that is kept outside its weights.
+SNAPSHOT = "snapshot"  # A replica's weights when the sync in flight began.
 
 
 @dataclass(frozen=True)
 class Context:
     weights: FlatWeights
     groups: Groups
+    consensus: Consensus
     scale: LossScale
     optimizer: OptimizerConfig
-    compression: CompressionConfig
+    rule: SyncRule
     total_updates: int
     exact_updates: int
-    sync_updates: int
     seed: int
+    replica: int = 0
+    nominal_tokens: int = 1  # In an update of one replica, counted or not.
     overlap: bool = True
+    uneven: bool = False
     cache: Cache | None = None
 
 
 def copies(kind: str, vector: Mapping[Chunk, Tensor]) -> list[Piece]:
     return [piece for chunk, flat in vector.items() for piece in chunk.whole().pieces(kind, flat, copied=True)]
-
-
-def return_weights(data: Group, shards: Iterable[Sequence[Shard]]) -> None:
-    """Of each chunk, every replica takes the weights of shard i from replica i."""
-    wait_all(
-        [
-            data.exchange(
-                dict.fromkeys(data.peers, own[data.index].master), {peer: own[peer].master for peer in data.peers}
-            )
-            for own in shards
-        ]
-    )
 
 
 class Shared(NamedTuple):
@@ -88,8 +82,17 @@ class Mode(ABC):
         """Whether the replicas take the next update together. If so, its loss is the mean over all their tokens."""
         return True
 
-    def begin_update(self, update: int) -> None:
+    @property
+    def replicas_at_work(self) -> float:
+        return self.context.consensus.members
+
+    def begin_update(self, update: int) -> bool:
+        """False if this replica is to `sit_out` the update."""
         self._bytes_before = self.groups.data.bytes_sent
+        return True
+
+    def sit_out(self, update: int) -> Outcome:
+        raise NotImplementedError
 
     @abstractmethod
     def gradient_ready(self, chunk: Chunk) -> None:
@@ -126,9 +129,11 @@ class Mode(ABC):
     def resume(self, update: int) -> None:  # noqa: B027
         """Go on from the state now in `pieces`, with `update` next."""
 
-    def regroup(self, data: Group) -> None:
-        """Go on over a rebuilt group of the same replicas."""
-        self.groups.data = data
+    def settle(self) -> None:  # noqa: B027
+        """Apply any sync that is in flight."""
+
+    def fall_in(self, state: dict[str, Any] | None) -> None:  # noqa: B027
+        """Join a live run at this `state`, with the shared model and nothing of this replica's own."""
 
     def close(self) -> None:  # noqa: B027
         """End any thread."""

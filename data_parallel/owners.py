@@ -1,11 +1,9 @@
-"""A compressed mean through owners: each replica merges one shard for all, so its traffic does not grow with them.
+"""A compressed mean through owners: each replica merges one shard for all, so its traffic does not grow with them."""
 
-A message is a header of four float64 (the sync's number, the message's length, a loss sum and its tokens), followed
-by one codec payload for each chunk.
-"""
-
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,118 +11,172 @@ from torch import Tensor
 from highball.comm.codec.format import Format
 from highball.comm.codec.kernels import kernels_for
 from highball.comm.codec.mask import MAX_LENGTH, Mask, choose_mask, key_of, masked_count
-from highball.comm.group import Group
-from highball.data_parallel.config import CompressionConfig
-from highball.errors import HighballError, UsageError
+from highball.comm.consensus import Attempt
+from highball.comm.group import Group, wait_all
+from highball.data_parallel.config import SyncRule
+from highball.data_parallel.messages import HEADER_BYTES, Tally, largest_value, new_message, read_headers
+from highball.data_parallel.screening import faults_among
+from highball.errors import UsageError
 from highball.optimizer.chunks import Chunk, Shard
 
-HEADER_BYTES = 32
 Vector = Mapping[Chunk, Tensor]
+Errors = dict[Chunk, tuple[Shard, Tensor]]  # What an owner's compression has not delivered, and of which shard.
 
 
-@dataclass(frozen=True)
-class Sync:
-    """The messages of a finished exchange. It has changed no state yet."""
+class Offer(NamedTuple):
+    """A replica's side of a sync. It contributes x − base."""
 
     number: int
-    sent: list[Tensor]  # This replica's contribution, by owner.
-    received: Tensor  # The contributions to this replica's shard, a row for each replica.
+    x: Vector
+    base: Vector
+    errors: Errors
+    tally: Tally
+    exact_at_home: bool  # Its own shard crosses no link, and is then not compressed on the way in.
+    usual_size: float | None  # If set, messages are screened, and values within reach of this size always pass.
+
+
+@dataclass
+class Sync:
+    """A finished exchange. It has changed no state yet."""
+
+    number: int
+    owners: "Owners"
     merged: list[Tensor]  # By owner.
-    loss: float
-    bytes_sent: int
+    tally: Tally
+    sent: dict[int, Tensor] = field(default_factory=dict)  # This replica's contribution, by owner.
+    errors: Errors = field(default_factory=dict)
+    left_out: bool = False
+    bytes_sent: int = 0
+
+    def add_sent(self, weight: float, target: Vector) -> None:
+        self.owners.add(self.number, self.sent, weight, target)
+
+    def add_merged(self, weight: float, *targets: Vector) -> None:
+        self.owners.add(self.number, dict(enumerate(self.merged)), weight, *targets)
+
+
+def _format_of(rule: SyncRule) -> Format:
+    return Format(rule.quant_bits, rule.topk_ratio, rule.quant_bucket_size, rule.quant_stochastic)
+
+
+def _payload_size(rule: SyncRule, length: int) -> int:
+    return _format_of(rule).size(masked_count(rule.random_method, rule.randomp_ratio, length)) if length else 0
+
+
+def bytes_an_update(lengths: Sequence[int], rule: SyncRule, replicas: int) -> float:
+    """What a replica sends on average, for chunks of these lengths."""
+    each = rule.sync_fragments * HEADER_BYTES + sum(_payload_size(rule, length // replicas) for length in lengths)
+    return 2 * (replicas - 1) * each / rule.sync_steps
 
 
 class Owners:
-    def __init__(self, chunks: Sequence[Chunk], config: CompressionConfig, seed: int, index: int, size: int) -> None:
-        self._config, self._seed, self._index = config, seed, index
-        self._format = Format(config.quant_bits, config.topk_ratio, config.quant_bucket_size, config.quant_stochastic)
-        self._device = chunks[0].master.device
-        self._kernels = kernels_for(self._device, self._format)
-        self._shards = [[chunk.shard(owner, size) for chunk in chunks] for owner in range(size)]
-        self.owned = self._shards[index]
-        if (longest := max(chunks, key=lambda chunk: chunk.length)).length > MAX_LENGTH * size:
-            raise UsageError(
-                f"{longest.name} has {longest.length:,} weights, but the limit is {MAX_LENGTH:,} a replica."
-            )
-        self._sizes = [[self._payload_size(shard) for shard in shards] for shards in self._shards]
+    def __init__(self, chunks: Sequence[Chunk], rule: SyncRule, seed: int, count: int, device: torch.device) -> None:
+        self._rule, self._seed, self._device, self._format = rule, seed, device, _format_of(rule)
+        self._kernels = kernels_for(device, self._format)
+        self.shards = [[chunk.shard(owner, count) for chunk in chunks] for owner in range(count)]
+        for chunk in chunks:
+            if chunk.length > MAX_LENGTH * count:
+                raise UsageError(
+                    f"{chunk.name} has {chunk.length:,} weights, but the limit is {MAX_LENGTH:,} a replica."
+                )
+        self._sizes = [[_payload_size(rule, shard.length) for shard in shards] for shards in self.shards]
 
-    def exchange(
-        self, data: Group, number: int, x: Vector, base: Vector, error: Vector, loss: float, tokens: int
-    ) -> Sync:
-        """Send compress(x − base) to the owners, and gather compress(mean + error) from them. Reads only."""
-        bytes_before = data.bytes_sent
-        sent = [self._message(owner, number, loss * tokens, tokens) for owner in range(data.size)]
-        for owner, message in enumerate(sent):
+    def exchange(self, data: Group, members: Sequence[int], offer: Offer) -> Attempt[Sync]:
+        """`members` of the group contribute, and own a shard each; any others only listen. This reads only."""
+        number, bytes_before = offer.number, data.bytes_sent
+        place = members.index(data.index) if data.index in members else None
+        merged = [self._message(owner, number, offer.tally) for owner in range(len(members))]
+        from_owners = {member: merged[owner] for owner, member in enumerate(members) if owner != place}
+        sync, accused = Sync(number, self, merged, offer.tally, left_out=place is None), dict[int, str]()
+        if place is None:
+            data.exchange({}, from_owners).wait()
+        else:
+            sync.sent = {
+                owner: self._contribution(owner, place, offer)
+                for owner in range(len(members))
+                if owner != place or not offer.exact_at_home
+            }
+            received = sync.sent.get(place, merged[place]).repeat(len(members), 1)
+            others = [(owner, member) for owner, member in enumerate(members) if owner != place]
+            arriving = data.exchange({m: sync.sent[o] for o, m in others}, {m: received[o] for o, m in others})
+            # gloo sends only once it hears that the receive is posted, which on a long link is worth doing now.
+            early = [data.exchange({}, from_owners)] if data.posts_early else []
+            arriving.wait()
+            rows = {o: received[o] for o in range(len(members)) if o != place or not offer.exact_at_home}
+            tallies, accused = self._read({members[o]: (place, row) for o, row in rows.items()}, offer)
+            tallies.setdefault(data.index, offer.tally)
+            merged[place] = self._merge(place, received, [tallies.get(member) for member in members], offer, sync)
+            wait_all([data.exchange(dict.fromkeys(data.peers, merged[place]), {} if early else from_owners), *early])
+        tallies, faults = self._read({member: (owner, merged[owner]) for owner, member in enumerate(members)}, offer)
+        sync.tally, sync.bytes_sent = next(iter(tallies.values()), offer.tally), data.bytes_sent - bytes_before
+        return Attempt(sync, faults | accused)
+
+    def add(self, number: int, messages: Mapping[int, Tensor], weight: float, *targets: Vector) -> None:
+        """To one or two targets, add weight × the vector that the messages for these owners encode."""
+        for owner, message in messages.items():
             for shard, mask, payload in self._parts(owner, number, message):
-                part = slice(shard.start, shard.stop)
-                key = key_of(mask, number, shard.chunk.name, self._seed, "replica", self._index)
-                self._kernels.encode(x[shard.chunk][part], base[shard.chunk][part], mask, self._format, key, payload)
-        received = sent[self._index].repeat(data.size, 1)
-        data.exchange({peer: sent[peer] for peer in data.peers}, {peer: received[peer] for peer in data.peers}).wait()
-        loss_sum, all_tokens = self._read_headers(data, number, list(received))
-
-        mine = self._message(self._index, number)
-        parts = zip(self._parts(self._index, number, mine), self._parts(self._index, number, received), strict=True)
-        for (shard, mask, payload), (_, _, contributions) in parts:
-            total = error[shard.chunk].clone()
-            self._kernels.add_decoded(contributions, mask, self._format, 1 / data.size, total)
-            key = key_of(mask, number, shard.chunk.name, self._seed, "owner", self._index)
-            self._kernels.encode(total, None, mask, self._format, key, payload)
-        merged = [mine if owner == self._index else torch.empty_like(sent[owner]) for owner in range(data.size)]
-        data.exchange(dict.fromkeys(data.peers, mine), {peer: merged[peer] for peer in data.peers}).wait()
-        self._read_headers(data, number, merged)
-        return Sync(number, sent, received, merged, loss_sum / max(1, all_tokens), data.bytes_sent - bytes_before)
-
-    def add(self, number: int, messages: Sequence[Tensor], weight: float, *targets: Vector) -> None:
-        """To one or two targets, add weight × the vector that a message for each owner encodes."""
-        for owner, message in enumerate(messages):
-            for shard, mask, payload in self._parts(owner, number, message):
-                parts = (target[shard.chunk][shard.start : shard.stop] for target in targets)
+                parts = (shard.of(target[shard.chunk]) for target in targets)
                 self._kernels.add_decoded(payload, mask, self._format, weight, *parts)
 
-    def keep_remainder(self, error: Vector, sync: Sync) -> None:
-        """error += mean(received) − merged, on this replica's shards."""
-        for message, weight in ((sync.received, 1 / len(sync.received)), (sync.merged[self._index], -1.0)):
-            for shard, mask, payload in self._parts(self._index, sync.number, message):
-                self._kernels.add_decoded(payload, mask, self._format, weight, error[shard.chunk])
-
-    def _payload_size(self, shard: Shard) -> int:
-        if shard.start == shard.stop:
-            return 0
-        config = self._config
-        return self._format.size(masked_count(config.random_method, config.randomp_ratio, shard.stop - shard.start))
-
-    def _message(self, owner: int, number: int, loss_sum: float = 0, tokens: int = 0) -> Tensor:
-        message = torch.empty(HEADER_BYTES + sum(self._sizes[owner]), dtype=torch.uint8, device=self._device)
-        header = torch.tensor([number, len(message), loss_sum, tokens], dtype=torch.float64)
-        message[:HEADER_BYTES] = header.view(torch.uint8)
+    def _contribution(self, owner: int, place: int, offer: Offer) -> Tensor:
+        message = self._message(owner, offer.number, offer.tally)
+        for shard, mask, payload in self._parts(owner, offer.number, message):
+            key = key_of(mask, offer.number, shard.chunk.name, self._seed, "replica", place)
+            x, base = shard.of(offer.x[shard.chunk]), shard.of(offer.base[shard.chunk])
+            self._kernels.encode(x, base, mask, self._format, key, payload)
         return message
 
+    def _merge(self, place: int, received: Tensor, tallies: list[Tally | None], offer: Offer, sync: Sync) -> Tensor:
+        """compress(mean + error), with what that loses in `sync.errors`. A row without a tally is unusable."""
+        number, usable = offer.number, [tally for tally in tallies if tally]
+        weights = [tally.weight / (sum(t.weight for t in usable) or 1) if tally else 0 for tally in tallies]
+        message = self._message(place, number, Tally.of_all(usable))
+        parts = zip(self._parts(place, number, message), self._parts(place, number, received), strict=True)
+        for (shard, mask, payload), (_, _, rows) in parts:
+            held, error = offer.errors.get(shard.chunk, (None, None))
+            total = error.clone() if error is not None and held == shard else torch.zeros_like(shard.master)
+            for row, weight in enumerate(weights):
+                if weight and row == place and offer.exact_at_home:
+                    total.add_(shard.of(offer.x[shard.chunk]) - shard.of(offer.base[shard.chunk]), alpha=weight)
+                elif weight:
+                    self._kernels.add_decoded(rows[row], mask, self._format, weight, total)
+            key = key_of(mask, number, shard.chunk.name, self._seed, "owner", place)
+            self._kernels.encode(total, None, mask, self._format, key, payload)
+            self._kernels.add_decoded(payload, mask, self._format, -1.0, total)
+            sync.errors[shard.chunk] = shard, total
+        return message
+
+    def _read(
+        self, messages: Mapping[int, tuple[int, Tensor]], offer: Offer
+    ) -> tuple[dict[int, Tally], dict[int, str]]:
+        """Of each member's message for an owner: the tallies of the sound ones, and the faults of the others."""
+        if not messages:
+            return {}, {}
+        headers = dict(zip(messages, read_headers([message for _, message in messages.values()]), strict=True))
+        faults = {}
+        if offer.usual_size is not None:
+            sizes = {member: self._largest(*messages[member], offer.number) for member in messages}
+            sizes |= {member: math.nan for member, header in headers.items() if not 0 <= header.tally.weight < math.inf}
+            faults = faults_among(sizes, offer.usual_size)
+        for member, (number, length, _) in headers.items():
+            if (number, length) != (offer.number, due := len(messages[member][1])):
+                faults[member] = f"{length} bytes for sync {number}, but {due} bytes for sync {offer.number} were due"
+        return {member: header.tally for member, header in headers.items() if member not in faults}, faults
+
+    def _largest(self, owner: int, message: Tensor, number: int) -> float:
+        sizes = [largest_value(part, self._format, mask.count) for _, mask, part in self._parts(owner, number, message)]
+        return float(torch.stack(sizes).max()) if sizes else 0.0
+
+    def _message(self, owner: int, number: int, tally: Tally) -> Tensor:
+        return new_message(sum(self._sizes[owner]), number, tally, self._device)
+
     def _parts(self, owner: int, number: int, message: Tensor) -> Iterator[tuple[Shard, Mask, Tensor]]:
-        method, ratio = self._config.random_method, self._config.randomp_ratio
-        for shard, payload in zip(
-            self._shards[owner], message[..., HEADER_BYTES:].split(self._sizes[owner], dim=-1), strict=True
-        ):
-            if length := shard.stop - shard.start:
+        method, ratio = self._rule.random_method, self._rule.randomp_ratio
+        payloads = message[..., HEADER_BYTES:].split(self._sizes[owner], dim=-1) if self._sizes[owner] else ()
+        for shard, payload in zip(self.shards[owner], payloads, strict=True):
+            if shard.length:
                 yield (
                     shard,
-                    choose_mask(method, ratio, length, f"{shard.chunk.name}/{owner}", self._seed, number),
+                    choose_mask(method, ratio, shard.length, f"{shard.chunk.name}/{owner}", self._seed, number),
                     payload,
                 )
-
-    def _read_headers(self, data: Group, number: int, messages: Sequence[Tensor]) -> tuple[float, float]:
-        headers = torch.stack([message[:HEADER_BYTES] for message in messages]).view(torch.float64).tolist()
-        for rank, message, (their_number, length, _, _) in zip(data.ranks, messages, headers, strict=True):
-            if (their_number, length) != (number, len(message)):
-                raise HighballError(
-                    f"Rank {rank} sent {length:.0f} bytes for sync {their_number:.0f}, "
-                    f"but {len(message)} bytes for sync {number} were due."
-                )
-        return sum(header[2] for header in headers), sum(header[3] for header in headers)
-
-
-def bytes_a_sync(lengths: Sequence[int], config: CompressionConfig, replicas: int) -> int:
-    """What a replica sends, for chunks of these lengths."""
-    format = Format(config.quant_bits, config.topk_ratio, config.quant_bucket_size)
-    counts = (masked_count(config.random_method, config.randomp_ratio, max(1, n // replicas)) for n in lengths)
-    return 2 * (replicas - 1) * (HEADER_BYTES + sum(map(format.size, counts)))

@@ -1,7 +1,7 @@
 """Print flags.md from the config dataclasses."""
 
 from highball.settings import flag_name
-from highball.training.flags import NOT_YET, describe, placeholder, sections, typed_fields
+from highball.training.flags import describe, placeholder, sections, typed_fields
 
 print("""# Flags
 
@@ -19,4 +19,3 @@ for section in sections().values():
         value = placeholder(item, kind).replace("|", "\\|")
         mark = " \\*" if item.metadata["flag"].per_rank else ""
         print(f"| `{flag_name(item.name)} {value}`{mark} | {describe(item)} |")
-print(f"\n## Reserved\n\nThese are refused by name: {', '.join(f'`{name}`' for name in NOT_YET)}.")

@@ -7,6 +7,11 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_local = threading.local()
+
+
+def on_worker() -> bool:
+    return getattr(_local, "is_worker", False)
 
 
 class Worker:
@@ -25,6 +30,7 @@ class Worker:
         self._jobs.put(None)
 
     def _run(self) -> None:
+        _local.is_worker = True
         while (item := self._jobs.get()) is not None:
             future, job = item
             try:

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from highball.errors import UsageError
@@ -28,6 +28,10 @@ def flag(default: Any, help: str, **details: Any) -> Any:
 
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{flag_name(name)} {str(v).lower() if isinstance(v, bool) else v}" for name, v in values.items())
 
 
 def not_among(name: str, noun: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Quantities as people read them."""
 
+import codecs
 from collections.abc import Iterable, Sequence
 
 
@@ -35,3 +36,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
     return "\n".join("  ".join(line) for line in zip(*padded, strict=True))
+
+
+def decoded(data: bytes) -> str:
+    """A small text file, however an editor saved it."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")

@@ -31,6 +31,13 @@ class Outline:
     block_costs: list[float]  # Multiply-adds for each token of a forward pass.
     head_cost: float
 
+    def flops_of(self, layers: range, slices: int) -> float:
+        """For each token, of the rank that holds a slice of these blocks."""
+        own = sum(self.block_costs[layers.start : layers.stop]) / slices + self.head_cost * (
+            layers.stop == sum(self.cut)
+        )
+        return self.flops_per_token * own / (sum(self.block_costs) + self.head_cost)
+
 
 def build_stage(
     config: PreTrainedConfig, settings: ModelConfig, seq_length: int, stages: int = 1, index: int = 0

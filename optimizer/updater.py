@@ -18,6 +18,7 @@ from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.rules import Rules
 from highball.optimizer.schedule import rate_factor
+from highball.timeline import span
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Step:
     grad_norm: float
     loss_scale: float | None
     skipped: bool
+    sat_out: bool = False  # This replica left the update to faster ones.
 
 
 class Updater:
@@ -64,15 +66,21 @@ class Updater:
 
         scale, config = self._scale.value, self._config
         norm = math.sqrt(squared_norm) / scale
-        factor = rate_factor(config.scheduler, update, config.warmup_steps, self._schedule_length)
         skipped = not (math.isfinite(norm) and math.isfinite(total_loss))
         if not skipped:
             excess = max(1.0, (norm + 1e-6) / config.clip_grad) if config.clip_grad else 1.0
-            self.rules.step(factor, scale * excess)
+            with span("optimizer"):
+                self.rules.step(self._rate_factor(update), scale * excess)
             self._keep_copies_equal()
         self._count_failure(skipped, total_loss, alone=replicas is None)
         self._scale.record(overflowed=skipped)
-        return Step(total_loss, config.lr * factor, norm, scale if self._scale.enabled else None, skipped)
+        return Step(total_loss, self.rate(update), norm, scale if self._scale.enabled else None, skipped)
+
+    def rate(self, update: int) -> float:
+        return self._config.lr * self._rate_factor(update)
+
+    def _rate_factor(self, update: int) -> float:
+        return rate_factor(self._config.scheduler, update, self._config.warmup_steps, self._schedule_length)
 
     def pieces(self, replica: int | None = None, copied: bool = False) -> list[Piece]:
         return [piece._replace(replica=replica, copied=copied) for piece in self.rules.pieces()]

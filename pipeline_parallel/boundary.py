@@ -11,6 +11,7 @@ from torch import Tensor
 
 from highball.comm.codec.activations import ActivationCodec
 from highball.comm.group import Group, Transfer
+from highball.timeline import span
 
 
 class Boundary:
@@ -20,12 +21,14 @@ class Boundary:
         self, pipeline: Group, tensor: Group, step: int, width: int, device: torch.device, bits: int | None = None
     ) -> None:
         self._pipeline, self._tensor, self._step, self._width, self._device = pipeline, tensor, step, width, device
+        self._what = "activations" if step > 0 else "gradients"
         self._codec = ActivationCodec(bits, width, device) if bits and pipeline.size > 1 else None
 
     def send(self, values: Tensor) -> Transfer:
         rows = self._shares(values.detach().contiguous())[self._tensor.index]
-        message = self._codec.encode(rows) if self._codec and len(rows) else rows
-        return self._pipeline.send(message, self._pipeline.index + self._step)
+        with span(f"send {self._what}"):
+            message = self._codec.encode(rows) if self._codec and len(rows) else rows
+            return self._pipeline.send(message, self._pipeline.index + self._step)
 
     def receive(self, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         """Post the receive now. The result waits for it, and returns the values."""
@@ -37,9 +40,10 @@ class Boundary:
         transfer = self._pipeline.receive(message, self._pipeline.index - self._step)
 
         def arrived() -> Tensor:
-            transfer.wait()
-            if codec:
-                rows.copy_(codec.decode(message, len(rows)))
+            with span(f"receive {self._what}"):
+                transfer.wait()
+                if codec:
+                    rows.copy_(codec.decode(message, len(rows)))
             tensor.exchange(dict.fromkeys(tensor.peers, rows), {peer: shares[peer] for peer in tensor.peers}).wait()
             return values
 

@@ -16,6 +16,7 @@ from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights, Pass
 from highball.pipeline_parallel.boundary import Boundary
 from highball.pipeline_parallel.schedules import Action, Do, Schedule, forward_only
+from highball.timeline import span
 
 
 @dataclass(frozen=True)
@@ -61,18 +62,14 @@ class Executor:
         bits: tuple[int | None, int | None] = (None, None),
     ) -> None:
         self._stage, self._weights, self._schedule, self._dtype = stage, weights, schedule, dtype
-        self._groups, self._bits, self._tour, self.device = groups, bits, weights.tour, stage.device
+        self._groups, self._tour, self.device = groups, weights.tour, stage.device
         self.in_lockstep = weights.sharding.level == 3  # Every replica must then run as many forward passes.
         stage.runner.listener = self._tour.reach if self._tour else None
         defers = any(do is Do.WEIGHT_GRADIENT for do, _ in schedule(groups.pipeline.size, groups.pipeline.index, 1))
         self._deferred = Deferred(stage.blocks, weights.gradients, dtype) if defers else None
-        self.connect()
-
-    def connect(self) -> None:
-        """Take the groups as they now are."""
-        groups, width = self._groups, self._stage.boundary_shape[-1]
-        self._activations = Boundary(groups.pipeline, groups.tensor, 1, width, self.device, self._bits[0])
-        self._gradients = Boundary(groups.pipeline, groups.tensor, -1, width, self.device, self._bits[1])
+        width = stage.boundary_shape[-1]
+        self._activations = Boundary(groups.pipeline, groups.tensor, 1, width, self.device, bits[0])
+        self._gradients = Boundary(groups.pipeline, groups.tensor, -1, width, self.device, bits[1])
         self._uncompressed = Boundary(groups.pipeline, groups.tensor, 1, width, self.device)
 
     def train(
@@ -143,8 +140,9 @@ class Executor:
                 case Do.FORWARD:
                     while len(returning) > pipeline.size:  # These have long arrived, and need not be kept.
                         returning.popleft().wait()
-                    loss += self._forward(batch[number], flight, objective)
-                    self._end_pass()
+                    with span("forward"):
+                        loss += self._forward(batch[number], flight, objective)
+                        self._end_pass()
                 case Do.SEND_ACTIVATION:
                     assert flight.output is not None
                     flight.leaving = activations.send(flight.output)
@@ -154,15 +152,17 @@ class Executor:
                     assert objective is not None
                     if before_last_backward and number == len(batch) - 1:
                         before_last_backward()
-                    self._backward(flight, objective)
-                    self._end_pass()
+                    with span("backward"):
+                        self._backward(flight, objective)
+                        self._end_pass()
                 case Do.SEND_GRADIENT:
                     assert flight.received is not None and flight.received.grad is not None
                     returning.append(self._gradients.send(flight.received.grad))
                     flight.received = None
                 case Do.WEIGHT_GRADIENT:
                     assert self._deferred is not None
-                    self._deferred.catch_up()
+                    with span("weight gradients"):
+                        self._deferred.catch_up()
         wait_all([*(flight.leaving for flight in flights if flight.leaving), *returning])
         return loss
 

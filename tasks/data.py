@@ -38,6 +38,9 @@ class Data:
     evaluation: Packed | None
     evaluated: list[Source]
 
+    def trained_on(self, source: Source) -> "Data":
+        return dataclasses.replace(self, train=Mixture([source], [1]))
+
     def trained_after(self, before: Mapping[str, float]) -> dict[str, float]:
         """By content, the token up to which this run and those before it train."""
         trained = dict(before)

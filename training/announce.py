@@ -34,7 +34,7 @@ def announce(run: Run, hardware: Hardware, first_batch: Packed) -> None:
     log.info("%s of %s: %s in all.", counted(updates, "update"), counted(each, "token"), counted(total, "token"))
     if idle := config.idle_flags(hardware.precision):
         log.warning("These have no effect with the other settings: %s.", ", ".join(idle))
-    if config.compression.quant_stochastic and config.compression.quant_bits <= 2:
+    if run.mode.context.rule.quant_stochastic and run.mode.context.rule.quant_bits <= 2:
         log.warning("--quant-stochastic at 1 or 2 bits can add more noise than it sends signal, and then diverges.")
     if config.data.show_data:
         for number, tokens in enumerate(first_batch.tokens[: config.batch.batch_size]):

@@ -3,13 +3,24 @@
 import torch
 
 from highball.comm.codec.mask import key_of
-from highball.pipeline_parallel.executor import MicroBatch
+from highball.data_parallel.mode import Mode
+from highball.pipeline_parallel.executor import MicroBatch, Objective
 from highball.tasks.packing import Packed
 from highball.training.config import Config
 
 
 def counted_tokens(sequences: Packed) -> int:
     return int(sequences.counted[:, 1:].sum())  # Nothing predicts a sequence's first token.
+
+
+def objective_of(sequences: Packed, share: Packed, mode: Mode) -> tuple[Objective, int]:
+    """What makes the loss a mean, and over how many tokens."""
+    elastic = mode.context.consensus.elastic
+    pooled = sequences if mode.exact and not elastic else share
+    tokens = counted_tokens(pooled)
+    divisor = mode.context.nominal_tokens if mode.exact and elastic else max(1, tokens)  # The mode then rescales.
+    sequence_weight = (tokens / divisor if tokens else 1) / len(pooled.tokens)
+    return Objective(1 / divisor, sequence_weight, mode.context.scale.value), tokens
 
 
 def rows_of(sequences: Packed, start: int, count: int) -> Packed:

@@ -31,12 +31,12 @@ _PLACEMENT = {"rank", "cuda_id", "dist_url", "world_size"}  # These change all t
 
 
 class Beginning:
-    def __init__(self, config: Config, rendezvous: Rendezvous, saver: Saver) -> None:
+    def __init__(self, config: Config, rendezvous: Rendezvous, saver: Saver, joins_a_live_run: bool) -> None:
         self._config, self._rendezvous = config, rendezvous
         own, other = config.checkpoints.checkpoint_path, config.checkpoints.load_checkpoint_path
         self._found: Found | None = None
         self._imported: Path | None = None
-        if saver.storage:
+        if saver.storage and not joins_a_live_run:
             self._found = find_checkpoint([saver.storage], rendezvous, saver.disk)
         if self._found and not config.checkpoints.load_checkpoint:
             raise UsageError(
@@ -46,7 +46,7 @@ class Beginning:
         self.finished = bool(self._found and self._found.state["finished"])  # And saved where this job saves.
         if self._found and other:
             log.info("--checkpoint-path has a checkpoint, so --load-checkpoint-path is not needed.")
-        if not self._found and config.checkpoints.load_checkpoint:
+        if not self._found and config.checkpoints.load_checkpoint and not joins_a_live_run:
             self._look_elsewhere(other, own)
         self._state: dict[str, Any] = self._found.state if self._found else {}
 

@@ -2,13 +2,21 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from highball.comm.config import LayoutConfig, NetworkConfig
-from highball.data_parallel.config import COMPRESSED_MODES, SHARDED_MODES, CompressionConfig, ReplicaConfig
+from highball.comm.config import ElasticConfig, LayoutConfig, NetworkConfig
+from highball.data_parallel.config import (
+    COMPRESSED_MODES,
+    DEFAULTS,
+    NEUTRAL,
+    SHARDED_MODES,
+    CompressionConfig,
+    ReplicaConfig,
+    SyncRule,
+)
 from highball.errors import UsageError
 from highball.modules.config import ModelConfig
 from highball.optimizer.config import MemoryConfig, OptimizerConfig, PrecisionConfig
@@ -54,8 +62,14 @@ class TrackingConfig(Settings):
 
     project_name: str | None = flag(None, "Log to this wandb project.", variable="WANDB_PROJECT", per_rank=True)
     metrics_file: str | None = flag(None, "Where rank 0 writes its metrics, as JSON Lines.", per_rank=True)
-    profiling: str = flag("no-profiling", "No profiler is available yet.", choices=("no-profiling",))
+    profiling: str = flag(
+        "no-profiling",
+        "tidy_profiling traces forward, backward, transfers and sync on all ranks; "
+        "pytorch_profiling every operator, for three updates.",
+        choices=("no-profiling", "tidy_profiling", "pytorch_profiling"),
+    )
     trace_postfix: str = flag("default", "Names a profile's files.", per_rank=True)
+    trace_dir: str = flag("trace_json", "The folder for them.", per_rank=True)
 
 
 @dataclass(frozen=True)
@@ -78,6 +92,9 @@ class Environment:
     wandb_wanted: bool = False
     wandb_run_id: str | None = None
     wandb_name: str | None = None
+    secret: str | None = field(default=None, repr=False)
+    launched: tuple[int, ...] = ()  # The ranks that were started together with this one on its machine, if known.
+    fruitless_starts: int = 0
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,7 @@ class Config:
     layout: LayoutConfig = field(default_factory=LayoutConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
     replicas: ReplicaConfig = field(default_factory=ReplicaConfig)
+    elastic: ElasticConfig = field(default_factory=ElasticConfig)
     compression: CompressionConfig = field(default_factory=CompressionConfig)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
@@ -106,6 +124,45 @@ class Config:
             )
         if self.memory.where == "auto" and self.replicas.dp_mode in COMPRESSED_MODES:
             raise UsageError(f"{mode} keeps all its state in one memory. Use --placement cpu or cuda.")
+        self.sync_rule()
+        if self.elastic.elastic:
+            self._check_elastic()
+
+    def _check_elastic(self) -> None:
+        if self.replicas.dp_mode not in ("allreduce", *COMPRESSED_MODES):
+            raise UsageError(
+                f"--elastic needs a whole model on each replica, which --dp-mode {self.replicas.dp_mode} lacks. "
+                "Save with --checkpoint-steps, and after a failure restart from the checkpoint, in any layout."
+            )
+        if self.elastic.least > self.layout.data_group_size:
+            raise UsageError(
+                f"--min-replicas is {self.elastic.least}, but --data-group-size is {self.layout.data_group_size}."
+            )
+        if self.network.dp_backend not in (None, "gloo"):
+            raise UsageError(
+                f"--elastic rebuilds its groups with gloo, so leave --dp-backend {self.network.dp_backend} out."
+            )
+        if self.replicas.link_mbit and not self.replicas.mbit:
+            raise UsageError("An elastic replica may start alone, with no link to measure. Give --link-mbit a number.")
+
+    @property
+    def company(self) -> LayoutConfig:
+        """The layout of the ranks that start and save together: the job's, or under --elastic one replica's."""
+        if not self.elastic.elastic:
+            return self.layout
+        rank = (self.layout.rank or 0) % self.layout.width
+        return dataclasses.replace(self.layout, rank=rank, data_group_size=1, world_size=None)
+
+    @property
+    def sync_flags(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in (vars(self.replicas) | vars(self.compression)).items() if name in NEUTRAL
+        }
+
+    def sync_rule(self, chosen: Mapping[str, Any] | None = None) -> SyncRule:
+        """`chosen` is what --link-mbit picked for the flags that were not given."""
+        given = {name: value for name, value in self.sync_flags.items() if value is not None}
+        return SyncRule.of(self.replicas.dp_mode, **{**(chosen or {}), **given})
 
     @property
     def sharding_level(self) -> int:
@@ -158,9 +215,13 @@ class Config:
 
     def idle_flags(self, precision: str) -> list[str]:
         """Flags that were set, but that the rest of the settings leave without effect."""
-        idle = {"trace_postfix"}
+        idle = NEUTRAL.keys() - DEFAULTS.get(self.replicas.dp_mode, {}).keys()
+        if self.tracking.profiling == "no-profiling":
+            idle |= {"trace_postfix", "trace_dir"}
+        if not self.elastic.elastic:
+            idle |= {"heartbeat_timeout", "max_restarts"}
         if self.replicas.dp_mode not in COMPRESSED_MODES:
-            idle |= {"train_warmup_steps", "sync_steps", *vars(self.compression)}
+            idle.add("train_warmup_steps")
         else:
             idle |= set() if self.replicas.train_warmup_steps else {"overlap_communication"}
         if self.replicas.dp_mode not in SHARDED_MODES:

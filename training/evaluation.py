@@ -2,12 +2,13 @@
 
 import torch
 
+from highball.comm.group import Group
 from highball.comm.topology import Groups
 from highball.errors import UsageError
 from highball.pipeline_parallel.executor import Executor, MicroBatch
 from highball.tasks.packing import Packed
 from highball.training.batches import counted_tokens, micro_batches, rows_of
-from highball.training.config import BatchConfig
+from highball.training.config import Config
 
 
 def check_evaluable(sequences: Packed) -> None:
@@ -15,10 +16,11 @@ def check_evaluable(sequences: Packed) -> None:
         raise UsageError("No token of --evaluation-data counts in the loss. Raise --seq-length, or check the data.")
 
 
-def held_out_loss(executor: Executor, sequences: Packed, batch: BatchConfig, groups: Groups) -> float:
-    """The replicas take the batches in turn."""
+def held_out_loss(executor: Executor, sequences: Packed, config: Config, groups: Groups) -> float:
+    """The replicas take the batches in turn, but elastic ones, which cannot count on each other, each take all."""
     total = torch.zeros((), dtype=torch.float64, device=executor.device)
-    size, data = batch.batch_size, groups.data
+    batch, size = config.batch, config.batch.batch_size
+    data = Group.alone("data") if config.elastic.elastic else groups.data
     for first in range(0, len(sequences.tokens), size * data.size):
         own, longest = (
             micro_batches(rows_of(sequences, start, size), batch.micro_batch_size)
@@ -30,6 +32,6 @@ def held_out_loss(executor: Executor, sequences: Packed, batch: BatchConfig, gro
             own += [MicroBatch(part.tokens, torch.zeros_like(part.counted)) for part in longest[len(own) :]]
         if own:
             total += executor.evaluate(own)
-    for group in (groups.data, groups.pipeline):
+    for group in (data, groups.pipeline):
         group.all_reduce(total).wait()
     return float(total) / counted_tokens(sequences)

@@ -13,12 +13,9 @@ from highball.comm.config import LayoutConfig
 from highball.errors import UsageError
 from highball.settings import Flag, Settings, check_value, flag_name
 from highball.training.config import Config, Environment
+from highball.training.config_file import read_config_file
 
-# Flags of features that do not exist yet, each with the value, if any, that asks for nothing.
-NOT_YET: dict[str, str | None] = {
-    **dict.fromkeys(("--elastic", "--uneven-steps"), "false"),
-    **dict.fromkeys(("--outer-lr", "--outer-momentum", "--min-replicas")),
-}
+FRUITLESS_STARTS = "HIGHBALL_FRUITLESS_STARTS"  # What a rank that starts over tells its successor.
 Section = typing.TypeVar("Section", bound=Settings)
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -34,8 +31,10 @@ class Parser(argparse.ArgumentParser):
         """Add the flags of these fields, or of all."""
         for section in sections().values():
             self.add_section(section, names)
-        for name in NOT_YET if names is None else ():
-            self.add_argument(name, nargs="?", const="true", help=argparse.SUPPRESS)
+        if names is None:
+            self.add_argument(
+                "--config", metavar="FILE", help="A YAML file of any of these flags. The command line wins."
+            )
 
     def add_section(self, section: type[Settings], names: Collection[str] | None = None) -> None:
         group = self.add_argument_group(section.__doc__)
@@ -51,10 +50,13 @@ class Parser(argparse.ArgumentParser):
             name = unknown[0].partition("=")[0]
             close = difflib.get_close_matches(name, self._option_string_actions, 1)
             self.error(f"{name} is not a flag" + (f". Did you mean {close[0]}" if close else ""))
-        for name, harmless in NOT_YET.items():
-            value = getattr(parsed, name[2:].replace("-", "_"), None)
-            if value is not None and value.lower() != harmless:
-                raise UsageError(f"{name} is not available in this version. Leave it out.")
+        if path := getattr(parsed, "config", None):
+            own = {action.dest for action in self._actions if action.nargs != 0} - {"config"}
+            parsed.sources = {}
+            for name, (text, line) in read_config_file(path, own).items():
+                if getattr(parsed, name) is None:
+                    setattr(parsed, name, text)
+                    parsed.sources[name] = f"{path}, line {line}: {name}"
         return parsed
 
 
@@ -96,7 +98,8 @@ def build_section(section: type[Section], parsed: argparse.Namespace) -> Section
 def _given(section: type[Settings], parsed: argparse.Namespace, environ: Mapping[str, str]) -> dict[str, Any]:
     values = {}
     for item, kind in typed_fields(section):
-        source, text, spec = flag_name(item.name), getattr(parsed, item.name, None), item.metadata["flag"]
+        source = getattr(parsed, "sources", {}).get(item.name, flag_name(item.name))
+        text, spec = getattr(parsed, item.name, None), item.metadata["flag"]
         if text is None and hasattr(parsed, item.name) and environ.get(spec.variable or ""):
             source, text = f"{spec.variable} ({source})", environ[spec.variable]
         if text is not None:
@@ -144,6 +147,8 @@ def _add_launcher_defaults(layout: dict[str, Any], network: dict[str, Any], envi
 
 def _environment(environ: Mapping[str, str]) -> Environment:
     wanted = any(environ.get(f"WANDB_{name}") for name in ("MODE", "NAME", "RUN_ID", "ENTITY"))
+    under_torchrun = all(environ.get(name, "").isdigit() for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    first = int(environ["RANK"]) - int(environ["LOCAL_RANK"]) if under_torchrun else None
     return Environment(
         user_cache=environ.get("XDG_CACHE_HOME") or "~/.cache",
         threads_are_set=bool(environ.get("OMP_NUM_THREADS")),
@@ -152,4 +157,7 @@ def _environment(environ: Mapping[str, str]) -> Environment:
         wandb_wanted=wanted,
         wandb_run_id=environ.get("WANDB_RUN_ID") or None,
         wandb_name=environ.get("WANDB_NAME") or None,
+        secret=environ.get("HIGHBALL_SECRET") or None,
+        launched=tuple(range(first, first + int(environ["LOCAL_WORLD_SIZE"]))) if first is not None else (),
+        fruitless_starts=int(environ.get(FRUITLESS_STARTS, 0)),
     )

@@ -55,15 +55,18 @@ def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
     machine = [socket.gethostname(), config.environment.visible_gpus, layout.use_cuda is False]
     machines = rendezvous.gather("machines", machine)
     neighbours = [rank for rank, theirs in enumerate(machines) if theirs == machine]
+    place, sharing = neighbours.index(rendezvous.rank), sum(theirs[0] == machine[0] for theirs in machines)
+    if config.elastic.elastic and layout.rank in config.environment.launched:  # A replica sees only its own ranks.
+        neighbours = list(config.environment.launched)
+        place, sharing = neighbours.index(layout.rank), len(neighbours)
     gpus = 0 if layout.use_cuda is False else torch.cuda.device_count()
-    device = choose_device(layout.use_cuda, layout.cuda_id, gpus, neighbours.index(rendezvous.rank), len(neighbours))
+    device = choose_device(layout.use_cuda, layout.cuda_id, gpus, place, len(neighbours))
     best = "fp32"
     if device.type == "cuda":
         torch.cuda.set_device(device)
         best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     elif layout.cuda_id is not None:
         log.warning("--cuda-id has no effect: this run is on the CPU.")
-    sharing = sum(theirs[0] == machine[0] for theirs in machines)
     if not config.environment.threads_are_set:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // sharing)))

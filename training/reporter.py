@@ -3,18 +3,25 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+from highball.background import finished
 from highball.comm.topology import Groups
 from highball.data_parallel.mode import Outcome, Shared
+from highball.logs import speak
+from highball.timeline import TIMELINE, span
 from highball.training.clock import Clock
 from highball.training.config import Config
 from highball.training.display import Display
 from highball.training.metrics_file import MetricsFile
+from highball.training.profiling import Profiler
+from highball.training.throughput import Throughput
 from highball.training.wandb_run import WandbRun
+
+DUTIES = ("metrics", "wandb", "terminal")
 
 
 class Sink(Protocol):
@@ -30,26 +37,50 @@ def perplexity(loss: float) -> float:
 class Reporter:
     """An update's record waits for its sync, which brings the mean loss. Training does not wait for either."""
 
-    def __init__(self, config: Config, clock: Clock, run_id: str, flops_per_token: float) -> None:
-        self._clock, self._flops_per_token, self._replicas = clock, flops_per_token, config.layout.data_group_size
-        self._waiting: deque[tuple[dict[str, Any], Future[Shared]]] = deque()
+    def __init__(
+        self,
+        config: Config,
+        clock: Clock,
+        run_id: str,
+        throughput: Throughput,
+        profiler: Profiler,
+        start: dict[str, Any],
+    ) -> None:
+        self._config, self._clock, self._throughput, self._profiler, self._start = (
+            config,
+            clock,
+            throughput,
+            profiler,
+            start,
+        )
+        self._waiting: deque[tuple[dict[str, Any], Future[Shared] | Future[None]]] = deque()
         self._sent: dict[str, int] = {}
-        self._sinks: list[Sink] = []
-        if not config.layout.rank:
-            if config.tracking.metrics_file:
-                self._sinks.append(MetricsFile(config.tracking.metrics_file, resumed=clock.step > 0))
-            if config.tracking.project_name or config.environment.wandb_wanted:
-                self._sinks.append(WandbRun(config, run_id))
-            self._sinks.append(Display(clock.total_steps, clock.accumulation))
+        self._sinks: dict[str, Sink] = {}
+        self._makers: dict[str, Callable[[], Sink]] = {}
+        if path := config.tracking.metrics_file:
+            self._makers["metrics"] = lambda: MetricsFile(path, resumed=clock.step > 0)
+        if config.tracking.project_name or config.environment.wandb_wanted:
+            self._makers["wandb"] = lambda: WandbRun(config, run_id)
+        self._makers["terminal"] = lambda: Display(clock.total_steps, clock.accumulation)
         self._time, self._tokens = time.perf_counter(), clock.tokens
+        TIMELINE.take_split(0)
 
     def __enter__(self) -> "Reporter":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._emit_known()
-        for sink in reversed(self._sinks):
+        for sink in reversed(self._sinks.values()):
             sink.close(failed=error is not None)
+
+    def assume(self, duties: Collection[str]) -> None:
+        """These are the replica's, and its first rank sees to them."""
+        first, started = (self._config.layout.rank or 0) % self._config.layout.width == 0, time.perf_counter()
+        speak(first and "terminal" in duties)
+        for name in (name for name in self._makers if first and name in duties and name not in self._sinks):
+            self._sinks[name] = self._makers[name]()
+            self._sinks[name].record({"event": "start", "step": self._clock.step, **self._start})
+        self._time += time.perf_counter() - started
 
     @contextmanager
     def counting(self, groups: Groups) -> Iterator[None]:
@@ -60,10 +91,13 @@ class Reporter:
         if groups.tensor.size > 1:
             self._sent["tp_bytes"] = groups.tensor.bytes_sent - slices
 
-    def updated(self, outcome: Outcome, peak_memory: int) -> None:
+    def updated(self, outcome: Outcome, replicas: int, peak_memory: int) -> None:
         now, clock, step = time.perf_counter(), self._clock, outcome.step
         seconds, tokens = now - self._time, clock.tokens - self._tokens
         self._time, self._tokens = now, clock.tokens
+        split = TIMELINE.take_split(seconds)
+        self._throughput.add(split, tokens, worked=not step.sat_out)
+        self._profiler.updated()
         record = {
             "event": "train",
             "step": clock.step,
@@ -73,34 +107,45 @@ class Reporter:
             "tokens": clock.tokens,
             "step_s": seconds,
             "tokens_per_s": tokens / seconds,
-            "tflops": self._flops_per_token * tokens / seconds / 1e12,
+            "tflops": self._throughput.tflops(tokens, seconds),
             "dp_bytes": None,
             **self._sent,
-            "replicas": self._replicas,
+            "replicas": replicas,
             "peak_memory_bytes": peak_memory,
             "skipped": step.skipped,
+            **split,
         }
-        self._waiting.append((record | ({"loss_scale": step.loss_scale} if step.loss_scale else {}), outcome.shared))
+        record |= {"loss_scale": step.loss_scale} if step.loss_scale else {}
+        self._waiting.append((record | ({"sat_out": True} if step.sat_out else {}), outcome.shared))
+        if self._sinks and (ranks := self._throughput.of_ranks_when_due()):
+            self.note("ranks", {"ranks": ranks})
         self._emit_known()
 
     def evaluated(self, loss: float) -> None:
-        self.event("valid", {"valid.loss": loss, "valid.perplexity": perplexity(loss)})
-
-    def event(self, name: str, values: dict[str, Any]) -> None:
+        self.note("valid", {"valid.loss": loss, "valid.perplexity": perplexity(loss)})
         self.catch_up()
-        self._emit({"event": name, "step": self._clock.step, **values})
+
+    def ended(self, closing_bytes: int) -> None:
+        self.note("ranks", {"ranks": self._throughput.of_ranks_at_the_end()})
+        self.note("end", {"closing_bytes": closing_bytes, **self._throughput.of_job()})
+        self.catch_up()
+
+    def note(self, name: str, values: dict[str, Any]) -> None:
+        """An event, which follows the updates so far."""
+        self._waiting.append(({"event": name, "step": self._clock.step, **values}, finished(None)))
+        self._emit_known()
 
     def catch_up(self) -> None:
         """Wait for the records so far. A checkpoint must not get ahead of them, or a kill would leave a gap."""
-        for _, shared in self._waiting if self._sinks else ():
-            shared.result()
+        with span("waiting on sync"):
+            for _, shared in self._waiting if self._sinks else ():
+                shared.result()
         self._emit_known()
 
     def _emit_known(self) -> None:
         while self._waiting and self._waiting[0][1].done() and not self._waiting[0][1].exception():
-            record, shared = self._waiting.popleft()
-            self._emit(record | {"loss": shared.result().loss, "dp_bytes": shared.result().bytes_sent})
-
-    def _emit(self, record: dict[str, Any]) -> None:
-        for sink in self._sinks:
-            sink.record(record)
+            record, future = self._waiting.popleft()
+            if shared := future.result():
+                record |= {"loss": shared.loss, "dp_bytes": shared.bytes_sent}
+            for sink in self._sinks.values():
+                sink.record(record)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from highball.comm.topology import Groups
-from highball.data_parallel.mode import Mode
+from highball.data_parallel.config import DEFAULTS
+from highball.data_parallel.mode import ERROR, SNAPSHOT, Mode
 from highball.errors import HighballError
-from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.offload import Offload
 from highball.pipeline_parallel.executor import Executor
 from highball.tasks.data import Data
@@ -30,21 +30,44 @@ class Lineage:
     trained: dict[str, float] = field(default_factory=dict)  # By content: up to which token it was trained on.
     imported: bool = False  # It began from a checkpoint of CocktailSGD's.
     compiled: bool | None = None  # What --compile auto chose. Another choice would round differently.
+    link: list[Any] | None = None  # --link-mbit and --dp-mode, and the settings that were chosen for them.
+
+    def chosen_for_link(self, config: Config) -> dict[str, Any] | None:
+        same = self.link and self.link[:2] == [config.replicas.link_mbit, config.replicas.dp_mode]
+        return self.link[2] if self.link and same else None
 
 
 @dataclass
 class Run:
     config: Config
+    settings: dict[str, Any]  # All that must be the same on every rank.
     lineage: Lineage
     clock: Clock
     groups: Groups
     model: ModelPart
     data: Data
-    scale: LossScale
     mode: Mode
     executor: Executor
     offload: Offload
     saver: Saver
+
+    def take_link_choice(self) -> None:
+        rule = self.config.sync_rule(self.lineage.chosen_for_link(self.config))
+        self.mode.context = dataclasses.replace(self.mode.context, rule=rule)
+
+    def resolved_settings(self) -> dict[str, Any]:
+        """With what this launch chose filled in, and without where it ran: these give the same run again."""
+        config, rule = self.config, self.mode.context.rule
+        chosen = {name: getattr(rule, name) for name in DEFAULTS.get(config.replicas.dp_mode, {})}
+        chosen |= {
+            "precision": self.settings["the precision"],
+            "total_steps": self.clock.total_steps,
+            "link_mbit": None,
+        }
+        if config.precision.compile == "auto":
+            chosen["compile"] = str(bool(self.lineage.compiled)).lower()
+        placed = dict.fromkeys(("rank", "cuda_id", "dist_url", "net_interface", "world_size"))
+        return {name: value for name, value in (config.public_values() | chosen | placed).items() if value is not None}
 
     def save(self, last: bool = False) -> bool:
         """Save in the background; or, if `last`, before returning. False if there is nowhere to save."""
@@ -54,6 +77,8 @@ class Run:
         if self.saver.enabled:
             pieces = self.model.files + self.model.constants() + self.mode.pieces()
             pieces = [piece for piece in pieces if piece.cut or not self.config.layout.slice]
+            if self.config.elastic.elastic:  # It is one replica's, and what that shares with its peers is of no use.
+                pieces = [piece for piece in pieces if piece.kind not in (ERROR, SNAPSHOT)]
             saved = pieces if sound else None
             self.saver.start(self.clock.step, saved, self._state(), self.executor.device, updater.failures > 0)
         if last:
@@ -64,7 +89,7 @@ class Run:
         return self.saver.enabled
 
     def _state(self) -> dict[str, Any]:
-        clock = self.clock
+        clock, mode = self.clock, self.mode.state()
         return {
             "lineage": dataclasses.asdict(self.lineage),
             "clock": {"step": clock.step, "update": clock.update, "tokens": clock.tokens},
@@ -72,6 +97,6 @@ class Run:
             "model": self.model.identity(),
             "data": self.data.train.position(),
             "updater": self.mode.updater.state(),
-            "mode": self.mode.state(),
+            "mode": mode and mode | {"pending": None} if self.config.elastic.elastic else mode,
             "finished": clock.done,
         }

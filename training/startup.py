@@ -1,61 +1,125 @@
-"""From a Config to a trained model, on one rank."""
+"""One rank's life, from meeting the others to taking leave of them."""
 
-import dataclasses
 import logging
-import secrets
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
-import highball
-from highball.comm.reachability import check_reachable
+from highball.comm.elastic.membership import Membership
+from highball.comm.elastic.voting import Voting
 from highball.comm.rendezvous import Rendezvous
-from highball.comm.topology import build_groups
-from highball.data_parallel.config import COMPRESSED_MODES
-from highball.data_parallel.factory import create_mode
-from highball.data_parallel.mode import Context
-from highball.errors import PeerError, Stopped, UsageError
-from highball.optimizer.loss_scale import LossScale
-from highball.optimizer.offload import Offload
-from highball.pipeline_parallel.executor import Executor
-from highball.pipeline_parallel.schedules import SCHEDULES
-from highball.tasks.data import Data, DataOpener
-from highball.tasks.source import LocalSource
-from highball.tasks.tokenizer import Tokenizer
-from highball.training import compiling
-from highball.training.announce import announce
-from highball.training.batches import iterations, replica_share
-from highball.training.beginning import Beginning
-from highball.training.checkpoint.saver import Saver
-from highball.training.clock import Clock
+from highball.comm.secret import Secret
+from highball.errors import PeerError, Stopped
+from highball.logs import ANY_RANK
+from highball.tasks.supplied import Batches
+from highball.training.assembly import Company, assemble
 from highball.training.config import Config
-from highball.training.evaluation import check_evaluable
-from highball.training.hardware import keep_freed_memory, make_pools, settle_hardware
+from highball.training.crew import Crew
+from highball.training.elastic import arrival
+from highball.training.elastic.crew import ElasticCrew
 from highball.training.loop import train
-from highball.training.model import ModelPart, open_model, share_of
-from highball.training.plan.warning import warn_unless_it_fits
+from highball.training.profiling import start_profiler
 from highball.training.reporter import Reporter
 from highball.training.run import Run
 from highball.training.stopping import Stopper
+from highball.training.throughput import Noticeboard, Throughput
 
 log = logging.getLogger(__name__)
 
 
-def run_rank(config: Config) -> None:
-    layout = config.layout
-    rendezvous = Rendezvous(config.network, layout.rank or 0, layout.ranks, config.environment.attempt)
+class Supervisor(NamedTuple):
+    """What an elastic rank needs of whatever started it."""
+
+    start_over: Callable[[str], NoReturn]  # In a new process. Any thread may call it.
+    admitted: Callable[[], None]
+
+
+def run_rank(config: Config, supervisor: Supervisor, batches: Batches | None = None) -> None:
+    secret = Secret(config.environment.secret, config.network.job_id)
+    if config.elastic.elastic:
+        _run_elastic(config, secret, supervisor, batches)
+        return
+    rendezvous = Rendezvous(
+        config.network, config.layout.rank or 0, config.layout.ranks, config.environment.attempt, secret
+    )
+    with _taking_leave(rendezvous), ExitStack() as cleanup:
+        if run := assemble(config, Company(rendezvous), cleanup, batches):
+            _train(run, rendezvous, rendezvous, Crew)
+
+
+def _run_elastic(config: Config, secret: Secret, supervisor: Supervisor, batches: Batches | None) -> None:
+    membership = Membership(config.layout, config.network, config.elastic, secret, supervisor.start_over)
+    finished = False
     try:
-        with ExitStack() as cleanup:
-            run = assemble(config, rendezvous, cleanup)
-            if run is not None:
-                # Once a rank is past the barrier, every rank handles signals.
-                stopper = cleanup.enter_context(Stopper(rendezvous, run.clock.update))
-                rendezvous.gather("ready", None)
-                startup_bytes = rendezvous.bytes_sent + run.groups.data.bytes_sent + run.groups.bytes_between_stages
-                run.mode.resume(run.clock.update)
-                with Reporter(config, run.clock, run.lineage.run_id, run.model.outline.flops_per_token) as reporter:
-                    parameters = sum(chunk.length for chunk in run.model.weights.chunks)
-                    reporter.event("start", {"startup_bytes": startup_bytes, "stage_parameters": parameters})
-                    train(run, reporter, stopper)
-    except Stopped:
+        rendezvous = arrival.meet_siblings(config, membership)
+        with _taking_leave(rendezvous), ExitStack() as cleanup:
+            live = arrival.run_is_live(membership, rendezvous)
+            company = Company(rendezvous, lambda groups, hardware: Voting(groups, membership, hardware.device), live)
+            if run := assemble(config, company, cleanup, batches):
+                voting = run.mode.context.consensus
+                assert isinstance(voting, Voting)
+                verdict, donors = arrival.enter(run, membership, rendezvous, may_found=not live)
+                voting.take_up(verdict)
+                supervisor.admitted()
+                _train(
+                    run,
+                    rendezvous,
+                    membership,
+                    partial(ElasticCrew, membership=membership, voting=voting, donors=donors),
+                )
+                finished = True
+    except arrival.RunHasEnded:
+        log.info("The other replicas have finished the run.", extra=ANY_RANK)
+    except PeerError as error:
+        if error.exit_status == 1:
+            supervisor.start_over(str(error))
+        raise
+    finally:
+        membership.close(finished)
+
+
+def _train(
+    run: Run, rendezvous: Rendezvous, board: Noticeboard, make_crew: Callable[[Run, Reporter, Stopper], Crew]
+) -> None:
+    config, clock, groups, layout = run.config, run.clock, run.groups, run.config.layout
+    with Stopper(rendezvous) as stopper:
+        rendezvous.gather("ready", None)  # Once a rank is past this, every rank handles signals.
+        start: dict[str, Any] = {
+            "startup_bytes": rendezvous.bytes_sent + groups.data.bytes_sent + groups.bytes_between_stages,
+            "stage_parameters": sum(chunk.length for chunk in run.model.weights.chunks),
+            "state_bytes": run.model.weights.pools.device.used + run.model.weights.pools.host.used,
+            "run": run.lineage.run_id,
+            "config": run.resolved_settings(),
+        }
+        run.saver.store_config(start["config"])
+        who = {"rank": layout.rank or 0, "replica": layout.replica, "stage": layout.stage}
+        flops = (
+            run.model.outline.flops_of(run.model.stage.layers, layout.tensor_group_size),
+            run.model.outline.flops_per_token,
+        )
+        throughput = Throughput(
+            who, run.mode.context.nominal_tokens, *flops, board, partial(rendezvous.collect, "totals")
+        )
+        profiler = start_profiler(
+            config, rendezvous, run.executor.device, clock.updates_at(clock.total_steps) - clock.update
+        )
+        run.mode.resume(clock.update)
+        with Reporter(config, clock, run.lineage.run_id, throughput, profiler, start) as reporter:
+            try:
+                train(run, reporter, make_crew(run, reporter, stopper))
+            except Stopped:
+                with suppress(PeerError):  # The stop is the news.
+                    profiler.close()
+                raise
+            profiler.close()
+
+
+@contextmanager
+def _taking_leave(rendezvous: Rendezvous) -> Iterator[None]:
+    try:
+        yield
+    except (Stopped, arrival.RunHasEnded):
         rendezvous.close()
         raise
     except PeerError as error:
@@ -66,100 +130,3 @@ def run_rank(config: Config) -> None:
         rendezvous.close(error)
         raise
     rendezvous.close()
-
-
-def assemble(config: Config, rendezvous: Rendezvous, cleanup: ExitStack) -> Run | None:
-    """Cheap checks come first. None if the checkpoint is of a run that has already finished."""
-    layout = config.layout
-    rendezvous.agree("flags", {"Highball's version": highball.__version__, **config.shared_values()})
-    hardware = settle_hardware(config, rendezvous)
-    check_reachable(rendezvous)
-    saver = cleanup.enter_context(Saver(config, rendezvous))
-    beginning = Beginning(config, rendezvous, saver)
-
-    architecture, tokenizer = open_model(config.model)
-    settings = beginning.model_settings(architecture)
-    model = ModelPart(architecture, tokenizer, settings, config.data.seq_length, share_of(config))
-    beginning.check_model(model)
-    warn_unless_it_fits(architecture, model.outline.parameters, dataclasses.replace(config, model=settings), hardware)
-    data = open_data(config, tokenizer)
-    # Another version of transformers may know more keys.
-    identities = rendezvous.gather("identities", sorted(model.identity()))
-    identity = {key: value for key, value in model.identity().items() if all(key in keys for keys in identities)}
-    rendezvous.agree("contents", identity | data.digests())
-    clock = Clock(_total_steps(config, data), config.batch.gradient_accumulate_step)
-    beginning.set_position(clock, data, config.sequences_per_update)
-    if clock.done and beginning.finished:
-        log.info("This run has already finished, at step %d. Raise --total-steps to go on.", clock.step)
-        return None
-
-    network = config.network
-    if config.replicas.dp_mode in COMPRESSED_MODES and network.dp_backend is None:
-        # Their syncs are small, and two threads that drive NCCL at once can deadlock.
-        network = dataclasses.replace(network, dp_backend="gloo")
-    groups = build_groups(rendezvous, layout, network, hardware.device, model.outline.tied > 0, config.memory.where)
-    lineage = beginning.fill(model.allocate(), groups, new_id=rendezvous.gather("run", secrets.token_hex(6))[0])
-    pools = make_pools(config.memory, hardware)
-    offload = Offload(model.weights, pools, hardware.dtype, config.memory.gpu_margin_mem_ratio)
-    model.start(hardware, pools, offload.first_on_host())
-    model.stage.runner.recompute = config.memory.activation_checkpointing
-    scale = LossScale(config.precision, enabled=hardware.precision == "fp16")
-    context = Context(
-        model.weights,
-        groups,
-        scale,
-        config.optimizer,
-        config.compression,
-        total_updates=clock.updates_at(clock.total_steps),
-        exact_updates=clock.updates_at(config.replicas.train_warmup_steps),
-        sync_updates=config.replicas.sync_steps,
-        seed=config.data.seed,
-        overlap=config.memory.overlap_communication,
-        cache=offload.cache,
-    )
-    mode = create_mode(config.replicas.dp_mode, context)
-    cleanup.callback(mode.close)
-    beginning.restore(model, mode, clock)
-    keep_freed_memory()
-
-    schedule = SCHEDULES[config.pipeline.pp_mode]
-    executor = Executor(model.stage, model.weights, groups, schedule, hardware.dtype, config.pipeline.bits)
-    run = Run(config, lineage, clock, groups, model, data, scale, mode, executor, offload, saver)
-    first = replica_share(data.train.peek(config.sequences_per_update), config)
-    announce(run, hardware, first)
-    lineage.trained = data.trained_after(lineage.trained)
-    if saver.enabled:
-        model.prepare_files()
-    if _should_compile(run):
-        by_size = {len(part.tokens): part for part in iterations(first, config, 0)[0]}
-        compiling.choose_attention(hardware, config.data.seq_length)
-        compiling.compile_blocks(model.stage, executor, list(by_size.values()))
-    model.slices.group = groups.tensor  # Only now: compiling must wait for nobody.
-    return run
-
-
-def open_data(config: Config, tokenizer: Tokenizer) -> Data:
-    data = DataOpener(config.data, tokenizer, config.cache_folder, config.network.timeout).open(config.batch.batch_size)
-    if data.evaluation is not None:
-        check_evaluable(data.evaluation)
-    return data
-
-
-def _total_steps(config: Config, data: Data) -> int:
-    if config.batch.total_steps:
-        return config.batch.total_steps
-    local = [source for source in data.train.sources if isinstance(source, LocalSource)]
-    if len(local) < len(data.train.sources):
-        raise UsageError("--total-steps is needed, since the length of a streamed data set is not known.")
-    return max(
-        1, sum(len(source.rows) for source in local) // (config.batch.batch_size * config.layout.data_group_size)
-    )
-
-
-def _should_compile(run: Run) -> bool:
-    if run.lineage.compiled is None:
-        config, updates = run.config, run.clock.updates_at(run.clock.total_steps)
-        tokens = config.sequences_per_update * config.data.seq_length
-        flops = run.model.outline.flops_per_token * tokens / config.layout.ranks
-        run.lineage.compiled = compiling.pays(run.model.stage, updates, flops)
-    return {"true": True, "false": False, "auto": bool(run.lineage.compiled)}[run.config.precision.compile]

@@ -28,9 +28,9 @@ _POLL_SECONDS = 0.5
 
 
 class Stopper:
-    def __init__(self, rendezvous: "Rendezvous", update: int) -> None:
+    def __init__(self, rendezvous: "Rendezvous") -> None:
         self._rendezvous = rendezvous
-        self._begun = update
+        self._begun = 0
         self._limit: int | None = None
         self._gate = threading.Lock()
         self._signalled = threading.Event()
@@ -55,6 +55,7 @@ class Stopper:
         self._writer.close()
 
     def may_begin(self, update: int) -> bool:
+        """Updates are counted from this launch's first."""
         with self._gate:
             if self._failure:
                 raise self._failure

@@ -51,6 +51,13 @@ def test_torchrun_and_slurm_give_the_rank_and_the_address():
         ("--cpu-memory-limit lots", "--cpu-memory-limit is 'lots'"),
         ("--placement auto --dp-mode cocktail_sgd", "Use --placement cpu"),
         ("--dp-mode zero2 --data-group-size 2 --pipeline-group-size 2 --pp-mode zero_bubble", "Use 1f1b"),
+        ("--elastic --dp-mode zero1", "restart from the checkpoint"),
+        ("--min-replicas 2", "--min-replicas needs --elastic"),
+        ("--elastic --min-replicas 2", "--data-group-size is 1"),
+        ("--uneven-steps --dp-mode cocktail_sgd", "--uneven-steps needs"),
+        ("--link-mbit fast --dp-mode diloco", "--link-mbit is 'fast'"),
+        ("--link-mbit 10", "allreduce has none"),
+        ("--dp-mode diloco --sync-steps 8 --sync-delay 3", "it can be at most 2"),
         ("--forward-bits 1", "--forward-bits is 1"),
         ("--world-size 3 --data-group-size 2", "--world-size is 3"),
         ("--rank 2 --data-group-size 2", "--rank is 2"),
@@ -77,7 +84,7 @@ def test_flags_without_effect_are_reported_once(job):
     assert result.stderr == "Warning: These have no effect with the other settings: --hysteresis, --quant-bits.\n"
 
 
-@pytest.mark.parametrize("command", ["train", "demo", "export", "eval", "data"])
+@pytest.mark.parametrize("command", ["train", "demo", "export", "eval", "data", "plan"])
 def test_help_does_not_import_torch(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "highball", command, "--help"], capture_output=True, text=True

@@ -20,34 +20,7 @@ from tests.support import plain
 from tests.support.jobs import layout, stored_tensors
 from tests.support.local import context_for
 from tests.support.ranks import on_ranks
-
-
-def compress(values, bits, topk):
-    """Top-k in blocks that keep 128 each, then rounding against each block's largest magnitude."""
-    levels, length, result = 2 ** (bits - 1) - 1, round(128 / topk), torch.zeros_like(values)
-    for block, out in zip(values.split(length), result.split(length), strict=True):
-        kept = block.abs().argsort(descending=True, stable=True)[: -(-len(block) * 128 // length)]
-        top = block.abs().max()
-        scale = (
-            top.bfloat16() if top.bfloat16() >= top else top.bfloat16().nextafter(torch.tensor(torch.inf).bfloat16())
-        )
-        out[kept] = (block[kept] / scale * levels).round() / levels * scale if top else 0
-    return result
-
-
-def flat_chunks(model):
-    """Moves the model's weights into one vector for each chunk, laid out as docs/replicas.md says."""
-    chunks = {}
-    for name, parameter in model.named_parameters():
-        block = f"block.{name.split('.')[2]}" if ".h." in name else None
-        chunk = block or {"wte": "tied", "wpe": "embeddings", "ln_f": "head"}[name.split(".")[1]]
-        chunks.setdefault(chunk, []).append((".ln_" in name, parameter))
-    vectors = {}
-    for chunk, members in chunks.items():
-        parameters = [parameter for _, parameter in sorted(members, key=lambda member: member[0])]
-        vectors[chunk] = nn.utils.parameters_to_vector(parameters).detach()
-        nn.utils.vector_to_parameters(vectors[chunk], parameters)
-    return vectors
+from tests.support.simulation import compress, flat_chunks
 
 
 def simulate(model, sequences, replicas, updates, exact_updates, sync_every, bits, topk, mask_ratio):
@@ -150,16 +123,23 @@ def test_a_sync_keeps_the_invariant_and_the_shared_weights_identical(compression
             chunk.master.zero_()
         weights.start_training(Pools.unbounded(CPU), torch.float32)
         groups = Groups(Group.alone("pipeline"), build_group(rendezvous, "data", range(3)), Group.alone("tied"))
-        mode = CocktailSGD(context_for(weights, groups, "cocktail_sgd", OptimizerConfig(lr=0), False, 0, compression))
+        mode = CocktailSGD(
+            context_for(weights, groups, "cocktail_sgd", OptimizerConfig(lr=0), False, 0, vars(compression))
+        )
         mode.resume(0)
         generator, history = torch.Generator().manual_seed(rendezvous.rank), []
         for chunk in chunks:
             chunk.master.normal_(generator=generator)
         for update in range(20):
             mode.finish_update(update, torch.zeros(()), 1).shared.result()
-            history.append([(mode.x[c].clone(), mode.g[c].clone(), mode.e[c].clone()) for c in chunks])
+            history.append(
+                [
+                    (mode.x[c].clone(), mode.g[c].clone(), mode.e[c][1].clone() if c in mode.e else torch.empty(0))
+                    for c in chunks
+                ]
+            )
             if update == 10:
-                mode.regroup(build_group(rendezvous, "rebuilt", range(3)))
+                groups.data = build_group(rendezvous, "rebuilt", range(3))
         mode.close()
         return history
 

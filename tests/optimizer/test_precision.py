@@ -47,9 +47,10 @@ def test_an_overflow_on_one_stage_of_one_replica_skips_the_update_everywhere(job
     assert not any(torch.equal(later[key], before[key]) for key in before if "mlp" in key[2])
 
 
-def test_a_replica_that_steps_alone_skips_alone_and_still_syncs(job):
+@pytest.mark.parametrize("mode", ["cocktail_sgd", "local", "sparseloco"])
+def test_a_replica_that_steps_alone_skips_alone_and_still_syncs(job, mode):
     flags = ["--fp16", "--hysteresis", 1, "--initial-loss-scale", 1024, "--total-steps", 5, "--checkpoint-steps", 1]
-    job.run(*layout(2, 2, "cocktail_sgd"), *flags, fault=partial(faults.overflow, 2, [2])).ok()
+    job.run(*layout(2, 2, mode), "--sync-steps", 1, *flags, fault=partial(faults.overflow, 2, [2])).ok()
     before, after = (stored_tensors(job.saved()[step]) for step in (2, 3))
     moved = {
         (part, kind) for part, kind, key in before if not torch.equal(before[part, kind, key], after[part, kind, key])

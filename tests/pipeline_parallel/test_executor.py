@@ -1,8 +1,10 @@
+import pytest
 import torch
 
 from highball.comm.topology import build_group
 from highball.optimizer.offload import Allocations
 from highball.pipeline_parallel.executor import Objective
+from highball.pipeline_parallel.schedules import SCHEDULES
 from tests.support.local import executor_for, load_part, micro_batches
 from tests.support.ranks import on_ranks
 
@@ -46,3 +48,40 @@ def test_each_chunk_is_announced_complete_while_backward_is_still_running(models
             assert torch.equal(gradients[index], chunk.grad) and chunk.grad.any()
             if chunk.name in ("head", "block.2"):
                 assert not torch.equal(gradients[0], chunks[0].grad), "Backward had already ended."
+
+
+def gradients_and_peaks(folder, schedule, count, stages=3, recompute=False, **options):
+    parts = [load_part(folder, stages, index) for index in range(stages)]
+
+    def stage(rendezvous):
+        part, pipeline = parts[rendezvous.rank], build_group(rendezvous, "pipeline", range(stages))
+        executor = executor_for(part, pipeline, SCHEDULES[schedule], **options)
+        part.stage.runner.recompute = recompute
+        with Allocations() as allocations:
+            executor.train([micro_batches(count)], OBJECTIVE, lambda chunk: None)
+        held_out = executor.evaluate(micro_batches(1))
+        return torch.cat([chunk.grad for chunk in part.weights.chunks]), allocations.peak, held_out
+
+    gradients, peaks, losses = zip(*on_ranks(stages, stage), strict=True)
+    return torch.cat(gradients), peaks, losses[-1]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "h3"])
+def test_every_schedule_gives_gpipes_gradients(models, family):
+    expected, *_ = gradients_and_peaks(models(family), "gpipe", 5)
+    for schedule, recompute in (("1f1b", False), ("zero_bubble", False), ("zero_bubble", True)):
+        torch.testing.assert_close(gradients_and_peaks(models(family), schedule, 5, recompute=recompute)[0], expected)
+
+
+def test_1f1bs_memory_does_not_grow_with_the_micro_batches(models):
+    few, many, gpipe = (gradients_and_peaks(models(), *case)[1] for case in (("1f1b", 6), ("1f1b", 18), ("gpipe", 18)))
+    assert all(
+        late < 1.05 * early and late < all_held / 3 for early, late, all_held in zip(few, many, gpipe, strict=True)
+    )
+
+
+def test_compressed_boundaries_keep_the_gradient_close_and_leave_evaluation_exact(models):
+    expected, _, held_out = gradients_and_peaks(models("llama"), "gpipe", 2)
+    for bits, low, high in (((8, 8), 1e-4, 0.02), ((None, 4), 0.02, 0.2), ((4, None), 0.02, 0.3)):
+        actual, _, loss = gradients_and_peaks(models("llama"), "1f1b", 2, bits=bits)
+        assert low < (actual - expected).norm() / expected.norm() < high and loss == held_out

@@ -31,3 +31,21 @@ def test_gpipe_posts_every_receive_before_it_computes(stages, micro_batches):
         assert dos.count(Do.FORWARD) == dos.count(Do.BACKWARD) == micro_batches
         assert Do.RECEIVE_ACTIVATION not in dos[dos.index(Do.FORWARD) :]
         assert Do.RECEIVE_GRADIENT not in dos[dos.index(Do.BACKWARD) :]
+
+
+@pytest.mark.parametrize(("stages", "micro_batches"), SHAPES)
+def test_1f1b_holds_no_more_micro_batches_than_there_are_stages(stages, micro_batches):
+    for stage in range(stages):
+        dos = [do for do, _ in SCHEDULES["1f1b"](stages, stage, micro_batches)]
+        arrives = Do.RECEIVE_ACTIVATION if stage else Do.FORWARD
+        assert max(itertools.accumulate((do is arrives) - (do is Do.BACKWARD) for do in dos)) <= stages
+
+
+@pytest.mark.parametrize(("stages", "micro_batches"), [shape for shape in SHAPES if shape[0] > 1])
+def test_zero_bubble_takes_each_weight_gradient_once_after_its_backward(stages, micro_batches):
+    for stage in range(stages):
+        actions = SCHEDULES["zero_bubble"](stages, stage, micro_batches)
+        assert [number for do, number in actions if do is Do.WEIGHT_GRADIENT] == list(range(micro_batches))
+        assert all(
+            actions.index((Do.BACKWARD, n)) < actions.index((Do.WEIGHT_GRADIENT, n)) for n in range(micro_batches)
+        )

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import signal
 import sys
@@ -11,9 +12,13 @@ import torch
 
 from highball.cli import launcher
 from highball.comm import topology
+from highball.comm.group import Group
 from highball.comm.slices import gathered
+from highball.data_parallel import owners
+from highball.digests import checksum
 from highball.optimizer.rules import Rules
 from highball.optimizer.updater import Updater
+from highball.pipeline_parallel.executor import Executor
 from highball.training import loop
 from highball.training.checkpoint.storage import Storage
 
@@ -153,3 +158,71 @@ def assert_slices_agree():
         return original(updater, update, loss, measured, replicas)
 
     Updater.step = step
+
+
+def slow_replica(replica, seconds):
+    original = Executor.train
+
+    def train(executor, *arguments):
+        time.sleep(seconds[executor._groups.data.index == replica])
+        return original(executor, *arguments)
+
+    Executor.train = train
+
+
+def note_shared_models(path, pause=0.0, *others):
+    """After every transaction, each rank appends a checksum of its shared model to a file. Updates are slowed too."""
+    original = loop.update
+
+    def update(run, reporter):
+        time.sleep(pause)
+        original(run, reporter)
+        mode, layout = run.mode, run.config.layout
+        shared = mode.masters if mode.exact else mode.g
+        sums = {chunk.name: checksum(vector.numpy().data) for chunk, vector in shared.items()}
+        verdict = mode.context.consensus.verdict
+        row = [layout.rank, time.time(), run.clock.update, verdict.heeded, verdict.epoch.members, sums]
+        with open(path, "a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    loop.update = update
+    for other in others:
+        other()
+
+
+def misbehave(rank, update, how):
+    def spoil(run):
+        mode = run.mode
+        if how == "length":
+            original = owners.new_message
+            owners.new_message = lambda *arguments: original(*arguments).index_fill_(0, torch.tensor([9]), 7)
+            return
+        hook = next(run.model.stage.blocks[0].parameters()).register_hook
+        handle = hook(lambda gradient: handle.remove() or gradient * float(how)) if mode.exact else None
+        if not mode.exact:
+            mode._await_sync()
+            original_step = mode.updater.rules.step
+
+            def step(*arguments):
+                original_step(*arguments)
+                mode.chunks[1].master.add_(float(how))
+                del mode.updater.rules.step
+
+            mode.updater.rules.step = step
+
+    _before_update(spoil, rank, [update])
+
+
+def die_in_a_vote(rank, number):
+    """The rank's ballot reaches only its first peer, so that one commits and the others cannot."""
+    original, count = Group.exchange, itertools.count()
+
+    def exchange(group, outgoing, incoming):
+        if group.name == "votes" and outgoing and group.ranks[group.index] == rank and next(count) == number:
+            time.sleep(0.2)
+            original(group, dict(list(outgoing.items())[:1]), {}).wait()
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(group, outgoing, incoming)
+
+    Group.exchange = exchange

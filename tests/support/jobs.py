@@ -73,6 +73,9 @@ class Running:
 
         return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)
 
+    def output(self):
+        return "".join(file.read_text() for file in self._files)
+
     def wait(self, seconds=240):
         self.process.join(seconds)
         result = Result(self.process.exitcode, *(file.read_text() for file in self._files))
@@ -90,6 +93,7 @@ def end_all():
         running = _started.pop()
         if running.process.is_alive():
             running.kill()
+        print(running.output())  # pytest shows it if the test has failed.
         running._output.cleanup()
 
 

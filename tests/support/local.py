@@ -2,9 +2,10 @@
 
 import torch
 
+from highball.comm.consensus import Consensus
 from highball.comm.group import Group
 from highball.comm.topology import Groups
-from highball.data_parallel.config import CompressionConfig
+from highball.data_parallel.config import SyncRule
 from highball.data_parallel.mode import Context
 from highball.modules.config import ModelConfig
 from highball.optimizer.config import PrecisionConfig
@@ -43,8 +44,6 @@ def logits_through(parts, tokens):
         return parts[-1].stage.head.logits(hidden)
 
 
-def context_for(weights, groups, mode, optimizer, scaled=False, exact_updates=1, compression=None, **others):
-    scale = LossScale(PrecisionConfig(), scaled)
-    return Context(
-        weights, groups, scale, optimizer, compression or CompressionConfig(), 20, exact_updates, 1, seed=0, **others
-    )
+def context_for(weights, groups, mode, optimizer, scaled=False, exact_updates=1, rule=None, **others):
+    scale, rule = LossScale(PrecisionConfig(), scaled), SyncRule.of(mode, **(rule or {"sync_steps": 1}))
+    return Context(weights, groups, Consensus(groups), scale, optimizer, rule, 20, exact_updates, seed=0, **others)

@@ -69,7 +69,7 @@ def pretend(fake):
     for name in ("Stream", "current_stream", "stream", "device"):
         setattr(torch.cuda, name, mock.MagicMock(**{"return_value.__exit__.return_value": False}))
     Worker.submit = lambda worker, job: finished(job())
-    owners.Owners._read_headers = lambda *_: (1.0, 1.0)
+    owners.Owners._read = lambda _, messages, offer: (dict.fromkeys(messages, offer.tally), {})
 
 
 def make_fake(part, fake):

@@ -1,6 +1,7 @@
 """One job at a time on a checkpoint path. Claiming it also shows which ranks share a disk."""
 
 import contextlib
+import secrets
 import threading
 import time
 
@@ -10,7 +11,8 @@ from highball.comm.rendezvous import Rendezvous
 from highball.errors import UsageError, first_line
 from highball.training.checkpoint.storage import Storage
 
-_OWNER, _LOCK = ".highball-owner", ".highball-lock"
+_DISK = ".highball-disk"
+_SETTLE_SECONDS = 0.2
 _RENEW_SECONDS = 2.0
 _LAPSE_SECONDS = 10.0
 
@@ -20,14 +22,17 @@ class Claim:
 
     def __init__(self, storage: Storage, rendezvous: Rendezvous, launch: str) -> None:
         self._storage, self._name = storage, f"{launch} {rendezvous.rank}"
-        self._lock = FileLock(storage.path(_LOCK), thread_local=False) if storage.local else None
+        # Each elastic replica is a company of its own, and they may share the path.
+        suffix = f"-{rendezvous.first}" if rendezvous.first else ""
+        self._owner_file = f".highball-owner{suffix}"
+        self._lock = FileLock(storage.path(f".highball-lock{suffix}"), thread_local=False) if storage.local else None
         self._released = threading.Event()
         self._renewal: threading.Thread | None = None
         try:
             won = self._try_lock() if storage.local else self._lease_has_lapsed()
             rendezvous.gather("claim/free", None)
             if won:
-                storage.write(_OWNER, f"{self._name} 0".encode())
+                storage.write(self._owner_file, f"{self._name} 0".encode())
             rendezvous.gather("claim/written", None)
             owner = self._owner().split()
         except OSError as error:
@@ -42,6 +47,17 @@ class Claim:
             self._renewal = threading.Thread(target=self._renew, name="lease", daemon=True)
             self._renewal.start()
 
+    def disk_name(self) -> str:
+        try:
+            if _DISK not in self._storage.list():
+                self._storage.write(_DISK, secrets.token_hex(4).encode())
+                time.sleep(_SETTLE_SECONDS)  # If two wrote at once, both then read the later name.
+            return self._storage.read(_DISK).decode(errors="replace")[:8]
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {self._storage.flag} {self._storage.url}: {first_line(error)}."
+            ) from None
+
     def check(self) -> None:
         if not self._storage.local and self._owner().split()[:1] not in ([], self._name.split()[:1]):
             raise OSError("another job has taken the path over")
@@ -52,7 +68,7 @@ class Claim:
             self._renewal.join(_LAPSE_SECONDS)
             with contextlib.suppress(OSError):  # The lease then lapses by itself.
                 self.check()
-                self._storage.remove(_OWNER)
+                self._storage.remove(self._owner_file)
         if self._lock:
             self._lock.release()
 
@@ -75,7 +91,7 @@ class Claim:
 
     def _owner(self) -> str:
         try:
-            return self._storage.read(_OWNER).decode(errors="replace")
+            return self._storage.read(self._owner_file).decode(errors="replace")
         except FileNotFoundError:
             return ""
 
@@ -85,4 +101,4 @@ class Claim:
             renewals += 1
             with contextlib.suppress(OSError):  # The next save reports an outage or a takeover.
                 self.check()
-                self._storage.write(_OWNER, f"{self._name} {renewals}".encode())
+                self._storage.write(self._owner_file, f"{self._name} {renewals}".encode())

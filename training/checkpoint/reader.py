@@ -137,7 +137,9 @@ class Reader:
         share = 1 / found.manifest["replicas"]
         for replica in found.whole_replicas():
             self.want(piece._replace(kind=LOCAL, replica=replica), share)
-        self.want(piece._replace(kind=ERROR, replica=None), 1.0, partly=bool(found.lost_replicas()))
+        self.want(
+            piece._replace(kind=ERROR, replica=None), 1.0, partly=bool(found.lost_replicas()) or ERROR not in self.kinds
+        )
         if found.lost_replicas():
             self.want(piece._replace(kind=WEIGHTS, replica=None), share * len(found.lost_replicas()))
 

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from highball.data_parallel.mode import ERROR, LOCAL, WEIGHTS, Mode
+from highball.data_parallel.mode import ERROR, LOCAL, OUTER_MOMENTUM, RESIDUAL, SNAPSHOT, WEIGHTS, Mode
 from highball.optimizer.chunks import Piece
 from highball.training.checkpoint.reader import Reader
 from highball.training.checkpoint.search import Found
@@ -19,11 +19,10 @@ def _state_of(settings: dict[str, Any]) -> object:
 
 
 def restore_mode(found: Found, config: Config, mode: Mode, update: int, constants: list[Piece]) -> None:
-    saved, replica, lost = found.state["settings"], config.layout.replica, found.lost_replicas()
-    same_replicas = (saved["dp_mode"], saved["data_group_size"]) == (
-        config.replicas.dp_mode,
-        config.layout.data_group_size,
-    )
+    saved, replica, lost = found.state["settings"], config.company.replica, found.lost_replicas()
+    # An elastic checkpoint is of one replica, and any number go on from it.
+    before = (saved["dp_mode"], saved.get("elastic", False), found.manifest["replicas"])
+    same_replicas = before == (config.replicas.dp_mode, config.elastic.elastic, config.company.data_group_size)
     carries_on = found.compressed and same_replicas and update >= mode.context.exact_updates
     if lost:
         log.warning(
@@ -46,7 +45,11 @@ def restore_mode(found: Found, config: Config, mode: Mode, update: int, constant
     for piece in mode.pieces():
         if piece.kind == WEIGHTS:
             reader.want(piece) if carries_on else reader.want_model(piece)
-        elif piece.kind == LOCAL:
+        elif piece.kind == OUTER_MOMENTUM:
+            reader.want(piece, partly=True)
+        elif piece.kind == RESIDUAL:
+            reader.want(piece, partly=True) if replica not in lost else None
+        elif piece.kind in (LOCAL, SNAPSHOT):
             reader.want(piece._replace(kind=WEIGHTS, replica=None) if replica in lost else piece)
         elif piece.kind == ERROR:
             reader.want(piece, partly=replica in lost)

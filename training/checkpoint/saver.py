@@ -16,14 +16,17 @@ from highball.comm.rendezvous import Rendezvous
 from highball.errors import UsageError, first_line
 from highball.logs import ANY_RANK
 from highball.optimizer.chunks import Piece
+from highball.timeline import span
 from highball.training.checkpoint import format
 from highball.training.checkpoint.claim import Claim
 from highball.training.checkpoint.storage import Storage
 from highball.training.checkpoint.writer import PartWriter
 from highball.training.config import Config
+from highball.training.config_file import as_yaml
 
 log = logging.getLogger(__name__)
 
+CONFIG_FILE = "config.yaml"
 _SAVING = "saving a checkpoint"
 
 
@@ -48,7 +51,7 @@ class Saver:
             self._claim = Claim(self.storage, rendezvous, self._launch)
             self.disk = str(self._claim.keeper)
             disks = rendezvous.gather("disks", self.disk)
-            peers = config.layout.counterparts
+            peers = config.company.counterparts
             self._saves_copies = next(rank for rank in peers if disks[rank] == self.disk) == rendezvous.rank
             self._worker = Worker("saver")
 
@@ -69,7 +72,7 @@ class Saver:
         """
         if self.wait() is None and step == self._step:
             return
-        layout = self._config.layout
+        layout = self._config.company
         manifest = {
             "stages": layout.pipeline_group_size,
             "slices": layout.tensor_group_size,
@@ -88,7 +91,17 @@ class Saver:
     def release_state(self) -> None:
         """Call before the state changes."""
         if self._writer:
-            self._writer.release()
+            with span("saving"):
+                self._writer.release()
+
+    def disk_name(self) -> str | None:
+        """The same for all ranks that see this folder, whenever they start."""
+        return self._claim.disk_name() if self.storage else None
+
+    def store_config(self, settings: dict[str, Any]) -> None:
+        if self.storage and self._claim.keeper == self._rendezvous.rank:
+            with contextlib.suppress(OSError):  # The first save reports a disk that cannot be written.
+                self.storage.write(CONFIG_FILE, as_yaml(settings).encode())
 
     def wait(self) -> str | None:
         """Wait until every rank has saved. Returns what went wrong, if anything did."""

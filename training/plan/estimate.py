@@ -71,7 +71,11 @@ def step_seconds(blueprint: Blueprint, config: Config, machines: PlanConfig) -> 
         times["pipeline"] = busy * bubble + max(link - busy, link * (stages - 1) / micro_batches) + hops * latency
     traffic, level = max(stage[1]["dp_bytes"] for stage in each) / rate, config.sharding_level
     if traffic and config.replicas.dp_mode in COMPRESSED_MODES:
-        times["replicas"] = max(0, traffic + 2 * latency - times["compute"])
+        rule = config.sync_rule()
+        window = 1 if config.replicas.dp_mode == "cocktail_sgd" else rule.sync_delay
+        times["replicas"] = max(
+            0, traffic + (3 * latency - window * times["compute"]) * rule.sync_fragments / rule.sync_steps
+        )
     elif traffic:
         behind = times["compute"] * (1 if level >= 2 else 2 / 3 / (micro_batches * iterations))
         calls = max(blueprint.cut(stages)) * (level * micro_batches * iterations if level >= 2 else 2)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from highball.data_parallel.config import COMPRESSED_MODES
+from highball.data_parallel.owners import bytes_an_update
 from highball.data_parallel.tour import Visit, itinerary
 from highball.modules.head import rows_at_once
 from highball.optimizer.chunks import Chunk
@@ -35,7 +37,7 @@ def estimate_memory(blueprint: Blueprint, config: Config, sized: Sequence[Sized]
         if chunk.trainable:
             home["optimizer"] += optimizer_bytes + 4 * (own - shares * min(own, length - narrow * castable))
             (home if level >= 2 else memory.device)["gradients"] += 4 * (own if level >= 2 else chunk.length)
-            home["sync"] += int(chunk.length * sync_bytes_a_weight(config))
+    home["sync"] = int(sync_bytes_a_weight(config) * sum(e.chunk.length for e in sized if e.chunk.trainable))
     frozen = blueprint.frozen(config.layout.tensor_group_size, level)
     memory.device["weights"] += sum(size for used, size in frozen if not used.isdisjoint(places))
     chunks = [entry.chunk for entry in sized]
@@ -44,8 +46,12 @@ def estimate_memory(blueprint: Blueprint, config: Config, sized: Sequence[Sized]
 
 
 def sync_bytes_a_weight(config: Config) -> float:
-    replicas = config.layout.data_group_size
-    return 4 + 4 / replicas if config.replicas.dp_mode == "cocktail_sgd" and replicas > 1 else 0
+    replicas, mode, rule = config.layout.data_group_size, config.replicas.dp_mode, config.sync_rule()
+    if replicas == 1 or mode not in COMPRESSED_MODES:
+        return 4 * config.elastic.elastic
+    held = 4 + 4 / replicas + 4 * (rule.outer_momentum > 0) + 4 * (mode == "sparseloco")
+    messages = 3 * bytes_an_update([1 << 24], rule, 2) * rule.sync_steps / (1 << 24)
+    return held + (4 / replicas + messages + 4 * (mode != "cocktail_sgd")) / rule.sync_fragments
 
 
 def micro_batch_sizes(config: Config) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from highball.comm.codec.activations import field_sizes
 from highball.data_parallel.config import COMPRESSED_MODES
-from highball.data_parallel.owners import bytes_a_sync
+from highball.data_parallel.owners import bytes_an_update
 from highball.data_parallel.tour import itinerary
 from highball.modules.slice_plan import COLUMN, GATHERED, ROW, SCATTERED, base_layer
 from highball.optimizer.chunks import Chunk
@@ -85,7 +85,7 @@ def _between_replicas(blueprint: Blueprint, config: Config, sized: Sequence[Size
         return 0
     if config.replicas.dp_mode in COMPRESSED_MODES:
         lengths = [entry.chunk.length for entry in trained]
-        return bytes_a_sync(lengths, config.compression, replicas) / config.replicas.sync_steps
+        return bytes_an_update(lengths, config.sync_rule(), replicas)
     if not level:
         return _ring(replicas) * 4 * sum(entry.chunk.length for entry in trained)
     gradients = sum(4 * (entry.chunk.length - entry.own) for entry in trained)

@@ -1,0 +1,1 @@
+"""Replicas that come and go: heartbeats, a numbered membership, and a vote on every sync."""

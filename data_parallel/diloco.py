@@ -1,0 +1,41 @@
+"""DiLoCo (Douillard et al., 2023), streamed (2025); and local SGD, which is its plainest case.
+
+After H local updates, for each fragment in turn:
+
+    c = compress(x₀ − g)
+    ŝ = compress(mean(c) + e),   e = β(mean(c) + e − ŝ)
+    m = μm + ŝ,   g += η(ŝ + μm)
+    x₀ → g + β(x₀ − g_before − c)
+
+So what compression lost stays in the replica's weights, where training goes on refining it, and fades by β. `local` has
+no compression, η = 1 and μ = 0, which leaves g = mean(x₀).
+"""
+
+import torch
+
+from highball.data_parallel.mode import OUTER_MOMENTUM, copies
+from highball.data_parallel.owners import Sync, Vector
+from highball.data_parallel.rounds import Rounds
+from highball.optimizer.chunks import Piece
+
+
+class DiLoCo(Rounds):
+    m: Vector = {}  # noqa: RUF012
+
+    def _successor(self, sync: Sync, lost: Vector) -> Vector:
+        eta, mu, beta = self.rule.outer_lr, self.rule.outer_momentum, self.rule.error_decay
+        sync.add_merged(eta, self.g)
+        if mu:
+            for chunk in lost:
+                self.m[chunk].mul_(mu)
+            sync.add_merged(1.0, self.m)
+            for chunk in lost:
+                self.g[chunk].add_(self.m[chunk] * (eta * mu))  # Not fused, so that every device rounds alike.
+        return {chunk: rest.mul_(beta).add_(self.g[chunk]) for chunk, rest in lost.items()}
+
+    def _part_ways(self) -> None:
+        super()._part_ways()
+        self.m = {chunk: torch.zeros_like(g) for chunk, g in self.g.items() if self.rule.outer_momentum}
+
+    def pieces(self) -> list[Piece]:
+        return super().pieces() + copies(OUTER_MOMENTUM, self.m if self.g else {})

@@ -1,0 +1,52 @@
+"""An elastic job whose replicas are started, and watched, one by one."""
+
+import json
+import time
+from functools import partial
+
+from highball.comm.addresses import free_loopback_url
+from tests.support import faults
+from tests.support.jobs import layout, wait_until
+
+HEARTBEAT_TIMEOUT = 4
+
+
+class Fleet:
+    def __init__(self, job, stages, replicas, mode, *flags, fault=None):
+        self.job, self.stages, self.url = job, stages, free_loopback_url()
+        job.folder.mkdir(exist_ok=True)
+        self.notes = job.folder / "shared-models.jsonl"
+        self.flags = [*layout(stages, replicas, mode), "--elastic", "--dist-url", self.url, "--total-steps", 10**5]
+        self.flags += ["--heartbeat-timeout", HEARTBEAT_TIMEOUT, "--lr", 1e-3, *flags]
+        self.fault = partial(faults.note_shared_models, self.notes, 0.03, *([fault] if fault else []))
+
+    def start(self, replica=None, *flags, **options):
+        ranks = [] if replica is None else ["--ranks", f"{replica * self.stages}-{(replica + 1) * self.stages - 1}"]
+        return self.job.start(*self.flags, *ranks, *flags, fault=self.fault, **options)
+
+    def rows(self):
+        lines = self.notes.read_text().split("\n")[:-1] if self.notes.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def wait_for_members(self, *members, updates=3):
+        """Returns how long it took until each of them had finished an update in that company."""
+        since = time.time()
+
+        def times(replica):
+            return [
+                row[1]
+                for row in self.rows()
+                if row[0] == replica * self.stages and row[1] > since and sorted(row[4]) == list(members)
+            ]
+
+        wait_until(lambda: all(len(times(replica)) >= updates for replica in members), 90)
+        return max(times(replica)[0] for replica in members) - since
+
+    def assert_one_run(self):
+        """After any number of transactions, every rank that holds a chunk has the same bits in it."""
+        seen, compared = {}, 0
+        for rank, _, update, heeded, _, sums in self.rows():
+            for name, checksum in sums.items():
+                compared += (heeded, name) in seen
+                assert seen.setdefault((heeded, name), checksum) == checksum, (rank, update, heeded, name)
+        assert compared

@@ -1,0 +1,145 @@
+import os
+import signal
+import time
+from functools import partial
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support import faults, plain
+from tests.support.elastic import HEARTBEAT_TIMEOUT, Fleet
+from tests.support.jobs import Running, layout, stored_tensors, wait_until
+
+SLACK = 3  # The tests share their cores; benchmarks.elastic holds the real limits.
+
+
+def stop(*machines):
+    for running in machines:
+        os.kill(running.process.pid, signal.SIGTERM)
+    return [running.wait().fails(1, "stopped by a signal") for running in machines]
+
+
+def test_undisturbed_allreduce_follows_a_plain_loop_and_resumes(job, corpus):
+    expected = AutoModelForCausalLM.from_pretrained(job.model)
+    history = plain.train(expected, plain.byte_sequences(corpus), 8, batch=8)
+    flags = [*layout(2, 2), "--elastic", "--min-replicas", 2, "--total-scheduler-steps", 8]
+    job.run(*flags).ok()
+    job.run(*flags, "--total-steps", 8).ok()
+    plain.assert_follows(job, history)
+    plain.assert_same_weights(job.exported_model(), expected)
+
+
+def test_an_absent_replicas_slot_in_the_data_is_skipped(job, corpus):
+    slots = plain.byte_sequences(corpus)[:32].view(4, 2, 4, 16)
+    history = plain.train(AutoModelForCausalLM.from_pretrained(job.model), slots[:, 1].flatten(0, 1), 4, batch=4)
+    Fleet(job, 1, 2, "allreduce", "--total-steps", 4, "--lr", 1e-2).start(1).wait().ok()
+    plain.assert_follows(job, history)
+    assert job.column("replicas") == [1] * 4 and job.column("tokens")[-1] == 4 * 4 * 16
+
+
+@pytest.mark.parametrize(
+    ("stages", "mode", "flags"),
+    [
+        (1, "allreduce", []),
+        (2, "cocktail_sgd", []),
+        (1, "local", ["--sync-steps", 3]),
+        (2, "diloco", ["--sync-steps", 4, "--sync-fragments", 2]),
+        (1, "sparseloco", ["--sync-steps", 2]),
+    ],
+)
+def test_any_replica_may_be_killed_and_is_started_again(job, stages, mode, flags):
+    fleet = Fleet(job, stages, 3, mode, "--checkpoint-steps", 10, "--keep-checkpoints", 2, *flags)
+    running = fleet.start()
+    fleet.wait_for_members(0, 1, 2)
+    running.ranks()[0].kill()  # It may be serving the store, and it logs and saves.
+    assert fleet.wait_for_members(1, 2, updates=1) < 2 + SLACK
+    fleet.wait_for_members(0, 1, 2)
+    step = job.column("step")[-1]
+    wait_until(lambda: max(job.saved(), default=0) > step)
+    assert "Rank 0 was killed by SIGKILL" in stop(running)[0].stderr
+    fleet.assert_one_run()
+    assert [(record["replica"], record["replicas"]) for record in job.records("join")] == [(0, 3)]
+    steps = job.column("step")
+    assert steps == sorted(steps) and len(job.records("start")) == 2
+    assert all(parameter.isfinite().all() for parameter in job.exported_model().parameters())
+
+
+def test_a_death_in_the_middle_of_a_vote_leaves_the_survivors_agreed(job):
+    fault = partial(faults.die_in_a_vote, 2, 5)
+    fleet = Fleet(job, 1, 3, "cocktail_sgd", "--total-steps", 12, "--max-restarts", 0, fault=fault)
+    assert "Giving up on rank 2" in fleet.start().wait().ok().stderr
+    fleet.assert_one_run()
+    assert job.column("step") == list(range(1, 13)) and job.column("replicas")[-1] == 2
+    assert job.column("replicas").count(3) == 6, "The sync that one replica had committed must count for all."
+
+
+def test_a_frozen_replica_is_dropped_and_rejoins_and_too_few_save_and_wait(job):
+    fleet = Fleet(job, 1, 3, "diloco", "--sync-steps", 4, "--min-replicas", 2)
+    machines = [fleet.start(replica) for replica in range(3)]
+    fleet.wait_for_members(0, 1, 2)
+    servers = [
+        rank
+        for running in machines
+        for rank in running.ranks()
+        if any(str(c.laddr.port) in fleet.url for c in rank.net_connections())
+    ]
+    frozen, leaving = [replica for replica in range(3) if machines[replica].ranks()[0] not in servers]
+    (sleeper,), stays = machines[frozen].ranks(), 3 - frozen - leaving
+    sleeper.suspend()
+    assert fleet.wait_for_members(*sorted([stays, leaving])) < HEARTBEAT_TIMEOUT + 2 + SLACK
+    stop(machines[leaving])
+    wait_until(lambda: len(list(job.checkpoints.glob("step-*/complete"))) == 2)
+    updates = len(fleet.rows())
+    time.sleep(1)
+    assert len(fleet.rows()) == updates
+    sleeper.resume()
+    fleet.wait_for_members(*sorted([stays, frozen]))
+    assert "This replica was dropped" in stop(machines[frozen], machines[stays])[0].stderr
+    fleet.assert_one_run()
+
+
+def test_a_store_of_its_own_may_be_restarted_and_only_those_with_the_secret_get_in(job, tmp_path):
+    fleet, secret = Fleet(job, 1, 3, "cocktail_sgd"), {"HIGHBALL_SECRET": "open sesame"}
+    store = Running("store", "--dist-url", fleet.url)
+    wait_until(lambda: "Serving" in store.output())
+    first = fleet.start(1, env=secret)
+    fleet.wait_for_members(1)
+    store.kill()
+    store = Running("store", "--dist-url", fleet.url)
+    wait_until(lambda: "Serving" in store.output())
+    second = fleet.start(2, env=secret)
+    fleet.wait_for_members(1, 2)
+    strangers = [fleet.start(0), fleet.start(0, env={"HIGHBALL_SECRET": "guess"})]
+    strangers[0].wait().fails(2, "needs HIGHBALL_SECRET")
+    strangers[1].wait().fails(2, "has another HIGHBALL_SECRET")
+    fleet.start(2, env=secret).wait().fails(2, "already has a rank 2")
+    fleet.start(0, "--lr", 1, env=secret).wait().fails(2, "--lr: 0.001 on rank 1, but 1.0 on rank 0")
+    results = stop(first, second)
+    fleet.assert_one_run()
+    assert {row[0] for row in fleet.rows()} == {1, 2}
+    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(b"sesame" in data for data in [*written, *((r.stdout + r.stderr).encode() for r in results)])
+
+    for name in ("one", "another"):  # The store serves ordinary jobs too, one after another.
+        job.variant(name).run(*layout(1, 2), "--dist-url", fleet.url, "--job-id", "plain", env=secret).ok()
+
+
+@pytest.mark.parametrize(
+    ("mode", "how", "message"),
+    [
+        ("allreduce", "nan", "NaN or infinity"),
+        ("diloco", "nan", "NaN or infinity"),
+        ("cocktail_sgd", "1e6", "times the usual size"),
+        ("local", "length", "were due"),
+    ],
+)
+def test_a_faulty_peer_is_left_out_and_named(job, mode, how, message):
+    flags = ["--total-steps", 8, *(["--sync-steps", 1] if mode != "allreduce" else [])]
+    fleet = Fleet(job, 1, 3, mode, *flags, fault=partial(faults.misbehave, 1, 3, how))
+    result = fleet.start().wait().ok()
+    assert "Rank 1 sent" in result.stderr and message in result.stderr and "Rank 0 sent" not in result.stderr
+    fleet.assert_one_run()
+    assert {record["replica"] for record in job.records("left_out")} == {1} and not any(job.column("skipped"))
+    assert max(tensor.abs().max() for tensor in stored_tensors(job.saved()[8]).values()) < 10
+    assert torch.tensor(job.column("loss")).isfinite().all()

@@ -1,0 +1,188 @@
+"""From a Config to everything that a rank trains with. Cheap checks come first."""
+
+import dataclasses
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import highball
+from highball.comm.consensus import Consensus
+from highball.comm.reachability import check_reachable
+from highball.comm.rendezvous import Rendezvous
+from highball.comm.topology import Groups, build_groups
+from highball.data_parallel.config import COMPRESSED_MODES
+from highball.data_parallel.factory import create_mode
+from highball.data_parallel.mode import Context
+from highball.errors import UsageError
+from highball.optimizer.loss_scale import LossScale
+from highball.optimizer.offload import Offload
+from highball.pipeline_parallel.executor import Executor
+from highball.pipeline_parallel.schedules import SCHEDULES
+from highball.settings import as_flags
+from highball.tasks.data import Data, DataOpener
+from highball.tasks.source import LocalSource
+from highball.tasks.supplied import Batches, SuppliedSource
+from highball.tasks.tokenizer import Tokenizer
+from highball.training import compiling
+from highball.training.announce import announce
+from highball.training.batches import iterations, replica_share
+from highball.training.beginning import Beginning
+from highball.training.checkpoint.saver import Saver
+from highball.training.clock import Clock
+from highball.training.config import Config
+from highball.training.evaluation import check_evaluable
+from highball.training.hardware import Hardware, keep_freed_memory, make_pools, settle_hardware
+from highball.training.link_choice import choose_for_link
+from highball.training.model import ModelPart, open_model, share_of
+from highball.training.plan.warning import warn_unless_it_fits
+from highball.training.run import Lineage, Run
+
+log = logging.getLogger(__name__)
+
+
+class Company(NamedTuple):
+    """The ranks that start together: the whole job, or in an elastic one a replica."""
+
+    rendezvous: Rendezvous
+    consensus: Callable[[Groups, Hardware], Consensus] = lambda groups, hardware: Consensus(groups)
+    joins_a_live_run: bool = False
+
+
+def assemble(config: Config, company: Company, cleanup: ExitStack, batches: Batches | None) -> Run | None:
+    """None if the checkpoint is of a run that has already finished."""
+    rendezvous, settings = company.rendezvous, {"Highball's version": highball.__version__, **config.shared_values()}
+    rendezvous.agree("flags", settings)
+    hardware = settle_hardware(config, rendezvous)
+    check_reachable(rendezvous)
+    saver = cleanup.enter_context(Saver(config, rendezvous))
+    beginning = Beginning(config, rendezvous, saver, company.joins_a_live_run)
+
+    architecture, tokenizer = open_model(config.model)
+    model = ModelPart(
+        architecture, tokenizer, beginning.model_settings(architecture), config.data.seq_length, share_of(config)
+    )
+    beginning.check_model(model)
+    warn_unless_it_fits(
+        architecture, model.outline.parameters, dataclasses.replace(config, model=model.settings), hardware
+    )
+    data = open_data(config, tokenizer, batches)
+    settings |= _agreed_contents(model, data, rendezvous) | {"the precision": hardware.precision}
+    clock = Clock(_total_steps(config, data), config.batch.gradient_accumulate_step)
+    beginning.set_position(clock, data, config.sequences_per_update)
+    if clock.done and beginning.finished:
+        log.info("This run has already finished, at step %d. Raise --total-steps to go on.", clock.step)
+        return None
+
+    groups = _connect(config, rendezvous, hardware, model)
+    lineage = beginning.fill(model.allocate(), groups, new_id=rendezvous.gather("run", secrets.token_hex(6))[0])
+    settings |= {"the base model": sorted(lineage.origin.items())} if config.model.lora_rank else {}
+    pools = make_pools(config.memory, hardware)
+    offload = Offload(model.weights, pools, hardware.dtype, config.memory.gpu_margin_mem_ratio)
+    model.start(hardware, pools, offload.first_on_host())
+    model.stage.runner.recompute = config.memory.activation_checkpointing
+    context = _context(config, model, groups, company.consensus(groups, hardware), hardware, clock, lineage, offload)
+    mode = create_mode(config.replicas.dp_mode, context)
+    cleanup.callback(mode.close)
+    beginning.restore(model, mode, clock)
+    keep_freed_memory()
+
+    schedule = SCHEDULES[config.pipeline.pp_mode]
+    executor = Executor(model.stage, model.weights, groups, schedule, hardware.dtype, config.pipeline.bits)
+    run = Run(config, settings, lineage, clock, groups, model, data, mode, executor, offload, saver)
+    _warm_up(run, rendezvous, hardware)
+    model.slices.group = groups.tensor  # Only now: a rehearsal must wait for nobody.
+    return run
+
+
+def open_data(config: Config, tokenizer: Tokenizer, batches: Batches | None = None) -> Data:
+    data = DataOpener(config.data, tokenizer, config.cache_folder, config.network.timeout).open(config.batch.batch_size)
+    if data.evaluation is not None:
+        check_evaluable(data.evaluation)
+    return data.trained_on(SuppliedSource(batches, config.data.seq_length, tokenizer.size)) if batches else data
+
+
+def _agreed_contents(model: ModelPart, data: Data, rendezvous: Rendezvous) -> dict[str, Any]:
+    identities = rendezvous.gather("identities", sorted(model.identity()))  # Another transformers may know more keys.
+    contents = {key: value for key, value in model.identity().items() if all(key in keys for keys in identities)}
+    rendezvous.agree("contents", contents | data.digests())
+    return contents | data.digests()
+
+
+def _total_steps(config: Config, data: Data) -> int:
+    if config.batch.total_steps:
+        return config.batch.total_steps
+    local = [source for source in data.train.sources if isinstance(source, LocalSource)]
+    if len(local) < len(data.train.sources):
+        raise UsageError("--total-steps is needed, since the length of a streamed data set is not known.")
+    return max(
+        1, sum(len(source.rows) for source in local) // (config.batch.batch_size * config.layout.data_group_size)
+    )
+
+
+def _connect(config: Config, rendezvous: Rendezvous, hardware: Hardware, model: ModelPart) -> Groups:
+    network = config.network
+    if config.replicas.dp_mode in COMPRESSED_MODES and network.dp_backend is None:
+        # Their syncs are small, and two threads that drive NCCL at once can deadlock.
+        network = dataclasses.replace(network, dp_backend="gloo")
+    return build_groups(
+        rendezvous, config.company, network, hardware.device, model.outline.tied > 0, config.memory.where
+    )
+
+
+def _context(
+    config: Config,
+    model: ModelPart,
+    groups: Groups,
+    consensus: Consensus,
+    hardware: Hardware,
+    clock: Clock,
+    lineage: Lineage,
+    offload: Offload,
+) -> Context:
+    return Context(
+        model.weights,
+        groups,
+        consensus,
+        LossScale(config.precision, enabled=hardware.precision == "fp16"),
+        config.optimizer,
+        config.sync_rule(lineage.chosen_for_link(config)),
+        total_updates=clock.updates_at(clock.total_steps),
+        exact_updates=clock.updates_at(config.replicas.train_warmup_steps),
+        seed=config.data.seed,
+        replica=config.company.replica,
+        nominal_tokens=config.sequences_per_update // config.layout.data_group_size * config.data.seq_length,
+        overlap=config.memory.overlap_communication,
+        uneven=config.replicas.uneven_steps,
+        cache=offload.cache,
+    )
+
+
+def _warm_up(run: Run, rendezvous: Rendezvous, hardware: Hardware) -> None:
+    config, lineage = run.config, run.lineage
+    first = replica_share(run.data.train.peek(config.sequences_per_update), config)
+    announce(run, hardware, first)
+    lineage.trained = run.data.trained_after(lineage.trained)
+    if run.saver.enabled:
+        run.model.prepare_files()
+    batches = iterations(first, config, 0)
+    if lineage.compiled is None:
+        flops = run.model.outline.flops_per_token * config.sequences_per_update * config.data.seq_length
+        updates = run.clock.updates_at(run.clock.total_steps)
+        lineage.compiled = compiling.pays(run.model.stage, updates, flops / config.layout.ranks)
+    if {"true": True, "false": False, "auto": lineage.compiled}[config.precision.compile]:
+        compiling.choose_attention(hardware, config.data.seq_length)
+        compiling.compile_blocks(
+            run.model.stage, run.executor, list({len(part.tokens): part for part in batches[0]}.values())
+        )
+    if config.replicas.link_mbit and config.layout.data_group_size > 1:
+        if (chosen := lineage.chosen_for_link(config)) is None:
+            lineage.link = [
+                config.replicas.link_mbit,
+                config.replicas.dp_mode,
+                choose_for_link(run, rendezvous, batches),
+            ]
+            run.take_link_choice()
+        else:
+            log.info("The compression stays as --link-mbit chose it: %s.", as_flags(chosen))

@@ -1,0 +1,1 @@
+"""Training through changes of membership: pausing, and handing the state to a newcomer."""

@@ -1,0 +1,113 @@
+"""Bringing a newcomer up to date. It gets a snapshot of the shared state while the others train on, and then replays
+the syncs that it has missed, which are small. Each rank is served by its counterpart in one donor replica."""
+
+import dataclasses
+from collections import deque
+from typing import Any
+
+from torch import Tensor
+
+from highball.comm.elastic.membership import Membership
+from highball.comm.elastic.roll import READY, Epoch
+from highball.comm.elastic.voting import Verdict, open_group
+from highball.comm.group import Group
+from highball.comm.rendezvous import Rendezvous
+from highball.data_parallel.mode import ERROR, LOCAL, RESIDUAL, SNAPSHOT, Mode
+from highball.data_parallel.stepping_alone import Replay, SteppingAlone
+from highball.errors import PeerError
+from highball.optimizer.chunks import Piece
+from highball.training.elastic.parcels import Item, Receiver, Sender
+from highball.training.run import Run
+
+_PARCELS_BEFORE_READY = 2  # The first holds all that piled up behind the snapshot.
+
+
+def shared_pieces(mode: Mode) -> list[Piece]:
+    return [piece for piece in mode.pieces() if piece.kind not in (LOCAL, ERROR, RESIDUAL, SNAPSHOT)]
+
+
+def _pair(membership: Membership, attempt: int, donor: int, newcomer: int) -> Group:
+    width = membership.layout.width
+    lane = membership.rank % width
+    return open_group(
+        membership, f"join/{attempt}/{donor}/{lane}", "handover", [donor * width + lane, newcomer * width + lane]
+    )
+
+
+def start_serving(run: Run, membership: Membership, newcomer: int, attempt: int) -> Sender:
+    facts = {
+        "update": run.clock.update,
+        "data": run.data.train.position(),
+        "updater": run.mode.updater.state(),
+        "mode": run.mode.state(),
+    }
+    snapshot = [piece.tensor.to("cpu", copy=True) for piece in shared_pieces(run.mode)]
+    return Sender(lambda: _pair(membership, attempt, membership.layout.replica, newcomer), (facts, snapshot))
+
+
+def bulletin(run: Run, verdict: Verdict, donors: dict[int, int], replays: list[Replay]) -> Item:
+    """Where the run stands between two updates, and the syncs since the last bulletin."""
+    clock = run.clock
+    facts = {
+        "clock": [clock.step, clock.update, clock.tokens],
+        "mode": run.mode.state(),
+        "verdict": [dataclasses.asdict(verdict.epoch), *verdict[1:]],
+        "donors": list(donors.items()),
+        "replays": [facts for facts, _ in replays],
+    }
+    return facts, [message.cpu() for _, merged in replays for message in merged]
+
+
+class Newcomer:
+    def __init__(self, run: Run, membership: Membership, rendezvous: Rendezvous, attempt: int, donor: int) -> None:
+        self._run, self._membership, self._rendezvous, self._donor = run, membership, rendezvous, donor
+        self._group = _pair(membership, attempt, donor, membership.layout.replica)
+        state_bytes = sum(chunk.length for chunk in run.model.weights.chunks) * 24
+        self._receiver = Receiver(self._group, 4 * state_bytes + (256 << 20))
+        self._unread: deque[Item] = deque()
+        self._parcels = self._followed = 0
+        self._latest: dict[str, Any] = {}
+
+    def catch_up(self) -> tuple[Verdict, dict[int, int]]:
+        """Returns once this replica is a member, and stands where the others do."""
+        run, membership = self._run, self._membership
+        facts = self._receiver.first(self._targets)
+        run.mode.updater.restore(facts["updater"])
+        run.data.train.seek(facts["data"])
+        run.clock.update = facts["update"]
+        while not (membership.epoch and self._latest and self._latest["verdict"][2] >= membership.epoch.committed):
+            self._follow()
+            if self._parcels >= _PARCELS_BEFORE_READY and not self._unread:
+                with membership.changed:
+                    if not membership.epoch and membership.status.role != READY:
+                        membership.post(role=READY, donor=self._donor)
+        furthest = max(self._rendezvous.gather("caught up", self._followed))
+        while self._followed < furthest:
+            self._follow()
+        self._group.abort()
+        run.mode.fall_in(self._latest["mode"])
+        run.mode.publish()
+        epoch, *rest = self._latest["verdict"]
+        return Verdict(Epoch(**epoch), *rest), dict(self._latest["donors"])
+
+    def _targets(self, facts: dict[str, Any]) -> list[Tensor]:
+        self._run.mode.prepare_resume(facts["mode"])
+        return [piece.tensor for piece in shared_pieces(self._run.mode)]
+
+    def _follow(self) -> None:
+        run = self._run
+        if not self._unread:
+            self._unread.extend(self._receiver.parcel(0.02))
+            self._parcels += bool(self._unread)
+            if not self._unread:
+                return
+        self._latest, messages = self._unread.popleft()
+        self._followed += 1
+        for replay in self._latest["replays"]:
+            if not isinstance(run.mode, SteppingAlone):
+                raise PeerError("The donor sent a compressed sync, which this mode does not have.")
+            run.mode.replay(replay, messages[: replay["owners"]])
+            messages = messages[replay["owners"] :]
+        for _ in range(run.clock.update, self._latest["clock"][1]):
+            run.data.train.take(run.config.sequences_per_update)
+        run.clock.step, run.clock.update, run.clock.tokens = self._latest["clock"]
