@@ -1,14 +1,19 @@
 """What the benchmarks share: corpora, metrics and tables."""
 
 import argparse
+import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+from highball.comm.addresses import free_loopback_url
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = ROOT / "benchmarks" / "models"
@@ -44,6 +49,26 @@ def run_quietly(command: Sequence[object], **options: Any) -> str:
     return str(done.stdout)
 
 
+def run_ranks(arguments: Sequence[object], ranks: int, metrics: Path) -> list[int]:
+    """Run Python with these arguments once for each rank, on loopback. Returns each one's peak resident bytes."""
+    variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HIGHBALL_CACHE": str(metrics.parent.parent)}
+    url, peaks = free_loopback_url(), []
+    with tempfile.TemporaryFile("w+") as log, contextlib.ExitStack() as ends:
+        processes = []
+        for rank in range(ranks):
+            own = ["--dist-url", url, "--rank", rank, "--metrics-file", f"{metrics}.{rank}" if rank else metrics]
+            command = list(map(str, [sys.executable, *arguments, *own]))
+            processes.append(subprocess.Popen(command, env=os.environ | variables, cwd=ROOT, stdout=log, stderr=log))
+            ends.callback(processes[-1].kill)
+        for process in processes:
+            _, process.returncode, usage = os.wait4(process.pid, 0)
+            if process.returncode:
+                log.seek(0)
+                sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
+            peaks.append(usage.ru_maxrss * 1024)
+    return peaks
+
+
 def spread(values: Sequence[float], style: str = ".3g") -> str:
     """The median, and the range."""
     middle = f"{statistics.median(values):{style}}"
@@ -59,7 +84,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def target_row(what: str, values: Sequence[float], limit: float, at_most: bool = True) -> list[str]:
     middle = statistics.median(values)
     met = middle <= limit if at_most else middle >= limit
-    return [what, spread(values), f"at {'most' if at_most else 'least'} {limit:g}", "met" if met else "MISSED"]
+    return [
+        what,
+        spread(values, ".4g" if abs(middle - 1) < 0.035 else ".3g"),
+        f"at {'most' if at_most else 'least'} {limit:g}",
+        "met" if met else "MISSED",
+    ]
 
 
 def print_targets(rows: Iterable[Sequence[object]]) -> None:

@@ -1,10 +1,12 @@
-"""Held-out loss of the `tiny` model on four replicas: what compression costs, and what Muon wins back."""
+"""Held-out loss of the `tiny` model on four replicas, against the bytes that each sends. It redraws the docs' plot."""
 
 import argparse
+import json
 import statistics
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from benchmarks import common
 
@@ -12,51 +14,140 @@ WORKLOAD = """--load-pretrained-model false --tokenizer-name bytes --seq-length 
     --data-group-size 4 --total-steps 1000 --warmup-steps 50 --scheduler linear --adam-beta2 0.95 --adam-eps 1e-8
     --weight-decay 0.1 --clip-grad 1 --precision fp32 --evaluation-num-batch 128 --use-cuda false"""
 RATES = {"adamw": 5e-3, "muon": 1e-2}
+PARAMETERS = 140_672
+RING = 2 * 3 / 4 * 2 * PARAMETERS  # What a 16-bit ring allreduce sends for an update.
+FREQUENT = "--dp-mode diloco --sync-steps 6 --sync-fragments 1 --sync-delay 1 --outer-lr 1.6 --outer-momentum 0"
+# In exact modes the layout does not change the maths, so one replica takes the batch of four.
+_WHOLE = "--data-group-size 1 --batch-size 32 --evaluation-num-batch 32"
+
+
+class Case(NamedTuple):
+    flags: str
+    optimizer: str = "muon"
+    sent: float | None = None  # For an update, where the run itself does not show it.
+
+
+CASES = {
+    "allreduce, AdamW": Case(f"{_WHOLE} --micro-batch-size 32", "adamw", 2 * RING),
+    "allreduce": Case(f"{_WHOLE} --micro-batch-size 32", sent=2 * RING),
+    "diloco": Case("--dp-mode diloco"),
+    "diloco, every 6": Case(FREQUENT),
+    "4-bit boundaries, AdamW": Case(
+        f"{_WHOLE} --pipeline-group-size 2 --forward-bits 4 --backward-bits 4", "adamw", 2 * RING
+    ),
+    "cocktail_sgd": Case("--dp-mode cocktail_sgd"),
+    "local": Case("--dp-mode local"),
+    "sparseloco": Case("--dp-mode sparseloco"),
+    "PowerSGD, rank 4": Case("-m benchmarks.ddp_peer --hook powersgd"),
+    "one replica alone": Case("--data-group-size 1"),
+}
+
+
+def measure(case: Case, seed: int, corpus: Path, scratch: Path) -> dict[str, float]:
+    metrics = scratch / "metrics.jsonl"
+    metrics.unlink(missing_ok=True)
+    flags = ["--model-name", common.MODELS / "tiny", "--optimizer", case.optimizer, "--lr", RATES[case.optimizer]]
+    flags += ["--task-name", corpus / "train.jsonl", "--evaluation-data", corpus / "valid.jsonl", "--seed", seed]
+    if case.flags.startswith("-m"):
+        sizes = "--world-size 4 --batch-size 8 --seq-length 64 --total-steps 1000 --warmup-steps 50 --precision fp32"
+        common.run_ranks([*case.flags.split(), *sizes.split(), *flags], 4, metrics)
+        return {"loss": common.records(metrics, "valid")[-1]["valid.loss"], "sent": _powersgd_bytes(), "apart": 0}
+    flags += ["--metrics-file", metrics, "--cache-dir", scratch]
+    common.run_quietly([*common.HIGHBALL, "train", *WORKLOAD.split(), *case.flags.split(), *flags])
+    sent = case.sent or statistics.mean(record["dp_bytes"] for record in common.records(metrics))
+    apart = common.records(metrics, "start")[0]["startup_bytes"] + common.records(metrics, "end")[0]["closing_bytes"]
+    return {"loss": common.records(metrics, "valid")[-1]["valid.loss"], "sent": sent, "apart": apart}
+
+
+def _powersgd_bytes() -> float:
+    """Two fp32 factors of rank 4 for each matrix, and the vectors whole, around a ring."""
+    matrices = [(264, 64)] * 2 + [(64, 64)] * 8 + [(192, 64)] * 6
+    vectors = PARAMETERS - sum(rows * columns for rows, columns in matrices)
+    return 2 * 3 / 4 * 4 * (vectors + sum(4 * (rows + columns) for rows, columns in matrices))
+
+
+def draw(points: dict[str, tuple[float, float]], path: Path) -> None:
+    import matplotlib
+
+    matplotlib.use("svg")
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "highball", "font.size": 10})
+    figure, axes = pyplot.subplots(figsize=(7.2, 4.2), layout="constrained")
+    for name, (sent, loss) in points.items():
+        colour = "#777777" if name.startswith(("PowerSGD", "one replica")) or "AdamW" in name else "#1f6feb"
+        if not sent:
+            axes.axhline(loss, color=colour, linestyle="--", linewidth=1)
+            axes.annotate(
+                name, (0.99, loss), (0, -12), axes.get_yaxis_transform(), "offset points", ha="right", color=colour
+            )
+        elif "boundaries" not in name:
+            axes.plot(sent * 1000, loss, "o", color=colour)
+            label = "allreduce and zero1 to 3" if name == "allreduce" else name
+            axes.annotate(label, (sent * 1000, loss), (0, 7), textcoords="offset points", ha="center", color=colour)
+    axes.set(xscale="log", xlabel="bytes that a rank sends in 1,000 updates", ylabel="held-out loss", xlim=(2e5, 4e9))
+    axes.set_title("141k parameters on four replicas, with Muon unless marked", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(y=0.08)
+    figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--adamw-lr", type=float, default=RATES["adamw"])
-    parser.add_argument("--muon-lr", type=float, default=RATES["muon"])
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES), metavar="NAME")
+    parser.add_argument("--results", type=Path, help="A JSON file of finished runs, which are not run again.")
+    parser.add_argument("--plot", type=Path, default=common.ROOT / "docs" / "loss-against-bytes.svg")
     common.add_corpus_flag(parser)
     flags = parser.parse_args()
-    rows, losses = [], {}
+    results: dict[str, list[Any]] = (
+        json.loads(flags.results.read_text()) if flags.results and flags.results.exists() else {}
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        corpus, metrics = common.corpus_or_default(flags.corpus, Path(scratch)), Path(scratch, "metrics.jsonl")
-        for mode in ("allreduce", "cocktail_sgd"):
-            for optimizer, rate in (("adamw", flags.adamw_lr), ("muon", flags.muon_lr)):
-                found = losses[mode, optimizer] = list[float]()
-                for seed in range(1, flags.seeds + 1):
-                    metrics.unlink(missing_ok=True)
-                    command = [*common.HIGHBALL, "train", *WORKLOAD.split(), "--model-name", common.MODELS / "tiny"]
-                    command += ["--task-name", corpus / "train.jsonl", "--evaluation-data", corpus / "valid.jsonl"]
-                    command += ["--dp-mode", mode, "--optimizer", optimizer, "--lr", rate, "--seed", seed]
-                    common.run_quietly([*command, "--metrics-file", metrics, "--cache-dir", scratch])
-                    found.append(common.records(metrics, "valid")[-1]["valid.loss"])
-                    print(f"{mode}, {optimizer}, seed {seed}: {found[-1]:.4f}", file=sys.stderr)
-                start, end = common.records(metrics, "start")[0], common.records(metrics, "end")[0]
-                sent = statistics.mean(record["dp_bytes"] for record in common.records(metrics))
-                ring = 2 * 3 / 4 * 2 * start["stage_parameters"]
-                traffic = [
-                    f"{sent:,.0f}",
-                    f"{ring / sent:.3g}",
-                    f"{start['startup_bytes']:,}",
-                    f"{end['closing_bytes']:,}",
-                ]
-                rows.append([mode, optimizer, common.spread(found, ".3f"), *traffic])
-    header = [
-        "mode",
-        "optimizer",
-        "held-out loss",
-        "bytes an update",
-        "16-bit ring / that",
-        "start-up",
-        "closing average",
+        corpus = common.corpus_or_default(flags.corpus, Path(scratch))
+        for seed, name in ((seed, name) for seed in range(1, flags.seeds + 1) for name in flags.cases):
+            if len(results.setdefault(name, [])) < seed:
+                results[name].append(measure(CASES[name], seed, corpus, Path(scratch)))
+                print(f"{name}, seed {seed}: {results[name][-1]}", file=sys.stderr)
+                if flags.results:
+                    flags.results.write_text(json.dumps(results))
+    report({name: results[name] for name in CASES if results.get(name)}, flags.plot)
+
+
+def report(results: dict[str, list[Any]], plot: Path) -> None:
+    losses = {name: [run["loss"] for run in runs] for name, runs in results.items()}
+    points = {name: (runs[0]["sent"], statistics.median(losses[name])) for name, runs in results.items()}
+    rows = [
+        [
+            name,
+            common.spread(losses[name], ".3f"),
+            f"{sent:,.0f}",
+            f"{RING / sent:.3g}" if sent else "",
+            f"{results[name][0]['apart']:,}",
+        ]
+        for name, (sent, _) in points.items()
     ]
-    common.print_table(header, rows)
-    ratios = [a / b for a, b in zip(losses["cocktail_sgd", "muon"], losses["allreduce", "adamw"], strict=True)]
-    common.print_targets([common.target_row("loss of cocktail_sgd with Muon / allreduce with AdamW", ratios, 1)])
+    common.print_table(["mode", "held-out loss", "bytes an update", "16-bit ring / that", "start-up and closing"], rows)
+    goals = [
+        ("diloco, every 6", "allreduce", 1.02),
+        ("diloco", "allreduce, AdamW", 1),
+        ("cocktail_sgd", "allreduce, AdamW", 1),
+    ]
+    goals += [("4-bit boundaries, AdamW", "allreduce, AdamW", 1.015)]
+    targets = [
+        common.target_row(
+            f"loss of {top} / {bottom}", [a / b for a, b in zip(losses[top], losses[bottom], strict=False)], limit
+        )
+        for top, bottom, limit in goals
+        if top in losses and bottom in losses
+    ]
+    fewer = [(name, limit) for name, limit in (("diloco, every 6", 80), ("diloco", 500)) if name in points]
+    targets += [
+        common.target_row(f"16-bit ring / {name}", [RING / points[name][0]], limit, False) for name, limit in fewer
+    ]
+    common.print_targets(targets)
+    if results.keys() == CASES.keys():
+        draw(points, plot)
 
 
 if __name__ == "__main__":

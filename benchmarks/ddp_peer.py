@@ -1,60 +1,70 @@
-"""One rank of the speed workload under PyTorch's DistributedDataParallel, written as its users would."""
+"""One rank under PyTorch's DistributedDataParallel, or under FSDP2."""
 
 import argparse
-import json
-import time
-from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-SEQUENCES, LENGTH = 16, 128
+from benchmarks import peer
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("--model-name", "--task-name", "--dist-url", "--metrics-file", "--compile"):
-        parser.add_argument(name, required=True)
-    parser.add_argument("--rank", type=int, required=True)
-    parser.add_argument("--total-steps", type=int, required=True)
-    parser.add_argument("--hook", choices=("none", "fp16", "powersgd"), required=True)
-    flags = parser.parse_args()
-
-    dist.init_process_group("gloo", init_method=flags.dist_url, rank=flags.rank, world_size=2)
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(flags.model_name))
-    for block in model.model.layers if flags.compile == "true" else ():
+def replicated(config: Any, flags: argparse.Namespace) -> tuple[Any, Any]:
+    model = AutoModelForCausalLM.from_config(config)
+    for block in model.model.layers if flags.compile else ():
         block.compile(dynamic=False)
-    # PowerSGD's hook needs a single bucket on gloo.
-    bucket_mb = 1024 if flags.hook == "powersgd" else None
+    bucket_mb = 1024 if flags.hook == "powersgd" else None  # Its hook needs a single bucket on gloo.
     ddp = DistributedDataParallel(model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, broadcast_buffers=False)
     if flags.hook == "fp16":
         ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if flags.hook == "powersgd":
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=flags.powersgd_rank, start_powerSGD_iter=2)
         ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-    text = "".join(json.loads(line)["text"] for line in Path(flags.task_name).read_text().splitlines()).encode()
-    size = 2 * SEQUENCES * LENGTH
-    batches = torch.frombuffer(bytearray(text[: len(text) // size * size]), dtype=torch.uint8).view(
-        -1, 2, SEQUENCES, LENGTH
-    )
+    return model, ddp
 
-    with open(flags.metrics_file, "w", buffering=1) as metrics:
-        for step in range(flags.total_steps):
-            started = time.perf_counter()
-            tokens = batches[step % len(batches), flags.rank].long()
-            with torch.autocast("cpu", torch.bfloat16):
-                loss = ddp(tokens, labels=tokens, use_cache=False).loss
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            record = {"event": "train", "step": step + 1, "loss": loss.item(), "step_s": time.perf_counter() - started}
-            print(json.dumps(record), file=metrics)
+
+def sharded(config: Any) -> tuple[Any, Any]:
+    """Built on the meta device, so that no rank holds it whole."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    model.to_empty(device="cpu")
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.to_local().normal_(std=0.02) if parameter.ndim == 2 else parameter.to_local().fill_(1)
+    return model, model
+
+
+def main() -> None:
+    parser = peer.parser_of(__doc__)
+    parser.add_argument("--hook", choices=("fp16", "powersgd"))
+    parser.add_argument("--powersgd-rank", type=int, default=4)
+    parser.add_argument("--fsdp", action="store_true")
+    flags = parser.parse_args()
+    config = peer.join(flags)
+    model, wrapped = sharded(config) if flags.fsdp else replicated(config, flags)
+
+    def backward(tokens: torch.Tensor) -> float:
+        with torch.autocast("cpu", enabled=False) if flags.fsdp else peer.autocast(flags):
+            loss = wrapped(tokens, labels=tokens).loss
+        loss.backward()
+        return float(loss.item())
+
+    optimizers = peer.train(model, flags, backward, flags.rank, flags.world_size)
+    if flags.checkpoint_path:
+        from torch.distributed import checkpoint
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizers), strict=True))
+        checkpoint.save(state, checkpoint_id=flags.checkpoint_path)
     dist.destroy_process_group()
 
 

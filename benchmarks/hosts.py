@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ def why_unavailable() -> str | None:
 
 
 @contextlib.contextmanager
-def hosts(count: int, mbit: float | None = None) -> Iterator[list[Host]]:
+def hosts(count: int, mbit: float | None = None, round_trip_ms: float = 0) -> Iterator[list[Host]]:
+    """A delay is possible between two hosts."""
     if reason := why_unavailable():
         sys.exit(reason)
     prefix = f"highball-{secrets.token_hex(3)}"
@@ -48,8 +50,19 @@ def hosts(count: int, mbit: float | None = None) -> Iterator[list[Host]]:
             _run(f"ip netns add {host.namespace}")
             cleanup.callback(_run, f"ip netns delete {host.namespace}")
         switch.ip("link add name bridge0 up type bridge")
+        if round_trip_ms:
+            command = switch.command(
+                "nice", "-n", "-5", sys.executable, Path(__file__).with_name("relay.py"), round_trip_ms / 2e3
+            )
+            relay = cleanup.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            cleanup.callback(relay.kill)
+            if not (relay.stdout and relay.stdout.readline()):
+                sys.exit("A delay needs /dev/net/tun.")
         for port, host in enumerate(made):
-            switch.ip(f"link add port{port} up master bridge0 type veth peer name eth0 netns {host.namespace}")
+            if round_trip_ms:
+                switch.ip(f"link set tap{port} netns {host.namespace} name eth0")
+            else:
+                switch.ip(f"link add port{port} up master bridge0 type veth peer name eth0 netns {host.namespace}")
             for setting in (f"address add {host.address}/24 dev eth0", "link set eth0 up", "link set lo up"):
                 host.ip(setting)
             if mbit:

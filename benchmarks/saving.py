@@ -17,9 +17,8 @@ from transformers import GPT2Config
 from benchmarks import common
 from highball.comm.rendezvous import Rendezvous
 from highball.training import loop
+from highball.training.assembly import Company, assemble
 from highball.training.flags import Parser, build_config
-from highball.training.reporter import Reporter
-from highball.training.startup import assemble
 
 _FLAGS = """--load-pretrained-model false --tokenizer-name bytes --seq-length 128 --batch-size 4 --micro-batch-size 4
     --total-steps 1000 --compile false --precision bf16 --use-cuda false --keep-checkpoints 1"""
@@ -43,9 +42,9 @@ def main() -> None:
         training.add_settings()
         config = build_config(training.parse([*_FLAGS.split(), *paths]), {"OMP_NUM_THREADS": "1"})
         torch.set_num_threads(1)
-        run = assemble(config, Rendezvous(config.network, 0, 1), cleanup)
+        run = assemble(config, Company(Rendezvous(config.network, 0, 1)), cleanup, None)
         assert run is not None
-        reporter = Reporter(config, run.clock, "", 0)
+        reporter = mock.MagicMock()
 
         blocked: list[float] = []
 

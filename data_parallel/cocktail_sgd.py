@@ -37,4 +37,4 @@ class CocktailSGD(SteppingAlone):
 
     def _apply(self, sync: Sync) -> None:
         sync.add_sent(-1.0, self.x)
-        sync.add_merged(self.rule.outer_lr, self.x, self.g)
+        sync.add_merged(self.rule.outer_rate(len(sync.merged)), self.x, self.g)

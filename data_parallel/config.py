@@ -16,11 +16,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     | {"sync_steps": 1, "outer_lr": 1.0},
     "local": {"sync_steps": 10},
     "diloco": _CODEC
-    | {"sync_steps": 40, "outer_lr": 1.5, "outer_momentum": 0.3, "error_decay": 0.7}
-    | {"sync_fragments": 4, "sync_delay": 4},
+    | {"quant_bucket_size": 512, "sync_steps": 36, "outer_lr": None, "outer_momentum": 0.4, "error_decay": 0.6}
+    | {"sync_fragments": 4, "sync_delay": 3},
     "sparseloco": _CODEC
-    | {"topk_ratio": 1 / 16, "sync_steps": 25, "outer_lr": 2.5, "error_decay": 0.7, "sync_delay": 0},
+    | {"topk_ratio": 1 / 16, "sync_steps": 25, "outer_lr": None, "error_decay": 0.7, "sync_delay": 0},
 }
+_MOST_REPLICAS_THAT_COUNT = 8  # For the default outer rate: more were not tried.
 # What a setting is, in a mode that does not read it.
 NEUTRAL: dict[str, Any] = _CODEC | {
     "quant_bits": 32,
@@ -38,7 +39,9 @@ def _by_mode(name: str, help: str, **details: Any) -> Any:
     modes: dict[str, list[str]] = {}
     for mode, defaults in DEFAULTS.items():
         if name in defaults:
-            modes.setdefault(str(defaults[name]).lower(), []).append(mode)
+            modes.setdefault("by the replicas" if defaults[name] is None else str(defaults[name]).lower(), []).append(
+                mode
+            )
     listed = "; ".join(f"{value} for {', '.join(names)}" for value, names in modes.items())
     return flag(None, f"{help} Default: {listed}.", **details)
 
@@ -134,11 +137,20 @@ class SyncRule:
     quant_stochastic: bool
     random_method: str
     sync_steps: int
-    outer_lr: float
+    outer_lr: float | None
     outer_momentum: float
     error_decay: float
     sync_fragments: int
     sync_delay: int
+
+    def outer_rate(self, replicas: int) -> float:
+        """The mean of N noisy changes is shorter than one of them, so by default the rate makes up for that.
+
+        With momentum μ, a steady change is multiplied by rate / (1 − μ): 1 for one replica, and about 2.3 for four.
+        """
+        if self.outer_lr is not None:
+            return self.outer_lr
+        return round((1 - self.outer_momentum) * min(replicas, _MOST_REPLICAS_THAT_COUNT) ** 0.6, 2)
 
     @classmethod
     def of(cls, mode: str, **given: Any) -> "SyncRule":

@@ -16,11 +16,14 @@ _PROBE_SECONDS, _PROBE_BYTES = 0.5, 64 << 20
 # From light to heavy.
 _COCKTAIL = [(8, 1.0, 1.0), (4, 1.0, 1.0), (4, 0.5, 0.4), (4, 0.5, 0.2), (4, 0.2, 0.2), (4, 0.2, 0.1), (4, 0.1, 0.1)]
 _COCKTAIL += [(3, 0.05, 0.1), (3, 0.02, 0.1)]
-_ROUNDS = [(4, 8), (4, 4), (4, 1), (8, 1), (12, 1), (20, 1), (40, 1), (80, 1), (160, 1), (320, 1)]
+_ROUNDS = [(4, 8), (4, 4), (4, 1), (8, 1), (12, 1), (20, 1), (36, 1), (72, 1), (144, 1), (288, 1)]
 _SPARSE = [(5, 1.0), (10, 1.0), (10, 1 / 16), (25, 1 / 16), (50, 1 / 16), (100, 1 / 16), (200, 1 / 16)]
 LADDERS: dict[str, list[dict[str, Any]]] = {
     "cocktail_sgd": [{"quant_bits": b, "topk_ratio": k, "randomp_ratio": p} for b, k, p in _COCKTAIL],
-    "diloco": [{"sync_steps": steps, "quant_bits": bits, "sync_delay": steps // 4} for steps, bits in _ROUNDS],
+    "diloco": [
+        {"sync_steps": steps, "quant_bits": bits, "sync_delay": steps // 4, "outer_momentum": 0.4 * (steps > 12)}
+        for steps, bits in _ROUNDS
+    ],
     "sparseloco": [{"sync_steps": steps, "topk_ratio": k, "sync_delay": steps // 4} for steps, k in _SPARSE],
 }
 

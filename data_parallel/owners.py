@@ -156,7 +156,7 @@ class Owners:
         faults = {}
         if offer.usual_size is not None:
             sizes = {member: self._largest(*messages[member], offer.number) for member in messages}
-            sizes |= {member: math.nan for member, header in headers.items() if not 0 <= header.tally.weight < math.inf}
+            sizes |= {m: math.nan for m, (_, _, tally) in headers.items() if not all(0 <= n < math.inf for n in tally)}
             faults = faults_among(sizes, offer.usual_size)
         for member, (number, length, _) in headers.items():
             if (number, length) != (offer.number, due := len(messages[member][1])):

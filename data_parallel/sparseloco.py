@@ -24,7 +24,7 @@ class SparseLoCo(Rounds):
         return self.x0, {chunk: self.g[chunk] - self.r[chunk] for chunk in self.x0}
 
     def _successor(self, sync: Sync, lost: Vector) -> Vector:
-        sync.add_merged(self.rule.outer_lr, self.g)
+        sync.add_merged(self.rule.outer_rate(len(sync.merged)), self.g)
         for chunk, rest in lost.items():
             torch.mul(rest, self.rule.error_decay, out=self.r[chunk])
         return {chunk: self.g[chunk] for chunk in lost}

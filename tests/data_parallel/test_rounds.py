@@ -82,6 +82,7 @@ def simulate(model, sequences, replicas, mode, settings):
 
 
 STREAMED = {"sync_steps": 4, "outer_lr": 1.5, "outer_momentum": 0.3, "error_decay": 0.7, "sync_fragments": 2}
+STREAMED["quant_bucket_size"] = 128
 
 
 @pytest.mark.parametrize(

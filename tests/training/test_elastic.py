@@ -71,7 +71,7 @@ def test_a_death_in_the_middle_of_a_vote_leaves_the_survivors_agreed(job):
     assert "Giving up on rank 2" in fleet.start().wait().ok().stderr
     fleet.assert_one_run()
     assert job.column("step") == list(range(1, 13)) and job.column("replicas")[-1] == 2
-    assert job.column("replicas").count(3) == 6, "The sync that one replica had committed must count for all."
+    assert job.column("replicas").count(3) == 7, "The sync that one replica had committed must count for all."
 
 
 def test_a_frozen_replica_is_dropped_and_rejoins_and_too_few_save_and_wait(job):

@@ -39,13 +39,16 @@ def on_the_gpu(*tensors):
 
 
 class Wire:
-    """Like NCCL, it takes only tensors on the GPU."""
+    """It takes only tensors on the GPU, unless state is offloaded: the real backends stage that through the GPU."""
+
+    def __init__(self, placement):
+        self._check = on_the_gpu if placement == "cuda" else lambda *tensors: []
 
     def all_reduce(self, tensor):
-        return on_the_gpu(tensor)
+        return self._check(tensor)
 
     def exchange(self, outgoing, incoming, lone):
-        return on_the_gpu(*outgoing.values(), *incoming.values())
+        return self._check(*outgoing.values(), *incoming.values())
 
 
 def set_data(tensor, value):
@@ -89,11 +92,13 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
     with fake:
         pools = Pools(Pool(GPU), Pool(CPU), placement)
         part.start(hardware, pools, part.weights.chunks if placement != "cuda" else ())
-    groups = Groups(*(Group(name, range(2), index, Wire()) for name, index in (("p", stage), ("d", 0), ("t", stage))))
+    groups = Groups(
+        *(Group(name, range(2), index, Wire(placement)) for name, index in (("p", stage), ("d", 0), ("t", stage)))
+    )
     groups.unlike_replicas = groups.unlike_ends = True
     kernels = reference if codec == "torch" else cuda.CudaKernels(lambda *launch: on_the_gpu(*launch[3]))
     owners.kernels_for = lambda device, format: kernels
-    groups.tensor = part.slices.group = Group("s", range(part.share.slices), 0, Wire())
+    groups.tensor = part.slices.group = Group("s", range(part.share.slices), 0, Wire(placement))
     batch, reads = micro_batches(2), []
     for micro_batch in batch:  # These are real, and on the host, as in training.
         micro_batch.counted = RealMask(micro_batch.counted)

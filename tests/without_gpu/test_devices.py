@@ -49,6 +49,7 @@ def test_a_step_on_fake_cuda_tensors_has_none_on_the_host_and_reads_one_value(mo
         "llama:cocktail_sgd:muon:fp16:torch": models("llama"),
         "h3:sharded_ps:muon:bf16:cuda": models("h3"),
         "lora:allreduce:adamw:fp32:cuda": models("gptj"),
+        "gpt2:diloco:adamw:bf16:cuda": models("gpt2"),
         "sliced:zero3:muon:bf16:cuda:auto": models("qwen3"),
         "gpt2:zero1:adamw:fp16:cuda:cpu": models("gpt2"),
     }
