@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint docs test-gpu bench-gpu
+.PHONY: setup demo test lint docs bench test-gpu bench-gpu
 
 setup: .venv/.installed
 
@@ -26,6 +26,10 @@ lint: .venv/.dev-installed
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses 2
+
+# CORPUS is a folder with train.jsonl and valid.jsonl. The slow links need root and iproute2.
+bench: .venv/.dev-installed
+	$(BIN)/python -m benchmarks $(if $(CORPUS),--corpus $(CORPUS))
 
 # These two use .venv if there is one, and else $(PYTHON) as it is: GPU machines often come with their own torch.
 GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))

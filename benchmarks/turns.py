@@ -50,11 +50,11 @@ class Contestant:
 
     def advance(self, steps: int) -> list[int]:
         goals = [count + steps for count in self.done()]
-        while any(count < goal for count, goal in zip(counts := self.done(), goals, strict=True)):
+        while any(count < goal for count, goal in zip(self.done(), goals, strict=True)):
             if any(process.poll() is not None for process in self._ranks):
                 sys.exit(f"A rank ended early:\n{self._log.read_text()}")
             time.sleep(0.02)
-        return counts
+        return self.done()
 
     def turn(self) -> tuple[float, float]:
         """A pair goes at the pace of its slower core, so of lone twins the slower counts."""

@@ -51,9 +51,12 @@ def main(arguments: Sequence[str], description: str) -> None:
         write_python_manual(text)
         paths = {"model-name": folder, "task-name": text, "evaluation-data": text, "cache-dir": folder}
         paths |= {"checkpoint-path": folder / "run", "metrics-file": folder / "metrics.jsonl"}
-        config = build_config(
-            parser.parse([*_FLAGS.split(), *(f"--{k}={v}" for k, v in paths.items()), *arguments]), {}
+        parsed, own = (
+            parser.parse(arguments),
+            parser.parse([*_FLAGS.split(), *(f"--{k}={v}" for k, v in paths.items())]),
         )
+        vars(parsed).update({name: value for name, value in vars(own).items() if getattr(parsed, name) is None})
+        config = build_config(parsed, {})
         launch(Job(config), range(config.layout.ranks))
         _show_results(
             str(config.checkpoints.checkpoint_path),
@@ -68,6 +71,7 @@ def _show_results(checkpoints: str, metrics: Path, replicas: int) -> None:
     import torch
 
     from highball.modules.config import ModelConfig
+    from highball.training.sampling import continuation
     from highball.training.stored_model import load_model
 
     logging.getLogger("highball").setLevel(logging.WARNING)
@@ -83,13 +87,5 @@ def _show_results(checkpoints: str, metrics: Path, replicas: int) -> None:
             f"{ring / sent:.3g} times less."
         )
     model, _ = load_model([checkpoints], ModelConfig())
-    tokens = torch.from_numpy(model.tokenizer.encode([_PROMPT])[0]).long()
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad(), model.stage.evaluating():
-        for _ in range(200):
-            logits = model.stage.head.logits(model.stage.forward(tokens[None, -63:], None)[0][0, -1])
-            logits[model.tokenizer.end] = -torch.inf
-            tokens = torch.cat(
-                [tokens, (logits[: model.tokenizer.size] / 0.6).softmax(0).multinomial(1, generator=generator)]
-            )
-    print(f"A sample: {harmless(model.tokenizer.decode(tokens))}")
+    sample = continuation(model, _PROMPT, 50, temperature=0.6, seed=0, chat=False, device=torch.device("cpu"))
+    print(f"A sample: {harmless(_PROMPT + sample)}")

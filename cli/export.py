@@ -45,9 +45,10 @@ def main(arguments: Sequence[str], description: str) -> None:
     from safetensors import SafetensorError
 
     from highball.modules.export import save_model
+    from highball.training.model_card import FIRST_LINE, model_card
     from highball.training.stored_model import load_model
 
-    model, _ = load_model(parsed.paths, build_config(parsed).model)
+    model, state = load_model(parsed.paths, build_config(parsed).model)
     if parsed.adapter and not model.settings.lora_rank:
         raise UsageError("--adapter needs a run with --lora-rank, but this one trained all its weights.")
     try:
@@ -56,6 +57,10 @@ def main(arguments: Sequence[str], description: str) -> None:
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=output) as draft:
             save_model(model.stage.model, model.settings, Path(draft), parsed.adapter)
             model.tokenizer.hf.save_pretrained(draft)
+            card, theirs = Path(draft, "README.md"), output / "README.md"
+            card.write_text(model_card(model, state, parsed.adapter), encoding="utf-8")
+            if theirs.is_file() and FIRST_LINE not in theirs.read_text(errors="replace"):
+                card.rename(card.with_name("README.highball.md"))  # Somebody wrote that one.
             for pattern in _MODEL_FILES.split():
                 for stale in output.glob(pattern):
                     stale.unlink()

@@ -1,6 +1,39 @@
 """Highball trains language models on machines joined by slow, unreliable links.
 
-The public interface is the command line. Every submodule is internal and may change.
+The public interface is the command line, and the names in `__all__`. Every submodule is internal and may change.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from highball.cli.api import Config, register_backend, register_mode, train
+    from highball.comm.group import Group, Transport, Work
+    from highball.data_parallel.custom import GradientMode
+    from highball.errors import HighballError, UsageError
+
 __version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "GradientMode",
+    "Group",
+    "HighballError",
+    "Transport",
+    "UsageError",
+    "Work",
+    "register_backend",
+    "register_mode",
+    "train",
+]
+
+_HOMES = {"GradientMode": "data_parallel.custom"}
+_HOMES |= dict.fromkeys(("Group", "Transport", "Work"), "comm.group") | dict.fromkeys(
+    ("HighballError", "UsageError"), "errors"
+)
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, since torch takes seconds to import and `--help` must not wait for it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'highball' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"highball.{_HOMES.get(name, 'cli.api')}"), name)

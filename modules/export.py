@@ -1,6 +1,7 @@
 """Writing a whole model as a folder that `from_pretrained` loads."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -10,24 +11,28 @@ from highball.modules.lora import adapter_config, base_name, is_adapter
 from highball.modules.skeleton import build_skeleton
 
 
-def save_model(model: PreTrainedModel, settings: ModelConfig, folder: Path, adapter_only: bool = False) -> None:
-    """Takes the weights out of `model`, a lone stage, so that the export has no stubs and no shared buffers."""
+def plain_model(model: PreTrainedModel, settings: ModelConfig, merged: bool = True) -> Any:
+    """Takes the weights out of `model`, a lone stage, so that the result has no stubs and no shared buffers."""
     plain = build_skeleton(model.config)
     tensors = {base_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
     for name, tensor in plain.state_dict(keep_vars=True).items():
         tensor.data = torch.from_numpy(tensors[name].detach().numpy())  # The same memory, as a storage of its own.
-    if settings.lora_rank:
-        from peft import get_peft_model
+    if not settings.lora_rank:
+        return plain
+    from peft import get_peft_model
 
-        plain.name_or_path = settings.model_name
-        adapted = get_peft_model(plain, adapter_config(plain, settings))
-        for name, parameter in adapted.base_model.model.named_parameters():
-            if is_adapter(name):
-                parameter.data = tensors[name].detach().clone()
-        if adapter_only:
-            adapted.save_pretrained(folder, save_embedding_layers=False)
-            return
-        plain = adapted.merge_and_unload()
-    plain.save_pretrained(folder)
+    plain.name_or_path = settings.model_name
+    adapted = get_peft_model(plain, adapter_config(plain, settings))
+    for name, parameter in adapted.base_model.model.named_parameters():
+        if is_adapter(name):
+            parameter.data = tensors[name].detach().clone()
+    return adapted.merge_and_unload() if merged else adapted
+
+
+def save_model(model: PreTrainedModel, settings: ModelConfig, folder: Path, adapter_only: bool = False) -> None:
+    if adapter_only:
+        plain_model(model, settings, merged=False).save_pretrained(folder, save_embedding_layers=False)
+        return
+    plain_model(model, settings).save_pretrained(folder)
     # Some published settings do not pass the checks that saving would make.
     model.generation_config.to_json_file(folder / "generation_config.json")

@@ -129,7 +129,9 @@ class Config:
             self._check_elastic()
 
     def _check_elastic(self) -> None:
-        if self.replicas.dp_mode not in ("allreduce", *COMPRESSED_MODES):
+        if self.replicas.dp_mode not in (*SHARDED_MODES, "allreduce", *COMPRESSED_MODES):
+            raise UsageError(f"--elastic works only with Highball's own modes, and {self.replicas.dp_mode} is not one.")
+        if self.replicas.dp_mode in SHARDED_MODES:
             raise UsageError(
                 f"--elastic needs a whole model on each replica, which --dp-mode {self.replicas.dp_mode} lacks. "
                 "Save with --checkpoint-steps, and after a failure restart from the checkpoint, in any layout."

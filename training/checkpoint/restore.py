@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from highball.data_parallel.custom import MODE_STATE
 from highball.data_parallel.mode import ERROR, LOCAL, OUTER_MOMENTUM, RESIDUAL, SNAPSHOT, WEIGHTS, Mode
 from highball.optimizer.chunks import Piece
 from highball.training.checkpoint.reader import Reader
@@ -47,7 +48,7 @@ def restore_mode(found: Found, config: Config, mode: Mode, update: int, constant
             reader.want(piece) if carries_on else reader.want_model(piece)
         elif piece.kind == OUTER_MOMENTUM:
             reader.want(piece, partly=True)
-        elif piece.kind == RESIDUAL:
+        elif piece.kind in (RESIDUAL, MODE_STATE):
             reader.want(piece, partly=True) if replica not in lost else None
         elif piece.kind in (LOCAL, SNAPSHOT):
             reader.want(piece._replace(kind=WEIGHTS, replica=None) if replica in lost else piece)

@@ -1,0 +1,43 @@
+"""What compressed boundaries cost a pretrained model: SmolLM2-135M, fine-tuned over two stages."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import common
+
+_FLAGS = """--pipeline-group-size 2 --seq-length 128 --batch-size 4 --micro-batch-size 2 --lr 1e-4 --warmup-steps 3
+    --precision bf16 --compile false --use-cuda false --evaluation-num-batch 8 --untie-embeddings"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model-name", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--updates", type=int, default=30)
+    common.add_corpus_flag(parser)
+    flags = parser.parse_args()
+    losses = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = common.corpus_or_default(flags.corpus, Path(scratch))
+        for bits in (32, 8, 4):
+            metrics = Path(scratch, f"{bits}.jsonl")
+            command = [
+                *common.HIGHBALL,
+                "train",
+                *_FLAGS.split(),
+                "--model-name",
+                flags.model_name,
+                "--cache-dir",
+                scratch,
+            ]
+            command += ["--task-name", corpus / "train.jsonl", "--evaluation-data", corpus / "valid.jsonl"]
+            command += ["--forward-bits", bits, "--backward-bits", bits] * (bits < 32)
+            common.run_quietly([*command, "--total-steps", flags.updates, "--metrics-file", metrics])
+            losses[bits] = common.records(metrics)[0]["loss"], common.records(metrics, "valid")[-1]["valid.loss"]
+    rows = [[bits, f"{first:.4f}", f"{last:.4f}"] for bits, (first, last) in losses.items()]
+    common.print_table(["bits", "the first batch's loss", "held-out loss at the end"], rows)
+    common.print_targets([common.target_row("loss at 8 bits / uncompressed", [losses[8][1] / losses[32][1]], 1.005)])
+
+
+if __name__ == "__main__":
+    main()

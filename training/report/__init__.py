@@ -1,0 +1,1 @@
+"""From metrics files to one page of charts."""
