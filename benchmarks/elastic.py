@@ -53,9 +53,8 @@ class Fleet:
                     waiting.remove(rank)
                     latest = when
             if time.time() - since > 120:
-                sys.exit(
-                    f"A hang: replicas {waiting} never trained as {members}.\n{(self._folder / 'log').read_text()[-5000:]}"
-                )
+                log = (self._folder / "log").read_text()
+                sys.exit(f"A hang: replicas {waiting} never trained as {members}.\n{log[-5000:]}")
             time.sleep(0.05)
         return latest - since
 
@@ -146,9 +145,8 @@ def soak(corpus: Path, scratch: Path, minutes: float) -> None:
         if fleet.launchers[-1].wait(300):
             sys.exit((folder / "log").read_text()[-5000:])
         fleet.read()
-    print(
-        f"\n{events} kills and joins in {(time.time() - started) / 60:.1f} min; {fleet.compared:,} comparisons of the shared model."
-    )
+    print(f"\n{events} kills and joins in {(time.time() - started) / 60:.1f} min.")
+    print(f"The shared model was the same in all {fleet.compared:,} comparisons.")
     quarter = max(1, len(usage) // 4)
     rows = [
         [name, common.spread(column[:quarter], ".0f"), common.spread(column[-quarter:], ".0f")]

@@ -1,4 +1,4 @@
-"""Time to AdamW allreduce's final loss, on `small` with two hosts at 10 Mbit/s: diloco against PowerSGD, both with Muon.
+"""Time to AdamW allreduce's final loss, on `small` with two hosts at 10 Mbit/s: diloco and PowerSGD, with Muon.
 
 The steps to that loss do not depend on the link, so they are counted on loopback. They are then priced at each
 trainer's step on the capped link, measured in turns.
@@ -18,9 +18,10 @@ from benchmarks.turns import HIGHBALL, SPEED_WORKLOAD, Case, race
 UPDATES = 600
 _OURS = f"""{HIGHBALL} {SPEED_WORKLOAD} --data-group-size 2 --compile true --adam-beta2 0.95 --adam-eps 1e-8
     --weight-decay 0.1 --evaluation-num-batch 8"""
+# diloco has the settings that --link-mbit 10 picks here.
 TRAINERS = {
     "allreduce": _OURS,
-    "diloco": f"{_OURS} --optimizer muon --dp-mode diloco --sync-steps 4 --outer-momentum 0",  # What --link-mbit 10 picks.
+    "diloco": f"{_OURS} --optimizer muon --dp-mode diloco --sync-steps 4 --outer-momentum 0",
     "PowerSGD": "-m benchmarks.ddp_peer --hook powersgd --compile --optimizer muon --evaluation-sequences 128",
 }
 

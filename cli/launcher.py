@@ -64,6 +64,11 @@ def start_method(config: Config) -> str:
     return "fork" if on_cpu and sys.platform == "linux" else "spawn"
 
 
+def _tell(message: str) -> None:
+    if message:
+        print(harmless(message), file=sys.stderr, flush=True)
+
+
 class _Launcher:
     def __init__(self, job: Job, method: str) -> None:
         self._job, self._context = job, multiprocessing.get_context(method)
@@ -99,35 +104,33 @@ class _Launcher:
 
     def supervise_elastic(self) -> Failure | None:
         """A rank that was dropped is not at fault, so only its fruitless starts count against it."""
-        config, restarts, failures, finished = self._job.config, Counter[int](), list[Failure](), False
+        config, restarts, failures = self._job.config, Counter[int](), list[Failure]()
+        finished: float | None = None
         while self.running:
             for child in self._ended():
                 failure, rank = child.failure, child.rank
                 if failure is None:
-                    finished |= child.admitted
+                    finished = finished or (time.monotonic() if child.admitted else None)
                     continue
                 restarts[rank] += failure.first_cause or not child.admitted
-                if failure.exit_status == 2:
-                    return failure
                 if finished or self._stopping or failure.orderly:
                     failures.append(failure)
-                elif restarts[rank] > config.elastic.max_restarts:
-                    failures.append(failure._replace(message=f"{failure.message} (--max-restarts is used up.)"))
-                    self._dismiss(
-                        config.replace(rank=rank).layout.siblings, f"Giving up on rank {rank}: {failure.message}"
-                    )
+                elif failure.exit_status == 2 or restarts[rank] > config.elastic.max_restarts:
+                    failures.append(failure)
+                    healthy = failure.exit_status != 2 or any(other.admitted for other in self.running.values())
+                    self._dismiss(config.replace(rank=rank).layout.siblings if healthy else list(self.running))
+                    _tell(f"Giving up on rank {rank}: {failure.message}" if self.running else "")
                 else:
-                    print(f"{harmless(failure.message)} Starting rank {rank} again.", file=sys.stderr, flush=True)
+                    _tell(f"{failure.message} Starting rank {rank} again.")
                     self.start(rank)
             if finished:  # One that is still on its way would find nobody, and begin a run of its own.
-                self._dismiss([rank for rank, child in self.running.items() if not child.admitted])
+                late = time.monotonic() - finished > config.network.timeout
+                self._dismiss([rank for rank, child in self.running.items() if late or not child.admitted])
         return None if finished else min(failures, key=lambda f: (not f.orderly, not f.first_cause), default=None)
 
-    def _dismiss(self, ranks: Sequence[int], message: str | None = None) -> None:
+    def _dismiss(self, ranks: Sequence[int]) -> None:
         for rank in self.running.keys() & ranks:
             self.running.pop(rank).kill()
-        if message and self.running:
-            print(harmless(message), file=sys.stderr, flush=True)
 
     def _ended(self) -> list[Child]:
         wait([handle for child in self.running.values() for handle in child.handles], 0.2)

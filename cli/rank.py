@@ -35,9 +35,10 @@ def run(
     quiet_libraries()
     rank = config.layout.rank or 0
     print_logs(rank, speaks=rank == min(config.environment.launched or [0]) if config.elastic.elastic else rank == 0)
-    from highball.training.startup import Supervisor, run_rank
+    from highball.comm.elastic.membership import Supervisor
+    from highball.training.startup import run_rank
 
-    run_rank(config, Supervisor(start_over, admitted), batches)
+    run_rank(config, Supervisor(start_over, lambda: exit_now(0), admitted), batches)
 
 
 class _Reborn:

@@ -36,6 +36,7 @@ class Custom(AllReduce):
         """Too early: a checkpoint may still be reading the state."""
 
     def finish_update(self, update: int, loss: Tensor, tokens: int) -> Outcome:
+        self.updater.sum_over_copies()  # So that every copy of a weight builds the same state.
         for chunk in self.chunks:
             self._mode.reduce(chunk.name, chunk.grad, self._states.get(chunk), self.groups.data)
         outcome = super().finish_update(update, loss, tokens)

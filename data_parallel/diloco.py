@@ -38,4 +38,4 @@ class DiLoCo(Rounds):
         self.m = {chunk: torch.zeros_like(g) for chunk, g in self.g.items() if self.rule.outer_momentum}
 
     def pieces(self) -> list[Piece]:
-        return super().pieces() + copies(OUTER_MOMENTUM, self.m if self.g else {})
+        return super().pieces() + copies(OUTER_MOMENTUM, self.m if self.g and self.rule.outer_momentum else {})

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from highball.comm.group import Group, Transfer, wait_all
 from highball.data_parallel.reducing import Reducer
+from highball.modules.survey import FRONT
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import Pass
 from highball.optimizer.offload import Cache
@@ -32,7 +33,7 @@ def itinerary(chunks: Sequence[Chunk], route: Sequence[int], kind: Pass) -> list
             # The head's gradient is taken in the forward pass.
             heads = [c for c in trained if place == route[-1] and any(w.in_head for w in c.spans)]
             visits.append(Visit(place, here, heads if kind is Pass.FORWARD else [], []))
-        elif seen or trained:
+        elif seen or trained or route[0] != FRONT:  # Backward stops at the model's first trained weight.
             reads = [chunk for chunk in here if not all(weight.table for weight in chunk.spans)]
             visits.insert(0, Visit(place, reads, trained, [chunk for chunk in trained if chunk not in seen]))
             seen.update(trained)

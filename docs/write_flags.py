@@ -8,7 +8,7 @@ print("""# Flags
 These are the flags of `highball train` and `dist_lm_train.py`; `make docs` writes this page from the code.
 
 - A boolean takes `true` or `false`, and a bare one means true. The last of a repeated flag wins.
-- A flag wins over its variable.
+- A flag wins over [`--config`](launching.md#flags-in-a-file), and that over a variable.
 - Steps are iterations of `--batch-size` sequences, unless a flag says updates. A count that falls inside an
   accumulation rounds up.
 - Flags marked \\* may differ between ranks. All others are compared before training.

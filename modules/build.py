@@ -66,8 +66,12 @@ def build_stage(
     )
     stage = Stage(model, survey, range(sum(cut[:index]), sum(cut[: index + 1])), untied)
     if not any(parameter.requires_grad for parameter in stage.parameters().values()):
-        raise UsageError(f"--lora-targets leaves stage {index} with nothing to train. Name layers of every block.")
+        raise nothing_to_train(index)
     return stage, outline
+
+
+def nothing_to_train(stage: int) -> UsageError:
+    return UsageError(f"--lora-targets leaves stage {stage} with nothing to train. Name layers of every block.")
 
 
 def chunk_name(survey: Survey, parameter: Tensor) -> str:

@@ -23,6 +23,7 @@ class Footprint(NamedTuple):
 
     linear: dict[Site, float]
     quadratic: dict[Site, float]  # The scores of an attention that is not fused.
+    ends_in_sum: bool  # A block keeps nothing after its last split layer, so recomputing stops short of that sum.
 
     def at(self, place: int, length: int, slices: int) -> float:
         return sum(
@@ -33,10 +34,10 @@ class Footprint(NamedTuple):
 
 def measure_footprint(stage: Stage, plan: SlicePlan | None, dtype: torch.dtype, fused_attention: bool) -> Footprint:
     """`stage` must be the whole model, still as phantoms."""
-    short, long = (_kept(stage, plan, dtype, length) for length in (_LENGTH, 2 * _LENGTH))
+    (short, _), (long, ends_in_sum) = (_kept(stage, plan, dtype, length) for length in (_LENGTH, 2 * _LENGTH))
     squares = {site: max(0, long[site] - 2 * short[site]) / (2 * _LENGTH**2) for site in long}
     linear = {site: (long[site] - squares[site] * (2 * _LENGTH) ** 2) / (2 * _LENGTH) for site in long}
-    return Footprint(linear, {} if fused_attention else squares)
+    return Footprint(linear, {} if fused_attention else squares, ends_in_sum)
 
 
 class _Product(torch.autograd.Function):
@@ -62,17 +63,21 @@ class _SizedProducts(CheapProducts):
         return super().__torch_function__(function, types, args, kwargs)
 
 
-def _kept(stage: Stage, plan: SlicePlan | None, dtype: torch.dtype, length: int) -> Counter[Site]:
+def _kept(stage: Stage, plan: SlicePlan | None, dtype: torch.dtype, length: int) -> tuple[Counter[Site], bool]:
     kept, held = Counter[Site](), {p.untyped_storage().data_ptr(): p.data for p in stage.model.parameters()}
-    now = {"place": FRONT, "split": False}
+    now = {"place": FRONT, "split": False, "just summed": False, "ends in sum": False}
 
     def pack(tensor: Tensor) -> None:
+        now["just summed"] = False
         if (storage := tensor.untyped_storage()).data_ptr() not in held:
             held[storage.data_ptr()] = tensor.detach()  # Alive, so that its address is not used again.
             kept[now["place"], bool(now["split"])] += storage.nbytes()
 
     def mark(split: bool, *_: object) -> None:
-        now["split"] = split
+        now.update({"split": split, "just summed": not split})
+
+    def reach(place: int) -> None:
+        now.update({"place": place, "ends in sum": now["just summed"]})
 
     layers: list[tuple[nn.Module, str]] = (
         [item for region in plan.regions.values() for item in region.items()] if plan else []
@@ -88,7 +93,7 @@ def _kept(stage: Stage, plan: SlicePlan | None, dtype: torch.dtype, length: int)
         context.enter_context(torch.enable_grad())
         context.enter_context(torch.autocast("cpu", dtype, enabled=dtype != torch.float32))
         context.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda _: torch.empty(0)))
-        stage.runner.listener = lambda place: now.update(place=place)
+        stage.runner.listener = reach
         stage.forward(torch.zeros(1, length, dtype=torch.long), None)
         stage.runner.listener = None
-    return kept
+    return kept, bool(now["ends in sum"])

@@ -44,7 +44,8 @@ class Updater:
         self.diverged = False  # The loss itself, and more than once.
         self._config, self._scale, self._groups = config, scale, groups
         self._shards = [shard for chunk in chunks for shard in chunk.own]
-        self._schedule_length = config.total_scheduler_steps or total_updates
+        self.schedule_length = config.total_scheduler_steps or total_updates
+        self._summed = False
         self.rules = Rules(config, chunks, groups.tensor)
 
     def step(self, update: int, loss: Tensor, measured: Sequence[Shard], replicas: Group | None) -> Step:
@@ -54,7 +55,9 @@ class Updater:
         thus gets the same norm, bit for bit, and they all clip alike and skip alike.
         """
         groups = self._groups
-        self._sum_over_copies()
+        if not self._summed:
+            self.sum_over_copies()
+        self._summed = False
         counted = [shard.grad for shard in measured if self._is_first_copy(shard.chunk)]
         norms = [torch.linalg.vector_norm(part).to(loss.device) for g in counted for part in g.split(_NORM_PIECE)]
         squares = torch.stack([loss.new_zeros(()), *norms]).double().square().sum()
@@ -80,7 +83,7 @@ class Updater:
         return self._config.lr * self._rate_factor(update)
 
     def _rate_factor(self, update: int) -> float:
-        return rate_factor(self._config.scheduler, update, self._config.warmup_steps, self._schedule_length)
+        return rate_factor(self._config.scheduler, update, self._config.warmup_steps, self.schedule_length)
 
     def pieces(self, replica: int | None = None, copied: bool = False) -> list[Piece]:
         return [piece._replace(replica=replica, copied=copied) for piece in self.rules.pieces()]
@@ -95,8 +98,10 @@ class Updater:
     def _is_first_copy(self, chunk: Chunk) -> bool:
         return not (chunk.tied and self._groups.tied.index) and (chunk.sliced or not self._groups.tensor.index)
 
-    def _sum_over_copies(self) -> None:
-        """Slices average even a gradient that each has found whole: kernels may round it differently."""
+    def sum_over_copies(self) -> None:
+        """`step` does this unless it has been done. Slices average even a gradient that each has found whole, since
+        kernels may round it differently."""
+        self._summed = True
         tensor, tied = self._groups.tensor, self._groups.tied
         unsliced = [shard for shard in self._shards if tensor.size > 1 and not shard.chunk.sliced]
         for weight, _, gradient in (part for shard in unsliced for part in shard.parts(shard.grad)):

@@ -47,7 +47,7 @@ class Company(NamedTuple):
 
     rendezvous: Rendezvous
     consensus: Callable[[Groups, Hardware], Consensus] = lambda groups, hardware: Consensus(groups)
-    joins_a_live_run: bool = False
+    live_run: dict[str, Any] | None = None  # What is known of the run under way, if it is to join one.
 
 
 def assemble(config: Config, company: Company, cleanup: ExitStack, batches: Batches | None) -> Run | None:
@@ -56,8 +56,8 @@ def assemble(config: Config, company: Company, cleanup: ExitStack, batches: Batc
     rendezvous.agree("flags", settings)
     hardware = settle_hardware(config, rendezvous)
     check_reachable(rendezvous)
-    saver = cleanup.enter_context(Saver(config, rendezvous))
-    beginning = Beginning(config, rendezvous, saver, company.joins_a_live_run)
+    saver = cleanup.enter_context(Saver(config, rendezvous, shares=company.live_run is not None))
+    beginning = Beginning(config, rendezvous, saver, company.live_run)
 
     architecture, tokenizer = open_model(config.model)
     model = ModelPart(

@@ -31,12 +31,12 @@ _PLACEMENT = {"rank", "cuda_id", "dist_url", "world_size"}  # These change all t
 
 
 class Beginning:
-    def __init__(self, config: Config, rendezvous: Rendezvous, saver: Saver, joins_a_live_run: bool) -> None:
-        self._config, self._rendezvous = config, rendezvous
+    def __init__(self, config: Config, rendezvous: Rendezvous, saver: Saver, live_run: dict[str, Any] | None) -> None:
+        self._config, self._rendezvous, self._live_run = config, rendezvous, live_run
         own, other = config.checkpoints.checkpoint_path, config.checkpoints.load_checkpoint_path
         self._found: Found | None = None
         self._imported: Path | None = None
-        if saver.storage and not joins_a_live_run:
+        if saver.storage and not live_run:
             self._found = find_checkpoint([saver.storage], rendezvous, saver.disk)
         if self._found and not config.checkpoints.load_checkpoint:
             raise UsageError(
@@ -46,7 +46,7 @@ class Beginning:
         self.finished = bool(self._found and self._found.state["finished"])  # And saved where this job saves.
         if self._found and other:
             log.info("--checkpoint-path has a checkpoint, so --load-checkpoint-path is not needed.")
-        if not self._found and config.checkpoints.load_checkpoint and not joins_a_live_run:
+        if not self._found and config.checkpoints.load_checkpoint and not live_run:
             self._look_elsewhere(other, own)
         self._state: dict[str, Any] = self._found.state if self._found else {}
 
@@ -61,7 +61,7 @@ class Beginning:
 
     def model_settings(self, architecture: PreTrainedConfig) -> ModelConfig:
         """CocktailSGD trains a tied head untied, so a run that began from its checkpoint stays untied."""
-        was_untied = self._imported or self._state.get("lineage", {}).get("imported")
+        was_untied = self._imported or (self._live_run or self._state.get("lineage", {})).get("imported")
         if was_untied and getattr(architecture, "tie_word_embeddings", False):
             return dataclasses.replace(self._config.model, untie_embeddings=True)
         return self._config.model

@@ -22,6 +22,8 @@ class Crew:
         self._turns += 1
         return self._stopper.may_begin(self._turns - 1)
 
+    def updated(self) -> None: ...
+
     def save(self) -> None:
         if "disk" in self.duties:
             self._reporter.catch_up()

@@ -19,6 +19,7 @@ def train(run: Run, reporter: Reporter, crew: Crew) -> None:
     clock, config = run.clock, run.config
     while not clock.done and crew.may_go_on():
         update(run, reporter)
+        crew.updated()
         if clock.due(config.data.evaluation_steps):
             evaluate(run, reporter)
         if clock.due(config.checkpoints.checkpoint_steps):

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
-from highball.comm.elastic.membership import Membership
+from highball.comm.elastic.membership import Membership, Supervisor
 from highball.comm.elastic.voting import Voting
 from highball.comm.rendezvous import Rendezvous
 from highball.comm.secret import Secret
@@ -28,13 +28,6 @@ from highball.training.throughput import Noticeboard, Throughput
 log = logging.getLogger(__name__)
 
 
-class Supervisor(NamedTuple):
-    """What an elastic rank needs of whatever started it."""
-
-    start_over: Callable[[str], NoReturn]  # In a new process. Any thread may call it.
-    admitted: Callable[[], None]
-
-
 def run_rank(config: Config, supervisor: Supervisor, batches: Batches | None = None) -> None:
     secret = Secret(config.environment.secret, config.network.job_id)
     if config.elastic.elastic:
@@ -49,24 +42,24 @@ def run_rank(config: Config, supervisor: Supervisor, batches: Batches | None = N
 
 
 def _run_elastic(config: Config, secret: Secret, supervisor: Supervisor, batches: Batches | None) -> None:
-    membership = Membership(config.layout, config.network, config.elastic, secret, supervisor.start_over)
+    membership = Membership(config.layout, config.network, config.elastic, secret, supervisor)
     finished = False
     try:
         rendezvous = arrival.meet_siblings(config, membership)
         with _taking_leave(rendezvous), ExitStack() as cleanup:
-            live = arrival.run_is_live(membership, rendezvous)
+            live = arrival.live_run(membership, rendezvous)
             company = Company(rendezvous, lambda groups, hardware: Voting(groups, membership, hardware.device), live)
             if run := assemble(config, company, cleanup, batches):
                 voting = run.mode.context.consensus
                 assert isinstance(voting, Voting)
-                verdict, donors = arrival.enter(run, membership, rendezvous, may_found=not live)
+                verdict, donors = arrival.enter(run, membership, rendezvous, may_found=live is None)
                 voting.take_up(verdict)
                 supervisor.admitted()
                 _train(
                     run,
                     rendezvous,
                     membership,
-                    partial(ElasticCrew, membership=membership, voting=voting, donors=donors),
+                    partial(ElasticCrew, membership=membership, rendezvous=rendezvous, voting=voting, donors=donors),
                 )
                 finished = True
     except arrival.RunHasEnded:

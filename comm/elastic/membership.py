@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from highball.comm.addresses import own_address
 from highball.comm.config import ElasticConfig, LayoutConfig, NetworkConfig
@@ -28,6 +28,14 @@ _KNOCK_SECONDS = 0.3
 _GRACE_SECONDS = 3.0  # For replicas that were started together to be seen, so that none needs the state sent to it.
 
 
+class Supervisor(NamedTuple):
+    """What an elastic rank needs of whatever started it. Any thread may call these."""
+
+    start_over: Callable[[str], NoReturn]  # In a new process, for this reason.
+    quit: Callable[[], NoReturn]  # With success.
+    admitted: Callable[[], None]
+
+
 class Membership:
     """`changed` guards `status` and `epoch`, and is notified after every look at the store."""
 
@@ -37,10 +45,10 @@ class Membership:
         network: NetworkConfig,
         config: ElasticConfig,
         secret: Secret,
-        start_over: Callable[[str], NoReturn],
+        supervisor: Supervisor,
     ) -> None:
         self.layout, self.rank, self.config, self.secret = layout, layout.rank or 0, config, secret
-        self.timeout, self.start_over = network.timeout, start_over
+        self.timeout, self.start_over, self._quit = network.timeout, supervisor.start_over, supervisor.quit
         host, port, self.address, _ = own_address(network)
         self._watch = Watch(self.address, layout.ranks, config.heartbeat_timeout)
         self.board = Board(host, port, network.job_id, secret, layout.ranks, config.heartbeat_timeout)
@@ -59,7 +67,7 @@ class Membership:
         self._wake, self._closed = threading.Event(), False
         self._started = self._heard = time.monotonic()
         self._known_live: set[str] = set()
-        self._suspicious = False
+        self._suspicious = self._slept = False
         self._thread = threading.Thread(target=self._run, name="membership", daemon=True)
         self._thread.start()
 
@@ -129,8 +137,10 @@ class Membership:
             with self.changed:
                 self.changed.notify_all()
             calm = self.status.role == MEMBER and not self.status.calling and self.board.client
+            before = time.monotonic()
             self._wake.wait(_CALM_SECONDS if calm else _BUSY_SECONDS * (1 if self.status.role != LOADING else 3))
             self._wake.clear()
+            self._slept |= time.monotonic() - before > self.config.heartbeat_timeout
 
     def _without_store(self, error: HighballError) -> None:
         if self.board.client:
@@ -153,6 +163,7 @@ class Membership:
             self.status.beat += 1
             status = copy.deepcopy(self.status)
         statuses, posted = self.board.exchange(self.rank, status)
+        statuses = {**self.roll.statuses, **statuses}  # A new store has not heard from the dead.
         self._heard, self._failure = time.monotonic(), None
         self._watch.observe(statuses)
         self._knock(statuses)
@@ -168,10 +179,14 @@ class Membership:
                 self.start_over(f"Rank {rank}, of the same replica, is gone.")
         if posted and roll.present(posted) and roll.alive:
             self._known_live |= {posted.offer["run"] for rank in roll.alive if posted.has(rank, statuses[rank].id)}
-        if self.epoch and (posted is None or posted.number < self.epoch.number):
-            self.board.propose(self.epoch)  # The store has been restarted.
-        elif posted and posted.has(self.rank, status.id):
+        if self.epoch and not self._slept and (posted is None or posted.number < self.epoch.number):
+            self.board.propose(self.epoch)  # The store is new. A rank that was frozen may be out of date, and must not.
+        elif posted and posted.has(self.rank, status.id) and posted.number >= status.epoch:
+            self._slept = False
             self._as_member(posted, roll)
+        elif self.epoch and self.run_has_ended:
+            log.info("The other replicas have finished the run.", extra=ANY_RANK)
+            self._quit()
         elif self.epoch:
             self.start_over("This replica was dropped, as the others did not hear from it in time.")
         elif self.board.client and status.role == WAITING:
@@ -216,11 +231,14 @@ class Membership:
         status, waited = self.status, time.monotonic() - (self.waiting_since or float("inf"))
         doubted = set(self._watch.quiet(statuses, 0.05 if status.calling else 2 * _CALM_SECONDS))
         members = [int(rank) for rank in self.epoch.ranks] if self.epoch else []
-        stuck = waited > self.config.heartbeat_timeout or self._suspicious
-        doors = {r: statuses[r].door for r in (doubted | set(members if stuck else ())) - {self.rank} if r in statuses}
-        self._watch.check_doors(doors, min(2, self.config.heartbeat_timeout / 4) if stuck else _KNOCK_SECONDS)
-        beating = set(statuses) - set(self._watch.quiet(statuses, 3 * _CALM_SECONDS))
-        if stuck and (unreachable := self._watch.unreachable(beating.intersection(members))):
+        timeout = self.config.heartbeat_timeout
+        # A member whose heart beats at the store may still be out of this rank's reach.
+        beating = statuses.keys() - self._watch.quiet(statuses, 3 * _CALM_SECONDS)
+        tried = beating.intersection(members if waited > timeout / 4 or self._suspicious else ())
+        doors = {rank: statuses[rank].door for rank in (doubted | tried) - {self.rank}}
+        self._watch.check_doors({rank: door for rank, door in doors.items() if rank not in tried}, _KNOCK_SECONDS)
+        self._watch.check_doors({rank: door for rank, door in doors.items() if rank in tried}, min(1.5, timeout / 4))
+        if (waited > timeout or self._suspicious) and (unreachable := self._watch.unreachable(tried)):
             if not status.unreachable:
                 log.warning("Rank %d cannot reach rank %d.", self.rank, unreachable[0], extra=ANY_RANK)
             self.post(unreachable=unreachable)

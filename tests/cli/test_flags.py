@@ -3,15 +3,8 @@ import sys
 
 import pytest
 
-from highball.cli.main import main
-from highball.training.flags import Parser, build_config
-from tests.support.jobs import ROOT, layout
-
-
-def config_of(flags, **environ):
-    parser = Parser("test", "")
-    parser.add_settings()
-    return build_config(parser.parse(flags.split()), environ)
+from highball.cli.main import COMMANDS, main
+from tests.support.jobs import ROOT, config_of, layout
 
 
 def test_booleans_may_be_bare_and_the_last_flag_wins():
@@ -84,12 +77,12 @@ def test_flags_without_effect_are_reported_once(job):
     assert result.stderr == "Warning: These have no effect with the other settings: --hysteresis, --quant-bits.\n"
 
 
-@pytest.mark.parametrize("command", ["train", "demo", "export", "eval", "data", "plan"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_help_does_not_import_torch(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "highball", command, "--help"], capture_output=True, text=True
     )
-    assert done.returncode == 0 and "--model-name" in done.stdout and " torch" not in done.stderr
+    assert done.returncode == 0 and "usage: highball" in done.stdout and " torch" not in done.stderr
 
 
 def test_the_flag_reference_is_current():

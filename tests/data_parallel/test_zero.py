@@ -105,3 +105,12 @@ def test_8bit_adam_follows_the_librarys_optimizer_in_any_number_of_shards(job, c
     plain.assert_same_weights(job.exported_model(), expected, atol=3e-4)
     codes = [tensor for (_, kind, _), tensor in stored_tensors(job.saved()[6]).items() if kind == "exp_avg_codes"]
     assert sum(tensor.nbytes for tensor in codes) == sum(p.numel() for p in expected.parameters() if p.numel() >= 4096)
+
+
+def test_backward_passes_through_a_later_stages_blocks_that_have_no_adapter(job, models):
+    flags = ["--model-name", models("h3", attention_blocks=[0, 2]), "--lora-rank", 2, "--stage-layers", "1,2"]
+    flags += ["--lora-targets", "0.mixer.q_proj,2.mixer.q_proj"]
+    plain_run, sharded = job.variant("plain", *flags), job.variant("sharded", *flags)
+    plain_run.run(*layout(2, 1), "--batch-size", 8).ok()
+    sharded.run(*layout(2, 2, "zero3")).ok()
+    assert sharded.column("grad_norm") == pytest.approx(plain_run.column("grad_norm"), rel=1e-3)

@@ -16,6 +16,7 @@ import safetensors.torch
 from transformers import AutoModelForCausalLM
 
 from highball.comm.addresses import free_loopback_url
+from highball.training.flags import Parser, build_config
 
 ROOT = Path(__file__).parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -99,6 +100,12 @@ def end_all():
 
 def highball(*arguments, **options):
     return Running(*arguments, **options).wait()
+
+
+def config_of(flags, **environ):
+    parser = Parser("test", "")
+    parser.add_settings()
+    return build_config(parser.parse(flags.split()), environ)
 
 
 def wait_until(condition, seconds=120):

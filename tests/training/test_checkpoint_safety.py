@@ -187,4 +187,6 @@ class TestWithoutASharedDisk:
         shutil.rmtree(disks[1])
         for result in self.run(job, *layout(1, 2, "sharded_ps"), "--total-steps", 6, machines="01")[1]:
             result.fails(2, "nobody holds shard 1 of stage 0 (rank-0001)")
-        job.export("--checkpoint-path", disks[0])  # The model itself is whole.
+        highball("export", "--checkpoint-path", disks[0], "--output", job.folder / "model").fails(
+            2, "nobody holds shard 1"
+        )

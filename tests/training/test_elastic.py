@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -9,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import faults, plain
 from tests.support.elastic import HEARTBEAT_TIMEOUT, Fleet
-from tests.support.jobs import Running, layout, stored_tensors, wait_until
+from tests.support.jobs import ROOT, Running, layout, stored_tensors, wait_until
 
 SLACK = 3  # The tests share their cores; benchmarks.elastic holds the real limits.
 
@@ -49,11 +51,13 @@ def test_an_absent_replicas_slot_in_the_data_is_skipped(job, corpus):
     ],
 )
 def test_any_replica_may_be_killed_and_is_started_again(job, stages, mode, flags):
-    fleet = Fleet(job, stages, 3, mode, "--checkpoint-steps", 10, "--keep-checkpoints", 2, *flags)
-    running = fleet.start()
+    fleet = Fleet(job, stages, 3, mode, "--checkpoint-steps", 2, "--keep-checkpoints", 2, *flags)
+    running = fleet.start(None, "--heartbeat-timeout", 30)
     fleet.wait_for_members(0, 1, 2)
+    os.kill(running.process.pid, signal.SIGSTOP)  # So that the survivors get no help from a restart.
     running.ranks()[0].kill()  # It may be serving the store, and it logs and saves.
     assert fleet.wait_for_members(1, 2, updates=1) < 2 + SLACK
+    os.kill(running.process.pid, signal.SIGCONT)
     fleet.wait_for_members(0, 1, 2)
     step = job.column("step")[-1]
     wait_until(lambda: max(job.saved(), default=0) > step)
@@ -143,3 +147,32 @@ def test_a_faulty_peer_is_left_out_and_named(job, mode, how, message):
     assert {record["replica"] for record in job.records("left_out")} == {1} and not any(job.column("skipped"))
     assert max(tensor.abs().max() for tensor in stored_tensors(job.saved()[8]).values()) < 10
     assert torch.tensor(job.column("loss")).isfinite().all()
+
+
+def test_a_latecomer_with_a_newer_checkpoint_is_refused_and_a_lone_rank_starts_itself_over(job):
+    ahead = Fleet(job.variant("ahead"), 1, 2, "allreduce")
+    ahead.job.run("--total-steps", 1).ok()
+    (saved,) = ahead.job.saved().values()
+    saved.rename(saved.with_name(saved.name.replace("000000001", "000090000")))
+
+    fleet = Fleet(job, 1, 2, "allreduce", "--heartbeat-timeout", 2)
+    first = fleet.start(0)
+    fleet.wait_for_members(0)
+    fleet.start(1, "--checkpoint-path", ahead.job.checkpoints).wait().fails(2, "holds step 90000")
+
+    def replicas_become(count):
+        seen = len(job.records())
+        wait_until(lambda: count in job.column("replicas")[seen:])
+
+    command = [sys.executable, ROOT / "dist_lm_train.py", *job.flags, *fleet.flags, "--rank", 1]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as rank:
+        try:
+            replicas_become(2)
+            rank.send_signal(signal.SIGSTOP)
+            replicas_become(1)
+            rank.send_signal(signal.SIGCONT)
+            replicas_become(2)
+        finally:
+            rank.kill()
+        assert "This replica was dropped" in rank.stderr.read()
+    stop(first)

@@ -27,6 +27,7 @@ OPTIONAL = [
     "xxhash",
     "hypothesis",
     "backports",
+    "bitsandbytes",
 ]
 
 

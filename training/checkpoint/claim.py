@@ -20,7 +20,7 @@ _LAPSE_SECONDS = 10.0
 class Claim:
     """A local folder has a lock that ends with its process. A remote store has a lease, which its holder renews."""
 
-    def __init__(self, storage: Storage, rendezvous: Rendezvous, launch: str) -> None:
+    def __init__(self, storage: Storage, rendezvous: Rendezvous, launch: str, shares: bool) -> None:
         self._storage, self._name = storage, f"{launch} {rendezvous.rank}"
         # Each elastic replica is a company of its own, and they may share the path.
         suffix = f"-{rendezvous.first}" if rendezvous.first else ""
@@ -29,7 +29,7 @@ class Claim:
         self._released = threading.Event()
         self._renewal: threading.Thread | None = None
         try:
-            won = self._try_lock() if storage.local else self._lease_has_lapsed()
+            won = (self._try_lock() if storage.local else self._lease_has_lapsed()) or shares
             rendezvous.gather("claim/free", None)
             if won:
                 storage.write(self._owner_file, f"{self._name} 0".encode())

@@ -31,7 +31,8 @@ _SAVING = "saving a checkpoint"
 
 
 class Saver:
-    def __init__(self, config: Config, rendezvous: Rendezvous) -> None:
+    def __init__(self, config: Config, rendezvous: Rendezvous, shares: bool = False) -> None:
+        """It `shares` the path if it is joining a live run, which may have left a frozen forerunner there."""
         self._config, self._rendezvous = config, rendezvous
         path = config.checkpoints.checkpoint_path
         self.storage = Storage("--checkpoint-path", path) if path else None
@@ -48,7 +49,7 @@ class Saver:
                     "and give --checkpoint-path a folder for the new checkpoints."
                 )
             self._launch = rendezvous.gather("launch", f"{time.time_ns() // 10**6:012x}{secrets.token_hex(2)}")[0]
-            self._claim = Claim(self.storage, rendezvous, self._launch)
+            self._claim = Claim(self.storage, rendezvous, self._launch, shares)
             self.disk = str(self._claim.keeper)
             disks = rendezvous.gather("disks", self.disk)
             peers = config.company.counterparts
@@ -83,8 +84,9 @@ class Saver:
             "state": state,
         }
         own = [piece for piece in pieces or () if self._saves_copies or not piece.copied]
-        may_copy = not self._config.sharding_level and self._config.memory.where == "cuda"
-        self._writer = writer = None if pieces is None else PartWriter(own, device, may_copy)
+        short_of_memory = self._config.sharding_level or self._config.memory.where != "cuda"
+        patience = self._rendezvous.timeout / 4 if short_of_memory else 0
+        self._writer = writer = None if pieces is None else PartWriter(own, device, patience)
         self._step, self._saves = step, self._saves + 1
         self._saving = self._worker.submit(lambda: self._save(step, writer, manifest, doubtful))
 
@@ -97,6 +99,14 @@ class Saver:
     def disk_name(self) -> str | None:
         """The same for all ranks that see this folder, whenever they start."""
         return self._claim.disk_name() if self.storage else None
+
+    def newest_step(self) -> int:
+        """Of the checkpoints on this disk that were once complete."""
+        storage = self.storage
+        names = filter(format.CHECKPOINT_NAME.fullmatch, storage.list()) if storage else ()
+        return max(
+            (format.step_of(name) for name in names if storage and format.COMPLETE in storage.list(name)), default=0
+        )
 
     def store_config(self, settings: dict[str, Any]) -> None:
         if self.storage and self._claim.keeper == self._rendezvous.rank:

@@ -23,11 +23,11 @@ _stream_on = functools.cache(SideStream)  # torch deals streams from a small poo
 
 class PartWriter:
     """The state does not change during forward and backward, so `write` can run behind them without a copy of it.
-    Before the state does change, `release` copies what has not been written yet; or, where memory is too short for
-    that, waits for it."""
+    Before the state does change, `release` copies what has not been written yet; but first it waits for as
+    long as the disk takes a file within every `patience` seconds, which is for runs that are short of memory."""
 
-    def __init__(self, pieces: Sequence[Piece], device: torch.device, may_copy: bool = True) -> None:
-        self._may_copy, self._drained = may_copy, threading.Event()
+    def __init__(self, pieces: Sequence[Piece], device: torch.device, patience: float = 0) -> None:
+        self._patience, self._drained = patience, threading.Event()
         self._stream, self._saved_at = _stream_on(device), Mark(device)
         self._unwritten = deque(_by_file(pieces))
         self._live = True
@@ -36,10 +36,11 @@ class PartWriter:
         self._writer_may_go_on.set()
 
     def release(self) -> None:
-        if not self._may_copy:
-            self._drained.wait()
         if not self._live:
             return
+        left = None
+        while left != (left := len(self._unwritten)) and not self._drained.wait(self._patience):
+            pass
         self._writer_may_go_on.clear()  # Python's locks are not fair.
         try:
             with self._lock:

@@ -62,15 +62,16 @@ def meet_siblings(config: Config, membership: Membership) -> Rendezvous:
     return Rendezvous(network, membership.rank - ranks[0], layout.width, secret=membership.secret, first=ranks[0])
 
 
-def run_is_live(membership: Membership, rendezvous: Rendezvous) -> bool:
-    """If it is, a checkpoint need not be read."""
+def live_run(membership: Membership, rendezvous: Rendezvous) -> dict[str, Any] | None:
+    """The offer that it was founded with, if a run is under way. A checkpoint need then not be read."""
 
-    def known() -> list[bool] | None:
+    def known() -> list[Any] | None:
         roll, present = membership.roll, membership.roll.present(membership.posted)
         beating = any(replica * roll.width in roll.alive for replica in present)
-        return [beating] if beating or not present else None
+        return [membership.posted.offer] if beating and membership.posted else None if present else [None]
 
-    return any(rendezvous.gather("live", membership.wait_for(known, "news of the others", membership.timeout)[0]))
+    (offer,) = membership.wait_for(known, "news of the others", membership.timeout)
+    return next(filter(None, rendezvous.gather("live", offer)), None)
 
 
 def enter(run: Run, membership: Membership, rendezvous: Rendezvous, may_found: bool) -> tuple[Verdict, dict[int, int]]:
@@ -89,7 +90,11 @@ def enter(run: Run, membership: Membership, rendezvous: Rendezvous, may_found: b
     _wait_for_a_run(membership, may_found)
     epoch = membership.epoch or membership.posted
     assert epoch is not None
-    run.lineage.run_id, run.lineage.link = epoch.offer["run"], epoch.offer["link"]
+    lineage, offer = run.lineage, epoch.offer
+    lineage.run_id, lineage.link, lineage.imported = offer["run"], offer["link"], offer["imported"]
+    # These depend on where the run was resumed, if the accumulation changed there.
+    run.mode.updater.schedule_length, exact_updates = offer["updates"]
+    run.mode.context = dataclasses.replace(run.mode.context, exact_updates=exact_updates)
     run.take_link_choice()
     if membership.founding:
         return Verdict(membership.founding, [], 0, []), {}
@@ -114,7 +119,14 @@ def _offer(run: Run, rendezvous: Rendezvous) -> dict[str, Any]:
     sums = [checksum(piece.tensor.cpu().numpy().data) for piece in alike]
     counters = {key: value for key, value in (run.mode.state() or {}).items() if key not in ("known_loss", "tokens")}
     state = [rendezvous.gather("offer", digest_of_json(sums)), counters, run.clock.update, run.data.train.position()]
-    return {"step": run.clock.step, "state": digest_of_json(state), "run": run.lineage.run_id, "link": run.lineage.link}
+    return {
+        "step": run.clock.step,
+        "state": digest_of_json(state),
+        "run": run.lineage.run_id,
+        "link": run.lineage.link,
+        "imported": run.lineage.imported,
+        "updates": [run.mode.updater.schedule_length, run.mode.context.exact_updates],
+    }
 
 
 def _wait_for_a_run(membership: Membership, may_found: bool) -> None:
@@ -151,6 +163,7 @@ def _join(run: Run, membership: Membership, rendezvous: Rendezvous, epoch: Epoch
             raise HighballError(
                 f"Rank {membership.rank} cannot reach rank {rank} ({doors[rank][0]}). Try `highball doctor`."
             )
+    saved_step = run.saver.newest_step()
     attempt = rendezvous.gather("attempt", 1 + secrets.randbelow(2**31 - 1))[0]
     membership.post(role=JOINING, attempt=attempt, offer={})
 
@@ -172,7 +185,7 @@ def _join(run: Run, membership: Membership, rendezvous: Rendezvous, epoch: Epoch
     done = threading.Event()
     threading.Thread(target=_watch_donor, args=(membership, donor, done), daemon=True).start()
     try:
-        return Newcomer(run, membership, rendezvous, attempt, donor).catch_up()
+        return Newcomer(run, membership, rendezvous, attempt, donor, saved_step).catch_up()
     except PeerError:
         time.sleep(1)  # A donor that has finished the run hangs up before it says so.
         if membership.run_has_ended:

@@ -1,11 +1,11 @@
 """What the members of an elastic job do between updates. It all follows from the last vote, so they act alike."""
 
-import itertools
 import logging
 import time
 
 from highball.comm.elastic.membership import Membership
 from highball.comm.elastic.voting import Verdict, Voting
+from highball.comm.rendezvous import Rendezvous
 from highball.data_parallel.stepping_alone import Replay, SteppingAlone
 from highball.timeline import span
 from highball.training.crew import Crew
@@ -27,12 +27,14 @@ class ElasticCrew(Crew):
         reporter: Reporter,
         stopper: Stopper,
         membership: Membership,
+        rendezvous: Rendezvous,
         voting: Voting,
         donors: dict[int, int],
     ) -> None:
         self._duties: set[str] = set()
         super().__init__(run, reporter, stopper)
         self._membership, self._voting, self._replica = membership, voting, membership.layout.replica
+        self._rendezvous = rendezvous
         self._donors = donors  # By attempt to join.
         self._senders: dict[int, Sender] = {}
         self._replays: list[Replay] = []
@@ -62,15 +64,21 @@ class ElasticCrew(Crew):
                 self._pause()
         return False
 
+    def updated(self) -> None:
+        """What follows may wait for a sync, and that for a newcomer, who waits for this news."""
+        if self._run.clock.done:
+            for sender in self._senders.values():
+                sender.close()
+        self._tell(self._take_stock(), list(self._senders.values()))
+
     def leave(self) -> None:
         self._reporter.catch_up()
+        self._rendezvous.gather("leaving", None)  # One rank alone would have the others dropped before they save.
         self._membership.close(finished=False)
 
     def save_last(self) -> None:
         """If the replica that saves is lost meanwhile, the next one takes over."""
-        for sender in self._senders.values():
-            sender.close()
-        for _ in itertools.count():
+        while True:
             before = self._take_stock().epoch.token
             super().save_last()
             self._voting.pass_round()
@@ -138,8 +146,12 @@ class ElasticCrew(Crew):
             self._donors[attempt] = members[-1 - wanted[attempt] % len(members)]
             if self._donors[attempt] == self._replica:
                 self._senders[attempt] = start_serving(self._run, self._membership, wanted[attempt], attempt)
+        self._tell(verdict, served)
+        if list(self._senders) != self._membership.status.serving:
+            self._membership.post(serving=list(self._senders))
+
+    def _tell(self, verdict: Verdict, served: list[Sender]) -> None:
+        """Only those that were `served` before these syncs lack them."""
         for sender in self._senders.values():
             sender.put(bulletin(self._run, verdict, self._donors, self._replays if sender in served else []))
         self._replays.clear()
-        if list(self._senders) != self._membership.status.serving:
-            self._membership.post(serving=list(self._senders))

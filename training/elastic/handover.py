@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from highball.comm.elastic.membership import Membership
-from highball.comm.elastic.roll import READY, Epoch
+from highball.comm.elastic.roll import JOINING, MEMBER, READY, Epoch
 from highball.comm.elastic.voting import Verdict, open_group
 from highball.comm.group import Group
 from highball.comm.rendezvous import Rendezvous
 from highball.data_parallel.mode import ERROR, LOCAL, RESIDUAL, SNAPSHOT, Mode
 from highball.data_parallel.stepping_alone import Replay, SteppingAlone
-from highball.errors import PeerError
+from highball.errors import PeerError, UsageError
 from highball.optimizer.chunks import Piece
 from highball.training.elastic.parcels import Item, Receiver, Sender
 from highball.training.run import Run
@@ -36,13 +36,18 @@ def _pair(membership: Membership, attempt: int, donor: int, newcomer: int) -> Gr
 
 def start_serving(run: Run, membership: Membership, newcomer: int, attempt: int) -> Sender:
     facts = {
+        "step": run.clock.step,
         "update": run.clock.update,
         "data": run.data.train.position(),
         "updater": run.mode.updater.state(),
         "mode": run.mode.state(),
     }
     snapshot = [piece.tensor.to("cpu", copy=True) for piece in shared_pieces(run.mode)]
-    return Sender(lambda: _pair(membership, attempt, membership.layout.replica, newcomer), (facts, snapshot))
+    return Sender(
+        lambda: _pair(membership, attempt, membership.layout.replica, newcomer),
+        (facts, snapshot),
+        lambda: newcomer in membership.roll.in_role(JOINING, READY, MEMBER),
+    )
 
 
 def bulletin(run: Run, verdict: Verdict, donors: dict[int, int], replays: list[Replay]) -> Item:
@@ -59,7 +64,11 @@ def bulletin(run: Run, verdict: Verdict, donors: dict[int, int], replays: list[R
 
 
 class Newcomer:
-    def __init__(self, run: Run, membership: Membership, rendezvous: Rendezvous, attempt: int, donor: int) -> None:
+    def __init__(
+        self, run: Run, membership: Membership, rendezvous: Rendezvous, attempt: int, donor: int, saved_step: int
+    ) -> None:
+        """`saved_step` is that of its newest checkpoint when it asked to join."""
+        self._saved_step = saved_step
         self._run, self._membership, self._rendezvous, self._donor = run, membership, rendezvous, donor
         self._group = _pair(membership, attempt, donor, membership.layout.replica)
         state_bytes = sum(chunk.length for chunk in run.model.weights.chunks) * 24
@@ -91,7 +100,14 @@ class Newcomer:
         return Verdict(Epoch(**epoch), *rest), dict(self._latest["donors"])
 
     def _targets(self, facts: dict[str, Any]) -> list[Tensor]:
-        self._run.mode.prepare_resume(facts["mode"])
+        run = self._run
+        # A replica may be up to a round ahead of the others when it leaves.
+        if self._saved_step > facts["step"] + (run.mode.context.rule.sync_steps + 2) * run.clock.accumulation:
+            raise UsageError(
+                f"--checkpoint-path holds step {self._saved_step}, but the other replicas are at step {facts['step']}. "
+                "To go on from here, stop them and start this replica first. To join them, move the checkpoint away."
+            )
+        run.mode.prepare_resume(facts["mode"])
         return [piece.tensor for piece in shared_pieces(self._run.mode)]
 
     def _follow(self) -> None:

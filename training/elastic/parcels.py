@@ -20,7 +20,8 @@ Item = tuple[Any, list[Tensor]]
 class Sender:
     """Whatever is queued leaves as one parcel, so a long link's delay is not paid for each item."""
 
-    def __init__(self, connect: Callable[[], Group], first: Item) -> None:
+    def __init__(self, connect: Callable[[], Group], first: Item, listening: Callable[[], bool]) -> None:
+        self._listening = listening
         self._first_bytes = sum(tensor.nbytes for tensor in first[1])
         self._changed, self._queued, self._backlog = threading.Condition(), list[Item](), 0
         self._group: Group | None = None
@@ -32,7 +33,8 @@ class Sender:
     def put(self, item: Item) -> None:
         """This waits once the backlog is as large as the first item: the link is then too slow to catch up over."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._backlog <= max(self._first_bytes, 64 << 20))
+            while not self._closed and self._backlog > max(self._first_bytes, 64 << 20):
+                self._changed.wait(0.2) if self._listening() else self.close()
             if not self._closed:
                 self._queued.append(item)
                 self._backlog += sum(tensor.nbytes for tensor in item[1])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from highball.data_parallel.config import COMPRESSED_MODES
 from highball.errors import UsageError
+from highball.modules.build import nothing_to_train
 from highball.training.config import Config
 from highball.training.model import share_of
 from highball.training.plan.blueprint import Blueprint, Sized
@@ -28,7 +29,10 @@ def _parts(blueprint: Blueprint, config: Config) -> tuple[list[Sized], list[int]
     layout = config.layout
     places = blueprint.places(layout.pipeline_group_size, layout.stage)
     chunks = blueprint.chunks(layout.tensor_group_size, share_of(config).sharding)
-    return [entry for entry in chunks if not entry.chunk.places.isdisjoint(places)], places
+    own = [entry for entry in chunks if not entry.chunk.places.isdisjoint(places)]
+    if not any(entry.chunk.trainable for entry in own):
+        raise nothing_to_train(layout.stage)
+    return own, places
 
 
 def memory_of(blueprint: Blueprint, config: Config) -> Memory:

@@ -75,7 +75,14 @@ def _split_layers_bytes(blueprint: Blueprint, config: Config, places: Sequence[i
             )
             forward += _ring(slices) * 4 * blueprint.width * (style in (ROW, SCATTERED)) + share * (style == GATHERED)
             backward += share * (style == SCATTERED)
-    return forward * (1 + config.memory.activation_checkpointing) + backward
+    spared = (
+        blueprint.footprint.ends_in_sum
+        * _ring(slices)
+        * 4
+        * blueprint.width
+        * sum(0 <= p < len(blocks) for p in places)
+    )
+    return forward + backward + (forward - spared) * config.memory.activation_checkpointing
 
 
 def _between_replicas(blueprint: Blueprint, config: Config, sized: Sequence[Sized], places: Sequence[int]) -> float:

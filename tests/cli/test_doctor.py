@@ -1,0 +1,45 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.hosts import hosts, why_unavailable
+from highball.comm.addresses import free_loopback_url
+from tests.support.jobs import ROOT, Running, highball, layout
+
+
+def test_alone_it_describes_the_machine():
+    printed = highball("doctor").ok().stdout
+    assert "torch 2." in printed and "no GPU" in printed and "lo (127.0.0.1)" in printed
+
+
+def test_it_names_a_missing_machine_and_a_flag_that_differs():
+    flags = ["doctor", *layout(1, 4), "--dist-url", free_loopback_url(), "--timeout", 3]
+    for running in [Running(*flags, "--ranks", "0-1"), Running(*flags, "--rank", 2, "--lr", 1)]:
+        running.wait().fails(1, "No doctor came for rank 3", "--lr: 0.0001 on rank 0, but 1.0 on rank 2")
+
+
+@pytest.mark.skipif(why_unavailable() is not None, reason="needs network namespaces")
+def test_it_measures_a_slow_link_and_advises_flags_for_it():
+    with hosts(2, mbit=8) as pair:
+        command = [
+            sys.executable,
+            "-m",
+            "highball",
+            "doctor",
+            *layout(1, 2),
+            "--dist-url",
+            f"tcp://{pair[0].address}:9000",
+        ]
+        doctors = [
+            subprocess.Popen(
+                host.command(*command, "--rank", rank), cwd=ROOT, env=os.environ, stdout=subprocess.PIPE, text=True
+            )
+            for rank, host in enumerate(pair)
+        ]
+        outputs = [doctor.communicate(timeout=200)[0] for doctor in doctors]
+    assert [doctor.returncode for doctor in doctors] == [0, 0]
+    for output in outputs:
+        assert 2 < float(re.search(r"--dp-mode diloco --link-mbit ([\d.]+)", output)[1]) < 12, output

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from tests.support.jobs import ROOT, highball, layout
+
+LARGE = ["--model-name", ROOT / "benchmarks" / "models" / "70b", "--use-cuda", "true", "--seq-length", 2048]
+
+
+def plan(*flags):
+    return json.loads(highball("plan", "--json", *flags).ok().stdout)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [*layout(2, 2, "zero3"), "--pp-mode", "1f1b", "--forward-bits", 4, "--precision", "bf16"],
+        [
+            *layout(1, 2, "zero2", 2),
+            "--activation-checkpointing",
+            "--optimizer",
+            "muon",
+            "--gradient-accumulate-step",
+            2,
+        ],
+        [*layout(1, 3, "diloco"), "--sync-steps", 4],
+    ],
+    ids=["zero3", "slices", "diloco"],
+)
+def test_the_planned_traffic_and_state_are_those_of_the_run(job, flags):
+    job.run(*flags).ok()
+    planned = plan(*job.flags, *flags)["ranks"][0]
+    for key in ("dp_bytes", "pp_bytes", "tp_bytes"):
+        sent = [record.get(key, 0) for record in job.records()]
+        assert planned[key] == pytest.approx(sum(sent) / len(sent), rel=0.05, abs=64), key
+    state = sum(planned["device"].get(kind, 0) for kind in ("weights", "gradients", "optimizer"))
+    assert state == pytest.approx(job.column("state_bytes", "start")[0], rel=0.01)
+
+
+def test_it_finds_flags_that_fit_a_70b_model_or_says_that_none_do():
+    found = plan(*LARGE, "--devices", 16, "--device-memory", "80GB", "--placement", "cuda", "--optimizer", "8bit-adam")
+    assert found["fits"] and len(found["ranks"]) == 16 and 45e9 < max(r["memory_bytes"] for r in found["ranks"]) <= 80e9
+    highball("plan", *LARGE, "--devices", 1, "--device-memory", "1GB").fails(1, "No layout fits 1 device of 1GB")
+
+
+def test_training_warns_first_when_the_plan_does_not_fit(job):
+    printed = highball("plan", *job.flags, "--device-memory", "500kB", "--bandwidth", 10).ok().stdout
+    assert "does not fit" in printed and "a step takes about" in printed and "activations" in printed
+    assert "may not fit" in job.run("--device-memory", "500kB").ok().stderr
+    flags = plan(*job.flags, "--device-memory", "600kB", "--devices", 4)["flags"].split()
+    assert not job.variant("planned").run("--device-memory", "600kB", *flags).ok().stderr

@@ -1,0 +1,69 @@
+"""The examples run as they are."""
+
+import subprocess
+import sys
+
+import pytest
+
+import highball
+from highball.tasks.supplied import SuppliedSource
+from tests.support.jobs import ROOT, stored_tensors
+
+
+def run_example(job, name, *arguments):
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / name, *arguments, job.folder], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_mode_and_a_backend_from_outside_follow_a_run_from_a_config(job):
+    plain, added = job.variant("plain"), job.variant("added")
+    run_example(plain, "train_from_a_config.py", job.model, job.data)
+    run_example(added, "own_mode_and_backend.py", job.model, job.data)
+    assert added.column("loss") == pytest.approx(plain.column("loss"), abs=1e-4) and len(plain.records()) == 4
+    assert added.column("dp_bytes")[0] == pytest.approx(2 * added.column("stage_parameters", "start")[0], abs=64)
+    assert any(
+        tensor.any()
+        for (_, kind, _), tensor in stored_tensors(added.saved(added.folder)[4]).items()
+        if kind == "mode_state"
+    )
+
+
+def test_supplied_batches_are_learnt(job):
+    run_example(job, "own_batches.py", job.model)
+    assert (
+        job.column("loss")[-1] < 2.5 < job.column("loss")[0]
+    )  # Ten digits are at most 2.3, and the signs are not counted.
+
+
+def test_the_docs_name_every_example_and_every_public_name():
+    page = (ROOT / "docs" / "python.md").read_text()
+    names = [path.name for path in (ROOT / "examples").glob("*.py")] + highball.__all__
+    assert [name for name in names if name not in page] == []
+    assert all(getattr(highball, name) for name in highball.__all__)
+
+
+def test_a_config_is_checked_at_once_and_reads_back(tmp_path):
+    (tmp_path / "run.yaml").write_text("lr: 3e-4\nseed: 5\n")
+    config = highball.Config(tmp_path / "run.yaml", seed=6, shuffle=False).replace(total_steps=7)
+    assert (config.lr, config.seed, config.shuffle, config.total_steps) == (3e-4, 6, False, 7)
+    for settings, message in (({"totl_steps": 1}, "Did you mean total_steps"), ({"lr": -1}, "--lr is -1")):
+        with pytest.raises(highball.UsageError, match=message):
+            highball.Config(**settings)
+    with pytest.raises(highball.UsageError, match="none of Highball's own"):
+        highball.register_mode("diloco", object)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ([[1, 2, 3]], "shape"),
+        ([[0.5, 1]], "integers"),
+        ([[1, 300]], "ids from 1 to 300"),
+        (([[1, 2]], [[2, 3]]), "labels"),
+    ],
+)
+def test_bad_batches_are_named(given, message):
+    with pytest.raises(highball.UsageError, match=rf"batches\(0, 1\).*{message}"):
+        SuppliedSource(lambda first, count: given, 2, 257).take(1)
