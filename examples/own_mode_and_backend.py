@@ -35,7 +35,7 @@ class ThroughTheStore:
         self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], lone: bool
     ) -> list[highball.Work]:
         for peer, tensor in outgoing.items():
-            self._store.set(self._next_key(self._index, peer), tensor.cpu().numpy().tobytes())
+            self._store.set(self._next_key(self._index, peer), tensor.to("cpu", copy=True).numpy().tobytes())
         return [self._receive(self._next_key(peer, self._index), tensor) for peer, tensor in incoming.items()]
 
     def all_reduce(self, tensor: Tensor) -> list[highball.Work]:

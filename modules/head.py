@@ -29,6 +29,7 @@ class Head:
 
     def __init__(self, linear: nn.Linear, steps: Sequence[LogitStep]) -> None:
         self.linear, self._steps = linear, steps
+        self.frugal = False  # Memory matters more than a little speed.
         self.fused: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # Once compiled.
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -86,11 +87,13 @@ class Head:
         return self.linear.weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
 
     def _slices(self, tokens: int) -> Iterator[slice]:
-        rows = rows_at_once(self.linear.out_features, tokens, self.linear.weight.is_cuda)
+        rows = rows_at_once(self.linear.out_features, tokens, self.linear.weight.is_cuda, self.frugal)
         return (slice(start, start + rows) for start in range(0, tokens, rows))
 
 
-def rows_at_once(vocabulary: int, tokens: int, on_gpu: bool) -> int:
+def rows_at_once(vocabulary: int, tokens: int, on_gpu: bool, frugal: bool) -> int:
+    if frugal and not on_gpu:
+        return _MIN_ROWS
     rows = max(_MIN_ROWS, _LOGITS_AT_ONCE // vocabulary // _MIN_ROWS * _MIN_ROWS)
     # Each slice costs a pass over the head's gradient, so a GPU takes fewer.
     return rows * min(max(1, tokens // (8 * rows)), 8) if on_gpu else rows

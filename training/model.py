@@ -146,6 +146,7 @@ class ModelPart:
         build.prepare_lookups(self.stage, narrow=sharded > 0 and hardware.precision != "fp32")
         self.weights.start_training(pools or Pools.unbounded(hardware.device), hardware.dtype, on_host)
         if sharded == 3:
+            self.stage.head.frugal = True
             self.stage.derived = Derived([])  # Its weights are not there before a block runs.
 
     def identity(self) -> dict[str, Any]:

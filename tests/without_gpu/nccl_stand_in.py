@@ -85,6 +85,12 @@ class NcclCommunicator:
         return everyones
 
 
+def _memory_of(tensor):
+    """By its address: `numpy()` would pin a storage that zero3 must free."""
+    raw = (ctypes.c_uint8 * tensor.nbytes).from_address(tensor.data_ptr())
+    return np.frombuffer(raw, str(tensor.dtype).removeprefix("torch."))
+
+
 class ProcessGroupNCCL:
     """torch's wrapper. It keeps a communicator for the group, and one for each pair that sends without coalescing."""
 
@@ -95,15 +101,15 @@ class ProcessGroupNCCL:
         self._store, self._rank, self._size, self._communicators, self._coalescing = store, rank, size, {}, False
 
     def allreduce(self, tensors):
-        (array,) = (tensor.numpy() for tensor in tensors)
+        (array,) = map(_memory_of, tensors)
         array[:] = sum(self._among("all", range(self._size))._trade("sum", array))
         return self._DONE
 
     def send(self, tensors, peer, tag):
-        return self._transfer(True, peer, tensors[0].numpy())
+        return self._transfer(True, peer, _memory_of(tensors[0]))
 
     def recv(self, tensors, peer, tag):
-        return self._transfer(False, peer, tensors[0].numpy())
+        return self._transfer(False, peer, _memory_of(tensors[0]))
 
     def _start_coalescing(self):
         self._among("all", range(self._size))

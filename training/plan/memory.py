@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from highball.data_parallel.config import COMPRESSED_MODES
 from highball.data_parallel.owners import bytes_an_update
+from highball.data_parallel.reducing import SLAB, in_slabs
 from highball.data_parallel.tour import Visit, itinerary
 from highball.modules.head import rows_at_once
 from highball.optimizer.chunks import Chunk
@@ -15,6 +16,7 @@ from highball.pipeline_parallel.schedules import SCHEDULES, Do
 from highball.training.config import Config
 from highball.training.plan.blueprint import Blueprint, Sized
 
+_CPU_SLACK = 0.35  # Of activations and buffers, lost to malloc's gaps and the kernels' scratch. Fitted to measurements.
 KINDS = ("weights", "gradients", "optimizer", "sync", "activations", "buffers")
 
 
@@ -49,7 +51,8 @@ def sync_bytes_a_weight(config: Config) -> float:
     replicas, mode, rule = config.layout.data_group_size, config.replicas.dp_mode, config.sync_rule()
     if replicas == 1 or mode not in COMPRESSED_MODES:
         return 4 * config.elastic.elastic
-    held = 4 + 4 / replicas + 4 * (rule.outer_momentum > 0) + 4 * (mode == "sparseloco")
+    # The shared weights and the closing average, the owner's error, and what the mode adds.
+    held = 8 + 4 / replicas + 4 * (rule.outer_momentum > 0) + 4 * (mode == "sparseloco")
     messages = 3 * bytes_an_update([1 << 24], rule, 2) * rule.sync_steps / (1 << 24)
     return held + (4 / replicas + messages + 4 * (mode != "cocktail_sgd")) / rule.sync_fragments
 
@@ -88,7 +91,8 @@ def _passing_peak(blueprint: Blueprint, config: Config, chunks: list[Chunk], pla
         buffers = _buffers(blueprint, config, visits, number)
         if visit.place == blueprint.back:
             buffers += _head_bytes(blueprint, config, sequences * length)
-        peaks.append((int(activations), int(buffers)))
+        slack = 0 if blueprint.on_gpu else _CPU_SLACK * (activations + buffers)
+        peaks.append((int(activations), int(buffers + slack)))
         held -= sequences * kept[visit.place]
     return max(peaks, key=sum)
 
@@ -100,7 +104,7 @@ def _buffers(blueprint: Blueprint, config: Config, visits: list[Visit], number: 
     total: float = max((size * weight.shape.numel() for weight in weights), default=0)
     leaving = (visits[number - 1].completes if number else []) if overlap else visit.completes
     if level and leaving:
-        total += 4 * max(chunk.length for chunk in leaving) * (replicas - 1) / replicas
+        total += 4 * max(min(SLAB, c.length) if in_slabs(c) else c.length for c in leaving) * (replicas - 1) / replicas
     if level >= 2:
         unfinished = [chunk for chunk in visits[0].writes if chunk not in visits[0].completes]
         total += 4 * sum(chunk.length for chunk in {*visit.writes, *leaving, *unfinished})
@@ -113,6 +117,9 @@ def _buffers(blueprint: Blueprint, config: Config, visits: list[Visit], number: 
 
 def _head_bytes(blueprint: Blueprint, config: Config, tokens: int) -> int:
     head, size = blueprint.stage.head.linear, blueprint.dtype.itemsize
-    logits = min(tokens, rows_at_once(head.out_features, tokens, blueprint.on_gpu)) * head.out_features
+    logits = (
+        min(tokens, rows_at_once(head.out_features, tokens, blueprint.on_gpu, config.sharding_level == 3))
+        * head.out_features
+    )
     cast = size == 2 and not config.sharding_level and len(blueprint.stage.survey.places[head.weight]) > 1
     return logits * (4 if size == 4 else 6) + cast * 2 * head.weight.numel()
