@@ -26,8 +26,8 @@ class Reducer:
         self._arriving: deque[tuple[Transfer, Tensor, dict[int, Tensor]]] = deque()
 
     def start(self, chunk: Chunk) -> None:
-        """One chunk is in flight at a time. A block leaves at once, to hide behind compute. A table is often far larger,
-        and has little to hide behind, so it leaves a slab at a time."""
+        """One chunk is in flight at a time. A block leaves at once, to hide behind compute. A table is often far
+        larger, and has little to hide behind, so it leaves a slab at a time."""
         self.finish()
         self.in_flight, most = chunk, SLAB // max(1, len(self._data.peers)) if in_slabs(chunk) else chunk.length
         for shards in chunk.buckets:

@@ -50,6 +50,7 @@ class SteppingAlone(AllReduce):
         self._tally: Tally | None = None  # Of the sync in flight.
         self._fragment = [0, 1]  # Which of how many fragments that sync is of.
         self._known_loss: float | None = None
+        self._make_owners(0, 1, max(2, self.groups.data.size))  # Loads the kernels, and refuses what is too large.
 
     @abstractmethod
     def _update_alone(self, update: int, loss: Tensor, tokens: int) -> Outcome: ...

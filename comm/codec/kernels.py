@@ -36,6 +36,10 @@ def kernels_for(device: torch.device, format: Format) -> Kernels:
     if device.type == "cpu":
         from highball.comm.codec import fused
 
+        # numba compiles or loads a kernel at its first call, and no peer is to wait for that.
+        vector, payload = torch.ones(8), torch.empty(format.size(8), dtype=torch.uint8)
+        fused.encode(vector, None, Mask(8, 8), format, 0, payload)
+        fused.add_decoded(payload, Mask(8, 8), format, 1.0, vector)
         return fused
     try:
         kernels = cuda.CudaKernels(cuda.cupy_launcher(device))
