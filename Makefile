@@ -25,7 +25,7 @@ lint: .venv/.dev-installed
 	$(BIN)/mypy -p highball -p benchmarks -m dist_lm_train
 
 test: lint
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 # CORPUS is a folder with train.jsonl and valid.jsonl. The slow links need root and iproute2.
 bench: .venv/.dev-installed

@@ -26,8 +26,9 @@ _GRACE_SECONDS = 5.0  # For the first cause to show itself, and for other machin
 def launch(job: Job, ranks: Sequence[int], method: str | None = None) -> None:
     """Return when all ranks have finished. If one fails for good, end the rest and raise its cause."""
     quiet_libraries()
-    # Where they can be, the ranks are forked after the slow imports, so they start at once and share that memory.
-    importlib.import_module("highball.training.startup")
+    method = method or start_method(job.config)
+    if method == "fork":  # After the slow imports, so that the ranks start at once and share that memory.
+        importlib.import_module("highball.training.startup")
     from highball.comm.addresses import free_loopback_url
 
     config = dataclasses.replace(
@@ -35,7 +36,7 @@ def launch(job: Job, ranks: Sequence[int], method: str | None = None) -> None:
     )
     if len(ranks) == config.layout.ranks and config.network.dist_url is None:
         config = config.replace(dist_url=free_loopback_url())
-    launcher = _Launcher(job._replace(config=config), method or start_method(config))
+    launcher = _Launcher(job._replace(config=config), method)
     try:
         for rank in ranks:
             launcher.start(rank)

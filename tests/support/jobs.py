@@ -20,7 +20,9 @@ from highball.training.flags import Parser, build_config
 
 ROOT = Path(__file__).parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["highball.training.startup", "highball.comm.codec.fused", "torch._dynamo", "peft"])
+CONTEXT.set_forkserver_preload(
+    ["highball.training.startup", "highball.comm.codec.fused", "torch._dynamo", "peft", "bitsandbytes"]
+)
 _started = []
 
 
