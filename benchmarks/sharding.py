@@ -1,6 +1,7 @@
 """ZeRO on the `medium` model (110M parameters): memory and speed against FSDP2, and `highball plan` against both."""
 
 import argparse
+import functools
 import json
 import shutil
 import tempfile
@@ -48,7 +49,13 @@ def plan(flags: str) -> Any:
 
 
 def memory(corpus: Path, scratch: Path, names: list[str]) -> None:
-    floor = measure(f"{_OURS} --data-group-size 2 --dp-mode zero3", 2, "tiny", corpus, scratch).peak
+    @functools.cache
+    def floor(compresses: bool) -> int:
+        """A tiny model's run, with the same libraries: the codec brings in numba."""
+        return measure(
+            f"{_OURS} --data-group-size 2 --dp-mode {'diloco' if compresses else 'zero3'}", 2, "tiny", corpus, scratch
+        ).peak
+
     rows, targets, peaks = [], [], {}
     for name in names:
         ranks, flags = LAYOUTS[name]
@@ -56,7 +63,7 @@ def memory(corpus: Path, scratch: Path, names: list[str]) -> None:
         start, updates, peaks[name] = (
             common.records(run.metrics, "start")[0],
             common.records(run.metrics),
-            run.peak - floor,
+            run.peak - floor("diloco" in flags or "-bits" in flags),
         )
         keys = ("dp_bytes", "pp_bytes", "tp_bytes")
         sent = {key: sum(update.get(key, 0) for update in updates) / len(updates) for key in keys}

@@ -70,7 +70,7 @@ def targets(suite: str, figures: dict[str, Figures]) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     common.add_corpus_flag(parser)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
