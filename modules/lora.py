@@ -1,5 +1,6 @@
 """LoRA adapters, through peft."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from highball.errors import UsageError, first_line
+from highball.libraries import import_bitsandbytes
 from highball.modules.config import ModelConfig
 from highball.modules.survey import find_blocks
 
@@ -50,6 +52,8 @@ def adapter_config(model: PreTrainedModel, settings: ModelConfig) -> Any:
 
 
 def add_adapters(model: PreTrainedModel, settings: ModelConfig) -> None:
+    with contextlib.suppress(ImportError):  # peft would import it anyway, and works without it.
+        import_bitsandbytes()
     from peft import inject_adapter_in_model
 
     try:

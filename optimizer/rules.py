@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 
 from highball.comm.group import Group
 from highball.errors import UsageError, first_line
+from highball.libraries import import_bitsandbytes
 from highball.optimizer.chunks import Chunk, Piece, Shard, Weight
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.pools import Pool
@@ -175,7 +176,7 @@ def _orthogonalized(matrices: Tensor) -> Tensor:
 @functools.cache
 def eight_bit_library(device: torch.device) -> tuple[Any, list[Tensor]]:
     try:
-        from bitsandbytes import functional
+        functional = import_bitsandbytes().functional
     except ImportError as error:
         raise UsageError(
             f"--optimizer 8bit-adam needs bitsandbytes, which fails to load: {first_line(error)}"

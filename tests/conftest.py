@@ -20,7 +20,7 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import jobs, samples  # noqa: E402
+from tests.support import jobs, preload, samples  # noqa: E402, F401
 
 
 @pytest.fixture(scope="session", autouse=True)

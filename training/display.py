@@ -53,7 +53,9 @@ class Display:
         left = max(0, self._total - latest["step"]) / self._steps_per_update
         seconds = statistics.median(record["step_s"] for record in self._recent)
         rate = statistics.median(record["tokens_per_s"] for record in self._recent)
-        sent = statistics.mean(record["dp_bytes"] + record["pp_bytes"] + record.get("tp_bytes", 0) for record in self._recent)
+        sent = statistics.mean(
+            record["dp_bytes"] + record["pp_bytes"] + record.get("tp_bytes", 0) for record in self._recent
+        )
         return (
             f"step {latest['step']}/{self._total}  loss {latest['loss']:.4f}  {rate:,.0f} tokens/s  "
             f"{byte_size(sent)}/update  {duration(left * seconds)} left"
