@@ -189,7 +189,7 @@ def test_a_slower_link_gets_a_heavier_compression_and_given_flags_stay():
         ]
         assert all(choice.hides for choice in choices) and sent[0] > sent[1] > sent[2]
     assert not chosen("cocktail_sgd", 0.01).hides
-    assert chosen("diloco", 4, sync_steps=6).settings.keys() == {"quant_bits", "sync_delay"}
+    assert chosen("diloco", 4, sync_steps=6).settings.keys() == {"quant_bits", "sync_delay", "outer_momentum"}
 
 
 def test_the_links_choice_is_printed_and_kept_in_the_checkpoint(job):
