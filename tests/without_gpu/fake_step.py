@@ -113,7 +113,8 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
             reads.append(len(host_reads))
         mode.finish()
         with mode.shared_model():
-            on_the_gpu(executor.evaluate(batch), *(piece.tensor for piece in mode.pieces()))
+            on_the_gpu(executor.evaluate(batch))
+        assert {piece.tensor.device for piece in mode.pieces()} == {GPU if placement == "cuda" else CPU}
     return reads
 
 
