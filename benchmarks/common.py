@@ -9,7 +9,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,24 +49,55 @@ def run_quietly(command: Sequence[object], **options: Any) -> str:
     return str(done.stdout)
 
 
-def run_ranks(arguments: Sequence[object], ranks: int, metrics: Path) -> list[int]:
-    """Run Python with these arguments once for each rank, on loopback. Returns each one's peak resident bytes."""
+@contextlib.contextmanager
+def running_ranks(arguments: Sequence[object], ranks: int, metrics: Path) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """Run Python with these arguments once for each rank, on loopback. Any that are left at the end are killed."""
     variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HIGHBALL_CACHE": str(metrics.parent.parent)}
-    url, peaks = free_loopback_url(), []
+    url = free_loopback_url()
     with tempfile.TemporaryFile("w+") as log, contextlib.ExitStack() as ends:
         processes = []
         for rank in range(ranks):
             own = ["--dist-url", url, "--rank", rank, "--metrics-file", f"{metrics}.{rank}" if rank else metrics]
             command = list(map(str, [sys.executable, *arguments, *own]))
             processes.append(subprocess.Popen(command, env=os.environ | variables, cwd=ROOT, stdout=log, stderr=log))
+            ends.callback(processes[-1].wait)
             ends.callback(processes[-1].kill)
+        yield processes
+        if any(process.returncode for process in processes):
+            log.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
+
+
+def run_ranks(arguments: Sequence[object], ranks: int, metrics: Path) -> list[int]:
+    """To their end. Returns each one's peak resident bytes."""
+    peaks = []
+    with running_ranks(arguments, ranks, metrics) as processes:
         for process in processes:
             _, process.returncode, usage = os.wait4(process.pid, 0)
             if process.returncode:
-                log.seek(0)
-                sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
+                break
             peaks.append(usage.ru_maxrss * 1024)
     return peaks
+
+
+class Results:
+    """Finished runs by name, kept in a JSON file if one is given, so that a long benchmark can be continued."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._runs: dict[str, Any] = json.loads(path.read_text()) if path and path.exists() else {}
+
+    def of(self, name: str, run: Callable[[], Any]) -> Any:
+        if name not in self._runs:
+            self._runs[name] = run()
+            print(f"{name}: {self._runs[name]}", file=sys.stderr)
+            if self._path:
+                self._path.write_text(json.dumps(self._runs))
+        return self._runs[name]
+
+
+def add_results_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--results", type=Path, help="A JSON file of finished runs, which are not run again.")
 
 
 def spread(values: Sequence[float], style: str = ".3g") -> str:

@@ -1,9 +1,8 @@
 """Held-out loss of the `tiny` model on four replicas, against the bytes that each sends. It redraws the docs' plot."""
 
 import argparse
-import json
+import functools
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,32 +14,51 @@ WORKLOAD = """--load-pretrained-model false --tokenizer-name bytes --seq-length 
     --weight-decay 0.1 --clip-grad 1 --precision fp32 --evaluation-num-batch 128 --use-cuda false"""
 RATES = {"adamw": 5e-3, "muon": 1e-2}
 PARAMETERS = 140_672
-RING = 2 * 3 / 4 * 2 * PARAMETERS  # What a 16-bit ring allreduce sends for an update.
 FREQUENT = "--dp-mode diloco --sync-steps 6 --sync-fragments 1 --sync-delay 1 --outer-lr 1.6 --outer-momentum 0"
 # In exact modes the layout does not change the maths, so one replica takes the batch of four.
 _WHOLE = "--data-group-size 1 --batch-size 32 --evaluation-num-batch 32"
+
+
+def ring(replicas: int = 4) -> float:
+    """What a 16-bit ring allreduce sends for an update."""
+    return 2 * (replicas - 1) / replicas * 2 * PARAMETERS
 
 
 class Case(NamedTuple):
     flags: str
     optimizer: str = "muon"
     sent: float | None = None  # For an update, where the run itself does not show it.
+    replicas: int = 4
 
 
 CASES = {
-    "allreduce, AdamW": Case(f"{_WHOLE} --micro-batch-size 32", "adamw", 2 * RING),
-    "allreduce": Case(f"{_WHOLE} --micro-batch-size 32", sent=2 * RING),
+    "allreduce, AdamW": Case(f"{_WHOLE} --micro-batch-size 32", "adamw", 2 * ring()),
+    "allreduce": Case(f"{_WHOLE} --micro-batch-size 32", sent=2 * ring()),
     "diloco": Case("--dp-mode diloco"),
     "diloco, every 6": Case(FREQUENT),
     "4-bit boundaries, AdamW": Case(
-        f"{_WHOLE} --pipeline-group-size 2 --forward-bits 4 --backward-bits 4", "adamw", 2 * RING
+        f"{_WHOLE} --pipeline-group-size 2 --forward-bits 4 --backward-bits 4", "adamw", 2 * ring()
     ),
     "cocktail_sgd": Case("--dp-mode cocktail_sgd"),
     "local": Case("--dp-mode local"),
     "sparseloco": Case("--dp-mode sparseloco"),
-    "PowerSGD, rank 4": Case("-m benchmarks.ddp_peer --hook powersgd"),
+    "PowerSGD, rank 4": Case("--hook powersgd"),
     "one replica alone": Case("--data-group-size 1"),
 }
+# Settings that were tried against the defaults. docs/research.md goes through them, and the plot leaves them out.
+TRIALS = {
+    "cocktail_sgd, outer rate 1.5": Case("--dp-mode cocktail_sgd --outer-lr 1.5"),
+    "diloco, top-k": Case("--dp-mode diloco --sync-steps 20 --topk-ratio 0.08 --quant-bucket-size 128"),
+    "diloco, error kept whole": Case("--dp-mode diloco --error-decay 1"),
+    "sparseloco, every 10": Case("--dp-mode sparseloco --sync-steps 10 --topk-ratio 0.125 --error-decay 0.8"),
+    "PowerSGD, half the rate": Case("--hook powersgd --lr 5e-3"),
+    "PowerSGD, twice the rate": Case("--hook powersgd --lr 2e-2"),
+    "diloco, 8 replicas": Case("--dp-mode diloco --data-group-size 8", replicas=8),
+    "allreduce, AdamW, 8 replicas": Case(
+        f"{_WHOLE} --batch-size 64 --micro-batch-size 64 --evaluation-num-batch 16", "adamw", 2 * ring(8), 8
+    ),
+}
+EVERY_CASE = CASES | TRIALS
 
 
 def measure(case: Case, seed: int, corpus: Path, scratch: Path) -> dict[str, float]:
@@ -48,12 +66,12 @@ def measure(case: Case, seed: int, corpus: Path, scratch: Path) -> dict[str, flo
     metrics.unlink(missing_ok=True)
     flags = ["--model-name", common.MODELS / "tiny", "--optimizer", case.optimizer, "--lr", RATES[case.optimizer]]
     flags += ["--task-name", corpus / "train.jsonl", "--evaluation-data", corpus / "valid.jsonl", "--seed", seed]
-    if case.flags.startswith("-m"):
+    if "--hook" in case.flags:
         sizes = "--world-size 4 --batch-size 8 --seq-length 64 --total-steps 1000 --warmup-steps 50 --precision fp32"
-        common.run_ranks([*case.flags.split(), *sizes.split(), *flags], 4, metrics)
+        common.run_ranks(["-m", "benchmarks.ddp_peer", *sizes.split(), *flags, *case.flags.split()], 4, metrics)
         return {"loss": common.records(metrics, "valid")[-1]["valid.loss"], "sent": _powersgd_bytes(), "apart": 0}
     flags += ["--metrics-file", metrics, "--cache-dir", scratch]
-    common.run_quietly([*common.HIGHBALL, "train", *WORKLOAD.split(), *case.flags.split(), *flags])
+    common.run_quietly([*common.HIGHBALL, "train", *WORKLOAD.split(), *flags, *case.flags.split()])
     sent = case.sent or statistics.mean(record["dp_bytes"] for record in common.records(metrics))
     apart = common.records(metrics, "start")[0]["startup_bytes"] + common.records(metrics, "end")[0]["closing_bytes"]
     return {"loss": common.records(metrics, "valid")[-1]["valid.loss"], "sent": sent, "apart": apart}
@@ -95,23 +113,20 @@ def draw(points: dict[str, tuple[float, float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES), metavar="NAME")
-    parser.add_argument("--results", type=Path, help="A JSON file of finished runs, which are not run again.")
+    parser.add_argument("--cases", nargs="+", choices=list(EVERY_CASE), default=list(CASES), metavar="NAME")
+    parser.add_argument("--trials", action="store_true", help="Also run what was tried against the defaults.")
     parser.add_argument("--plot", type=Path, default=common.ROOT / "docs" / "loss-against-bytes.svg")
+    common.add_results_flag(parser)
     common.add_corpus_flag(parser)
     flags = parser.parse_args()
-    results: dict[str, list[Any]] = (
-        json.loads(flags.results.read_text()) if flags.results and flags.results.exists() else {}
-    )
+    finished, results = common.Results(flags.results), dict[str, list[Any]]()
     with tempfile.TemporaryDirectory() as scratch:
         corpus = common.corpus_or_default(flags.corpus, Path(scratch))
-        for seed, name in ((seed, name) for seed in range(1, flags.seeds + 1) for name in flags.cases):
-            if len(results.setdefault(name, [])) < seed:
-                results[name].append(measure(CASES[name], seed, corpus, Path(scratch)))
-                print(f"{name}, seed {seed}: {results[name][-1]}", file=sys.stderr)
-                if flags.results:
-                    flags.results.write_text(json.dumps(results))
-    report({name: results[name] for name in CASES if results.get(name)}, flags.plot)
+        for seed in range(1, flags.seeds + 1):
+            for name in [*flags.cases, *(TRIALS if flags.trials else ())]:
+                run = functools.partial(measure, EVERY_CASE[name], seed, corpus, Path(scratch))
+                results.setdefault(name, []).append(finished.of(f"{name}, seed {seed}", run))
+    report(results, flags.plot)
 
 
 def report(results: dict[str, list[Any]], plot: Path) -> None:
@@ -122,7 +137,7 @@ def report(results: dict[str, list[Any]], plot: Path) -> None:
             name,
             common.spread(losses[name], ".3f"),
             f"{sent:,.0f}",
-            f"{RING / sent:.3g}" if sent else "",
+            f"{ring(EVERY_CASE[name].replicas) / sent:.3g}" if sent else "",
             f"{results[name][0]['apart']:,}",
         ]
         for name, (sent, _) in points.items()
@@ -143,11 +158,11 @@ def report(results: dict[str, list[Any]], plot: Path) -> None:
     ]
     fewer = [(name, limit) for name, limit in (("diloco, every 6", 80), ("diloco", 500)) if name in points]
     targets += [
-        common.target_row(f"16-bit ring / {name}", [RING / points[name][0]], limit, False) for name, limit in fewer
+        common.target_row(f"16-bit ring / {name}", [ring() / points[name][0]], limit, False) for name, limit in fewer
     ]
     common.print_targets(targets)
-    if results.keys() == CASES.keys():
-        draw(points, plot)
+    if results.keys() >= CASES.keys():
+        draw({name: points[name] for name in CASES}, plot)
 
 
 if __name__ == "__main__":

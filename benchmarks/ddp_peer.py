@@ -14,8 +14,9 @@ from benchmarks import peer
 
 def replicated(config: Any, flags: argparse.Namespace) -> tuple[Any, Any]:
     model = AutoModelForCausalLM.from_config(config)
-    for block in model.model.layers if flags.compile else ():
-        block.compile(dynamic=False)
+    if flags.compile:
+        for block in model.model.layers:
+            block.compile(dynamic=False)
     bucket_mb = 1024 if flags.hook == "powersgd" else None  # Its hook needs a single bucket on gloo.
     ddp = DistributedDataParallel(model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, broadcast_buffers=False)
     if flags.hook == "fp16":
@@ -39,7 +40,10 @@ def sharded(config: Any) -> tuple[Any, Any]:
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.to_local().normal_(std=0.02) if parameter.ndim == 2 else parameter.to_local().fill_(1)
+            if parameter.ndim == 2:
+                parameter.to_local().normal_(std=0.02)
+            else:
+                parameter.to_local().fill_(1)
     return model, model
 
 

@@ -105,11 +105,14 @@ def recovery(corpus: Path, scratch: Path, trials: int) -> None:
             for fault in ["SIGKILL"] * trials + ["SIGSTOP", "a cut link"]:
                 time.sleep(generator.random())
                 victim = generator.randrange(REPLICAS)
-                rank, launcher, since = fleet.rank(victim), fleet.launchers[victim], time.time()
+                rank = fleet.rank(victim)
+                launcher = fleet.launchers[victim]
+                since = time.time()
                 launcher.send_signal(signal.SIGSTOP)  # So that it starts nothing again yet.
-                fleet.machines[victim].ip("link set eth0 down") if fault == "a cut link" else rank.send_signal(
-                    signal.Signals[fault]
-                )
+                if fault == "a cut link":
+                    fleet.machines[victim].ip("link set eth0 down")
+                else:
+                    rank.send_signal(signal.Signals[fault])
                 seconds[fault].append(fleet.seconds_until(everyone - {victim}, since))
                 fleet.machines[victim].ip("link set eth0 up")
                 os.killpg(launcher.pid, signal.SIGCONT)
@@ -126,8 +129,13 @@ def recovery(corpus: Path, scratch: Path, trials: int) -> None:
 
 def soak(corpus: Path, scratch: Path, minutes: float) -> None:
     """The last replica is spared, so that growth can show in it. Updates are paced, to make the run last."""
-    generator, updates, folder = random.Random(0), round(minutes * 60 / _SOAK_UPDATE_SECONDS), scratch / "soak"
-    metrics, absent, usage, events = folder / f"metrics-{REPLICAS - 1}.jsonl", set[int](), [], 0
+    generator = random.Random(0)
+    updates = round(minutes * 60 / _SOAK_UPDATE_SECONDS)
+    folder = scratch / "soak"
+    metrics = folder / f"metrics-{REPLICAS - 1}.jsonl"
+    absent = set[int]()
+    usage = []
+    events = 0
     with fleet_of(training_flags(corpus, "cocktail_sgd", updates), _SOAK_UPDATE_SECONDS, folder) as fleet:
         spared, started = fleet.rank(REPLICAS - 1), time.time()
         while len(common.records(metrics)) < updates - 2 * _SOAK_EVENT_SECONDS / _SOAK_UPDATE_SECONDS:

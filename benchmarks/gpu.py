@@ -42,7 +42,8 @@ class Bench:
 
     def codec(self) -> list[list[str]]:
         length, format = 64_000 if self.rehearse else 256_000_000, Format(4, 0.2)
-        kernels, mask = kernels_for(self.device, format), choose_mask("random_rolling", 0.1, length, "weights", 0, 0)
+        kernels = kernels_for(self.device, format)
+        mask = choose_mask("random_rolling", 0.1, length, "weights", 0, 0)
         x, base, target = torch.randn(3, length, device=self.device)
         payload = torch.empty(format.size(mask.count), dtype=torch.uint8, device=self.device)
         bandwidth = 2 * x.nbytes / self.seconds(lambda: target.copy_(x))

@@ -16,7 +16,8 @@ def main() -> None:
     torch.set_num_threads(1)
     linear = torch.nn.Linear(WIDTH, VOCABULARY, bias=False)
     linear.weight.grad = gradient = torch.zeros_like(linear.weight)
-    hidden, targets = torch.randn(TOKENS, WIDTH), torch.randint(VOCABULARY, (TOKENS,))
+    hidden = torch.randn(TOKENS, WIDTH)
+    targets = torch.randint(VOCABULARY, (TOKENS,))
 
     def plain(dtype: torch.dtype) -> None:
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):

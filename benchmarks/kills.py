@@ -36,14 +36,16 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     quiet_libraries()
-    context, generator = multiprocessing.get_context("forkserver"), random.Random(flags.seed)
+    context = multiprocessing.get_context("forkserver")
+    generator = random.Random(flags.seed)
     context.set_forkserver_preload(["highball.training.startup", "highball.comm.codec.fused", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         GPT2Config(
             vocab_size=264, n_embd=64, n_layer=2, n_head=4, n_positions=32, bos_token_id=256, eos_token_id=256
         ).save_pretrained(scratch)
-        data, log = common.corpus_or_default(None, scratch) / "train.jsonl", scratch / "log"
+        data = common.corpus_or_default(None, scratch) / "train.jsonl"
+        log = scratch / "log"
 
         def start(*arguments: object) -> multiprocessing.process.BaseProcess:
             process = context.Process(target=_command, args=(list(map(str, arguments)), log))

@@ -74,14 +74,16 @@ def train(
     model: nn.Module, flags: argparse.Namespace, backward: Callable[[Tensor], float], replica: int, replicas: int
 ) -> list[torch.optim.Optimizer]:
     """`backward` takes this replica's tokens, and leaves the gradients. Returns the optimizers."""
-    optimizers, sequences = optimizers_of(model, flags), sequences_of(flags.task_name, flags.seq_length)
+    optimizers = optimizers_of(model, flags)
+    sequences = sequences_of(flags.task_name, flags.seq_length)
     schedules = [
         transformers.get_linear_schedule_with_warmup(o, flags.warmup_steps, flags.total_steps) for o in optimizers
     ]
     order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(flags.seed))
     with open(flags.metrics_file, "w", buffering=1) as metrics:
         for step in range(1, flags.total_steps + 1):
-            started, first = time.perf_counter(), ((step - 1) * replicas + replica) * flags.batch_size
+            started = time.perf_counter()
+            first = ((step - 1) * replicas + replica) * flags.batch_size
             loss = backward(sequences[order[torch.arange(first, first + flags.batch_size) % len(order)]].long())
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             for stepper in (*optimizers, *schedules):

@@ -22,7 +22,8 @@ class Part(nn.Module):
     def __init__(self, model: Any, stage: int, stages: int) -> None:
         super().__init__()
         each = len(model.model.layers) // stages
-        self.layers, self.rotary = model.model.layers[stage * each : (stage + 1) * each], model.model.rotary_emb
+        self.layers = model.model.layers[stage * each : (stage + 1) * each]
+        self.rotary = model.model.rotary_emb
         self.front = model.model.embed_tokens if stage == 0 else nn.Identity()
         self.back = nn.Sequential(model.model.norm, model.lm_head) if stage == stages - 1 else nn.Identity()
 
@@ -43,7 +44,8 @@ def main() -> None:
     parser = peer.parser_of(__doc__)
     parser.add_argument("--schedule", choices=list(PLACES), required=True)
     flags = parser.parse_args()
-    model, own = AutoModelForCausalLM.from_config(peer.join(flags)), PLACES[flags.schedule][flags.rank]
+    model = AutoModelForCausalLM.from_config(peer.join(flags))
+    own = PLACES[flags.schedule][flags.rank]
     for block in (
         model.model.layers if flags.schedule != "ZBVZeroBubble" else ()
     ):  # Its split backward cannot be compiled.

@@ -12,7 +12,8 @@ _TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
 
 
 def main() -> None:
-    delay, taps = float(sys.argv[1]), [os.open("/dev/net/tun", os.O_RDWR) for _ in range(2)]
+    delay = float(sys.argv[1])
+    taps = [os.open("/dev/net/tun", os.O_RDWR) for _ in range(2)]
     for number, tap in enumerate(taps):
         fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH", b"tap%d" % number, _TAP_WITHOUT_HEADER))
     print("ready", flush=True)

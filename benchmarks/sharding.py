@@ -29,7 +29,8 @@ class Measured(NamedTuple):
 
 
 def measure(flags: str, ranks: int, model: str, corpus: Path, scratch: Path) -> Measured:
-    metrics, checkpoints = Path(tempfile.mkdtemp(dir=scratch), "metrics.jsonl"), scratch / "checkpoints"
+    metrics = Path(tempfile.mkdtemp(dir=scratch), "metrics.jsonl")
+    checkpoints = scratch / "checkpoints"
     paths = [
         "--model-name",
         common.MODELS / model,
@@ -59,12 +60,11 @@ def memory(corpus: Path, scratch: Path, names: list[str]) -> None:
     rows, targets, peaks = [], [], {}
     for name in names:
         ranks, flags = LAYOUTS[name]
-        run, planned = measure(f"{_OURS} {flags}", ranks, "medium", corpus, scratch), plan(f"{_OURS} {flags}")
-        start, updates, peaks[name] = (
-            common.records(run.metrics, "start")[0],
-            common.records(run.metrics),
-            run.peak - floor("diloco" in flags or "-bits" in flags),
-        )
+        run = measure(f"{_OURS} {flags}", ranks, "medium", corpus, scratch)
+        planned = plan(f"{_OURS} {flags}")
+        start = common.records(run.metrics, "start")[0]
+        updates = common.records(run.metrics)
+        peaks[name] = run.peak - floor("diloco" in flags or "-bits" in flags)
         keys = ("dp_bytes", "pp_bytes", "tp_bytes")
         sent = {key: sum(update.get(key, 0) for update in updates) / len(updates) for key in keys}
         traffic = max((planned[key] / sent[key] for key in keys if sent[key] > 1000), key=lambda ratio: abs(ratio - 1))

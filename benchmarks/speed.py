@@ -62,7 +62,8 @@ def targets(suite: str, figures: dict[str, Figures]) -> list[list[str]]:
             step_target(figures, "allreduce", "DDP, compiled", 1),
         ]
         return [*rows, step_target(figures, "allreduce, elastic", "allreduce", 1.03)]
-    theirs, capped = best(*(f"torch's {name}" for name in _SCHEDULES)), best(*(n for n in figures if "capped" in n))
+    theirs = best(*(f"torch's {name}" for name in _SCHEDULES))
+    capped = best(*(n for n in figures if "capped" in n))
     rows = [step_target(figures, name, theirs, 1) for name in ("gpipe", "1f1b", "zero_bubble")]
     return [*rows, step_target(figures, capped, "4-bit boundaries", 2.5, at_most=False)]
 

@@ -5,11 +5,10 @@ trainer's step on the capped link, measured in turns.
 """
 
 import argparse
+import functools
 import itertools
-import json
-import statistics
-import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks import common
@@ -18,71 +17,74 @@ from benchmarks.turns import HIGHBALL, SPEED_WORKLOAD, Case, race
 UPDATES = 600
 _OURS = f"""{HIGHBALL} {SPEED_WORKLOAD} --data-group-size 2 --compile true --adam-beta2 0.95 --adam-eps 1e-8
     --weight-decay 0.1 --evaluation-num-batch 8"""
-# diloco has the settings that --link-mbit 10 picks here.
+_POWERSGD = "-m benchmarks.ddp_peer --hook powersgd --compile --optimizer muon --evaluation-sequences 128"
+REFERENCE = "allreduce, AdamW"
+# Each trainer's flags, and the rates tried. diloco has the settings that --link-mbit 10 picks here.
 TRAINERS = {
-    "allreduce": _OURS,
-    "diloco": f"{_OURS} --optimizer muon --dp-mode diloco --sync-steps 4 --outer-momentum 0",
-    "PowerSGD": "-m benchmarks.ddp_peer --hook powersgd --compile --optimizer muon --evaluation-sequences 128",
+    REFERENCE: (_OURS, (2e-3, 3.5e-3)),
+    "diloco": (f"{_OURS} --optimizer muon --dp-mode diloco --sync-steps 4 --outer-momentum 0", (4e-3,)),
+    "PowerSGD, rank 4": (f"{_POWERSGD} --powersgd-rank 4", (8e-3,)),
+    "PowerSGD, rank 16": (f"{_POWERSGD} --powersgd-rank 16", (4e-3,)),
 }
 
+Curve = list[tuple[int, float]]
 
-def curve(name: str, rate: float, corpus: Path, scratch: Path) -> list[tuple[int, float]]:
+
+def curve(trainer: str, rate: float, goal: float, corpus: Path, scratch: Path) -> Curve:
+    """Held-out loss every 25 updates, until it is at the goal or the schedule ends."""
     metrics = Path(tempfile.mkdtemp(dir=scratch), "metrics.jsonl")
     flags = ["--model-name", common.MODELS / "small", "--total-steps", UPDATES, "--warmup-steps", 50, "--lr", rate]
-    flags += [
-        "--task-name",
-        corpus / "train.jsonl",
-        "--evaluation-data",
-        corpus / "valid.jsonl",
-        "--evaluation-steps",
-        25,
-    ]
-    common.run_ranks([*TRAINERS[name].split(), *flags], 2, metrics)
-    return [(record["step"], record["valid.loss"]) for record in common.records(metrics, "valid")]
+    flags += ["--task-name", corpus / "train.jsonl", "--evaluation-data", corpus / "valid.jsonl"]
+    with common.running_ranks([*trainer.split(), *flags, "--evaluation-steps", 25], 2, metrics) as ranks:
+        while True:
+            ended = [rank.poll() for rank in ranks]
+            points = [(record["step"], record["valid.loss"]) for record in common.records(metrics, "valid")]
+            if any(ended) or None not in ended or any(loss <= goal for _, loss in points):
+                return points
+            time.sleep(2)
 
 
-def steps_to(points: list[tuple[int, float]], goal: float) -> float:
+def steps_to(points: Curve, goal: float) -> float | None:
     for (before, high), (after, low) in itertools.pairwise(points):
         if low <= goal:
             return after - (after - before) * min(1, (goal - low) / (high - low))
-    return float("inf")
+    return None
+
+
+def price(steps: dict[str, float], corpus: Path, scratch: Path, rounds: int) -> None:
+    cases = {name: Case(TRAINERS[name][0], 10, 8 if name == "diloco" else 4) for name in steps}
+    figures = race(cases, common.MODELS / "small", corpus, scratch, rounds)
+    seconds = {name: [count * step for step in figures[name].seconds] for name, count in steps.items()}
+    rows = [[name, "over " * (steps[name] == UPDATES) + common.spread(seconds[name], ".0f")] for name in steps]
+    common.print_table(["trainer, at its best rate", "seconds to the loss"], rows)
+    ratios = [ours / min(theirs) for ours, *theirs in zip(seconds.pop("diloco"), *seconds.values(), strict=True)]
+    common.print_targets([common.target_row("time of diloco / the best PowerSGD", ratios, 0.7)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--adamw-rates", type=float, nargs="+", default=[1.5e-3, 3e-3])
-    parser.add_argument("--muon-rates", type=float, nargs="+", default=[3e-3, 6e-3])
-    parser.add_argument("--results", type=Path, help="A JSON file of finished runs, which are not run again.")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5, help="Of timing. With 0, only the steps are counted.")
+    common.add_results_flag(parser)
     common.add_corpus_flag(parser)
     flags = parser.parse_args()
-    curves = json.loads(flags.results.read_text()) if flags.results and flags.results.exists() else {}
+    results, goal, rows, steps = common.Results(flags.results), 0.0, [], {}
     with tempfile.TemporaryDirectory() as scratch:
         corpus = common.corpus_or_default(flags.corpus, Path(scratch))
-        for name in TRAINERS:
-            for rate in flags.adamw_rates if name == "allreduce" else flags.muon_rates:
-                if str(rate) not in curves.setdefault(name, {}):
-                    curves[name][str(rate)] = curve(name, rate, corpus, Path(scratch))
-                    if flags.results:
-                        flags.results.write_text(json.dumps(curves))
-                print(f"{name} at {rate}: {curves[name][str(rate)][-1][1]:.4f}", file=sys.stderr)
-        goal = min(points[-1][1] for points in curves["allreduce"].values())
-        rows = [
-            [n, rate, f"{p[-1][1]:.4f}", f"{steps_to(p, goal):.0f}"]
-            for n, own in curves.items()
-            for rate, p in own.items()
-        ]
-        common.print_table(["trainer", "rate", "final held-out loss", f"steps to {goal:.4f}"], rows)
-        if not flags.rounds:
-            return
-        cases = {name: Case(TRAINERS[name], 10, 8) for name in ("diloco", "PowerSGD")}
-        figures = race(cases, common.MODELS / "small", corpus, Path(scratch), flags.rounds)
-    steps = {name: min(steps_to(points, goal) for points in curves[name].values()) for name in cases}
-    seconds = {name: steps[name] * statistics.median(figures[name].seconds) for name in cases}
-    print("\n" + ", ".join(f"{name}: {total:.0f} s" for name, total in seconds.items()))
-    common.print_targets(
-        [common.target_row("time of diloco / PowerSGD", [seconds["diloco"] / seconds["PowerSGD"]], 0.7)]
-    )
+        for name, (trainer, rates) in TRAINERS.items():
+            curves = [
+                results.of(f"{name} at {rate}", functools.partial(curve, trainer, rate, goal, corpus, Path(scratch)))
+                for rate in rates
+            ]
+            goal = goal or min(points[-1][1] for points in curves)
+            counts = [steps_to(points, goal) for points in curves]
+            for rate, points, count in zip(rates, curves, counts, strict=True):
+                rows.append([name, rate, f"{count:.0f}" if count else f"never: it ends at {points[-1][1]:.3f}"])
+            # A peer that never gets there is priced as if it did at its last update. We are not.
+            steps[name] = min(count or (float("inf") if name == "diloco" else UPDATES) for count in counts)
+        common.print_table(["trainer", "rate", f"updates to a held-out loss of {goal:.3f}"], rows)
+        del steps[REFERENCE]
+        if flags.rounds:
+            price(steps, corpus, Path(scratch), flags.rounds)
 
 
 if __name__ == "__main__":

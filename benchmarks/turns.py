@@ -59,7 +59,8 @@ class Contestant:
     def turn(self) -> tuple[float, float]:
         """A pair goes at the pace of its slower core, so of lone twins the slower counts."""
         self.signal(signal.SIGCONT)
-        firsts, before = self.advance(2 if self._case.steps > 3 else 1), bytes_sent(self._ranks[0].pid)
+        firsts = self.advance(2 if self._case.steps > 3 else 1)
+        before = bytes_sent(self._ranks[0].pid)
         lasts, after = self.advance(self._case.steps), bytes_sent(self._ranks[0].pid)
         self.signal(signal.SIGSTOP)
         turns = [
@@ -82,7 +83,8 @@ def started(case: Case, model: Path, corpus: Path, folder: Path, updates: int = 
         "GLOO_SOCKET_IFNAME": "eth0",
         "HIGHBALL_CACHE": str(folder.parent),
     }
-    cores, metrics = sorted(os.sched_getaffinity(0)), [folder / f"metrics-{rank}.jsonl" for rank in range(2)]
+    cores = sorted(os.sched_getaffinity(0))
+    metrics = [folder / f"metrics-{rank}.jsonl" for rank in range(2)]
     with (
         hosts(2, case.mbit, case.round_trip_ms) as pair,
         open(folder / "log", "w") as log,

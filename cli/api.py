@@ -88,7 +88,8 @@ def _register(name: str, value: Any, added: dict[str, Any], names: list[str]) ->
     if name != name.lower() or (name in names and name not in added):
         raise UsageError(f"{name!r} cannot be registered: a name must be in lower case, and none of Highball's own.")
     added[name] = value
-    names += [name] * (name not in names)
+    if name not in names:
+        names.append(name)
 
 
 def _install(modes: dict[str, Any], backends: dict[str, Any]) -> None:

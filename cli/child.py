@@ -59,7 +59,7 @@ class Child:
         self.process.join()
         self._reader.close()
         if (code := self.process.exitcode) and not self.failure:
-            hint = " The system does that when memory runs out." * (code == -signal.SIGKILL)
+            hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
             how = f"exited with status {code}." if code > 0 else f"was killed by {signal.Signals(-code).name}.{hint}"
             self.failure = Failure(f"Rank {self.rank} {how}")
         return True

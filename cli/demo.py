@@ -51,10 +51,8 @@ def main(arguments: Sequence[str], description: str) -> None:
         write_python_manual(text)
         paths = {"model-name": folder, "task-name": text, "evaluation-data": text, "cache-dir": folder}
         paths |= {"checkpoint-path": folder / "run", "metrics-file": folder / "metrics.jsonl"}
-        parsed, own = (
-            parser.parse(arguments),
-            parser.parse([*_FLAGS.split(), *(f"--{k}={v}" for k, v in paths.items())]),
-        )
+        parsed = parser.parse(arguments)
+        own = parser.parse([*_FLAGS.split(), *(f"--{k}={v}" for k, v in paths.items())])
         vars(parsed).update({name: value for name, value in vars(own).items() if getattr(parsed, name) is None})
         config = build_config(parsed, {})
         launch(Job(config), range(config.layout.ranks))

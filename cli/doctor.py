@@ -13,7 +13,7 @@ from highball.data_parallel.config import COMPRESSED_MODES
 from highball.digests import digest_of_json
 from highball.errors import HighballError
 from highball.logs import harmless
-from highball.text import byte_size, counted, named_ranks, table
+from highball.text import byte_size, counted, named_ranks, rank_list, table
 from highball.training.config import Config
 from highball.training.flags import Parser, build_config
 
@@ -54,13 +54,9 @@ def main(arguments: Sequence[str], description: str) -> None:
             config.network, Secret(config.environment.secret, config.network.job_id), own, config.layout.ranks, patience
         )
         print(harmless(_tables(found)))
-    print(
-        harmless(
-            "\n".join(
-                ["\nAdvice:", *(f"  {line}" for line in _advice(found, config) or ["The flags suit these machines."])]
-            )
-        )
-    )
+    print("\nAdvice:")
+    for line in _advice(found, config) or ["The flags suit these machines."]:
+        print(harmless(f"  {line}"))
     if problems := _problems(found, config):
         raise HighballError("\n  ".join(["This job would not run as it is:", *problems]))
 
@@ -89,13 +85,11 @@ def _this_machine(config: Config, ranks: Sequence[int]) -> dict[str, Any]:
 
 
 def _tables(found: "Survey") -> str:
-    from highball.comm.survey import ranks_text
-
     machines = [
-        [ranks_text(m["ranks"]), m["host"], m["door"][0], m["versions"]["torch"], m["devices"]] for m in found.machines
+        [rank_list(m["ranks"]), m["host"], m["door"][0], m["versions"]["torch"], m["devices"]] for m in found.machines
     ]
     links = [
-        [ranks_text(link["from"]), ranks_text(link["to"])]
+        [rank_list(link["from"]), rank_list(link["to"])]
         + (["", "", link["error"]] if "error" in link else [f"{link['mbit']:,.1f}", f"{link['round_trip_ms']:.1f}", ""])
         for link in found.links
     ]
@@ -108,11 +102,13 @@ def _tables(found: "Survey") -> str:
 def _problems(found: "Survey", config: Config) -> list[str]:
     from highball.comm.rendezvous import differences
 
-    ranks, first = [rank for machine in found.machines for rank in machine["ranks"]], found.machines[0]
+    ranks = [rank for machine in found.machines for rank in machine["ranks"]]
+    first = found.machines[0]
     problems = [
         f"Rank {link['from'][0]} {link['error']} (rank {link['to'][0]})." for link in found.links if "error" in link
     ]
-    problems += ["Ranks connect on any port: open the firewall, set --net-interface, or use a VPN."] * bool(problems)
+    if problems:
+        problems.append("Ranks connect on any port: open the firewall, set --net-interface, or use a VPN.")
     if missing := set(range(config.layout.ranks)) - set(ranks):
         problems.append(
             f"No doctor came for {named_ranks(missing)}. Check --dist-url, --job-id and the firewall there."
@@ -152,10 +148,10 @@ def _advice(found: "Survey", config: Config) -> list[str]:
     if mbit := slowest_within(layout.ranks, layout.width):
         mode = config.replicas.dp_mode if config.replicas.dp_mode in set(COMPRESSED_MODES) - {"local"} else "diloco"
         advice.append(f"--dp-mode {mode} --link-mbit {mbit:.3g}: that is the slowest link between replicas.")
-        advice += ["--elastic true: the run then outlives any replica."] * (not config.elastic.elastic)
-        advice += ["--dp-backend gloo: NCCL is for one site."] * (
-            config.network.dp_backend != "gloo" and found.machines[0]["gpus"] > 0
-        )
+        if not config.elastic.elastic:
+            advice.append("--elastic true: the run then outlives any replica.")
+        if config.network.dp_backend != "gloo" and found.machines[0]["gpus"] > 0:
+            advice.append("--dp-backend gloo: NCCL is for one site.")
     if (mbit := slowest_within(layout.width, layout.tensor_group_size)) and not all(config.pipeline.bits):
         bits = 4 if mbit < 200 else 8
         advice.append(

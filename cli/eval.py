@@ -7,16 +7,10 @@ from highball.errors import UsageError
 from highball.logs import print_logs
 from highball.training.flags import Parser, build_config
 
-_FLAGS = {"model_name", "tokenizer_name", "evaluation_data", "evaluation_num_batch", "task_name", "seq_length"}
-_FLAGS |= {
-    "text_field",
-    "text_documents",
-    "batch_size",
-    "micro_batch_size",
-    "precision",
-    "use_cuda",
-    "cuda_id",
-    "cache_dir",
+_FLAGS = {
+    *("model_name", "tokenizer_name", "precision", "use_cuda", "cuda_id", "cache_dir"),
+    *("evaluation_data", "evaluation_num_batch", "task_name", "text_field", "text_documents"),
+    *("seq_length", "batch_size", "micro_batch_size"),
 }
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import multiprocessing
 import os
 import signal
@@ -14,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 
 from highball.cli.child import Child, Failure, Job
-from highball.cli.process import quiet_libraries
+from highball.cli.process import import_trainer, quiet_libraries
 from highball.errors import HighballError, Stopped, UsageError
 from highball.logs import harmless
 from highball.training.config import Config
@@ -28,7 +27,7 @@ def launch(job: Job, ranks: Sequence[int], method: str | None = None) -> None:
     quiet_libraries()
     method = method or start_method(job.config)
     if method == "fork":  # After the slow imports, so that the ranks start at once and share that memory.
-        importlib.import_module("highball.training.startup")
+        import_trainer()
     from highball.comm.addresses import free_loopback_url
 
     config = dataclasses.replace(
@@ -41,20 +40,16 @@ def launch(job: Job, ranks: Sequence[int], method: str | None = None) -> None:
         for rank in ranks:
             launcher.start(rank)
         with launcher.relaying_signals():
-            failure = (
-                launcher.supervise_elastic()
-                if config.elastic.elastic
-                else launcher.supervise(len(ranks) == config.layout.ranks)
-            )
+            whole_job = len(ranks) == config.layout.ranks
+            failure = launcher.supervise_elastic() if config.elastic.elastic else launcher.supervise(whole_job)
     finally:
         for child in launcher.running.values():
             child.kill()
     if failure:
         if sys.stdout.isatty():
             print("\x1b[?25h", flush=True)  # Rank 0's display may have died with the cursor hidden.
-        raise (UsageError if failure.exit_status == 2 else Stopped if failure.orderly else HighballError)(
-            failure.message
-        )
+        kind = UsageError if failure.exit_status == 2 else Stopped if failure.orderly else HighballError
+        raise kind(failure.message)
 
 
 def start_method(config: Config) -> str:
@@ -66,8 +61,7 @@ def start_method(config: Config) -> str:
 
 
 def _tell(message: str) -> None:
-    if message:
-        print(harmless(message), file=sys.stderr, flush=True)
+    print(harmless(message), file=sys.stderr, flush=True)
 
 
 class _Launcher:
@@ -105,7 +99,9 @@ class _Launcher:
 
     def supervise_elastic(self) -> Failure | None:
         """A rank that was dropped is not at fault, so only its fruitless starts count against it."""
-        config, restarts, failures = self._job.config, Counter[int](), list[Failure]()
+        config = self._job.config
+        restarts = Counter[int]()
+        failures = list[Failure]()
         finished: float | None = None
         while self.running:
             for child in self._ended():
@@ -120,7 +116,8 @@ class _Launcher:
                     failures.append(failure)
                     healthy = failure.exit_status != 2 or any(other.admitted for other in self.running.values())
                     self._dismiss(config.replace(rank=rank).layout.siblings if healthy else list(self.running))
-                    _tell(f"Giving up on rank {rank}: {failure.message}" if self.running else "")
+                    if self.running:
+                        _tell(f"Giving up on rank {rank}: {failure.message}")
                 else:
                     _tell(f"{failure.message} Starting rank {rank} again.")
                     self.start(rank)
@@ -139,7 +136,8 @@ class _Launcher:
 
     def _relay(self, number: int, frame: object) -> None:
         self._stopping = True
-        self._signalled += [] if number == RELAYED else [time.monotonic()]
+        if number != RELAYED:
+            self._signalled.append(time.monotonic())
         if self._signalled and self._signalled[-1] - self._signalled[0] > ECHO_SECONDS:
             raise HighballError("Stopped at once by a second signal.")
         for child in list(self.running.values()):

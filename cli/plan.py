@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from highball.errors import HighballError, UsageError
 from highball.logs import print_logs
 from highball.settings import as_flags
-from highball.text import byte_size, counted, table
+from highball.text import byte_size, counted, rank_list, table
 from highball.training.config import Config
 from highball.training.flags import Parser, build_config, build_section
 from highball.training.plan.config import PlanConfig
@@ -106,7 +106,7 @@ def _report(blueprint: "Blueprint", config: Config, machines: PlanConfig, figure
             row["rank"]
         )
     header = ["ranks", "stage", *KINDS, "on the device", "on the host", "to replicas", "to stages", "to slices"]
-    rows = [[_listed(ranks), *cells] for cells, ranks in alike.items()]
+    rows = [[rank_list(ranks), *cells] for cells, ranks in alike.items()]
     devices = "GPUs" if blueprint.on_gpu else "CPUs (for GPUs, pass --use-cuda true)"
     parts = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in figures["seconds"].items())
     tokens = config.sequences_per_update * config.data.seq_length
@@ -124,7 +124,3 @@ def _report(blueprint: "Blueprint", config: Config, machines: PlanConfig, figure
         advice = "" if figures["fits"] else " Add --devices N to look for a layout that does."
         lines.append(f"It {verdict} --device-memory {config.memory.device_memory}.{advice}")
     return "\n".join(lines)
-
-
-def _listed(ranks: list[int]) -> str:
-    return ",".join(map(str, ranks)) if len(ranks) <= 4 else f"{ranks[0]},{ranks[1]},…,{ranks[-1]}"

@@ -1,5 +1,7 @@
 """How a command's process begins and ends."""
 
+import gc
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -18,6 +20,17 @@ def quiet_libraries() -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Looking for a GPU then leaves CUDA untouched.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def import_trainer() -> None:
+    """torch and transformers make a million objects that live for good, so the collector is kept off them. That
+    shortens the import, and lets forked ranks go on sharing their pages."""
+    gc.disable()
+    try:
+        importlib.import_module("highball.training.startup")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def print_error(message: str) -> None:

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from highball.cli.process import exit_now, exit_status_of, print_error, quiet_libraries
+from highball.cli.process import exit_now, exit_status_of, import_trainer, print_error, quiet_libraries
 from highball.errors import UsageError
 from highball.logs import harmless, print_logs
 from highball.training.config import Config
@@ -35,6 +35,7 @@ def run(
     quiet_libraries()
     rank = config.layout.rank or 0
     print_logs(rank, speaks=rank == min(config.environment.launched or [0]) if config.elastic.elastic else rank == 0)
+    import_trainer()
     from highball.comm.elastic.membership import Supervisor
     from highball.training.startup import run_rank
 
@@ -45,7 +46,8 @@ class _Reborn:
     """Without a launcher, an elastic rank starts over by replacing its own process."""
 
     def __init__(self, config: Config) -> None:
-        self._fruitless, self._most = config.environment.fruitless_starts + 1, config.elastic.max_restarts
+        self._fruitless = config.environment.fruitless_starts + 1
+        self._most = config.elastic.max_restarts
         self._once = threading.Lock()
 
     def admitted(self) -> None:

@@ -20,10 +20,8 @@ def main(arguments: Sequence[str], description: str) -> None:
     parser.add_argument("files", metavar="METRICS", nargs="+", help="What --metrics-file wrote. Several are overlaid.")
     parser.add_argument("--output", "-o", metavar="FILE", default="report.html", help="Default: report.html.")
     parsed = parser.parse(arguments)
-    paths, output = (
-        [os.path.abspath(os.path.expanduser(file)) for file in parsed.files],
-        Path(parsed.output).expanduser(),
-    )
+    paths = [os.path.abspath(os.path.expanduser(file)) for file in parsed.files]
+    output = Path(parsed.output).expanduser()
     shared = os.path.commonpath([os.path.dirname(path) for path in paths])
     runs = [read_history(file, os.path.relpath(path, shared)) for file, path in zip(parsed.files, paths, strict=True)]
     if output.exists() and any(output.samefile(path) for path in paths):

@@ -80,10 +80,8 @@ def own_address(network: NetworkConfig) -> tuple[str, int, str, str]:
     address = interface_address(network.net_interface) if network.net_interface else None
     # Debian's /etc/hosts gives a machine's own name a loopback address, which no other machine can reach.
     if host.startswith("127.") and name not in (host, "localhost"):
-        host = address or host
-        hint = (
-            ""
-            if address
-            else f" {name} is a loopback address here: for other machines to connect, set --net-interface."
-        )
+        if address:
+            host = address
+        else:
+            hint = f" {name} is a loopback address here: for other machines to connect, set --net-interface."
     return host, port, address or address_towards(host), hint

@@ -34,7 +34,7 @@ class LayoutConfig(Settings):
 
     @property
     def product(self) -> str:
-        slices = f" × --tensor-group-size {self.tensor_group_size}" * (self.tensor_group_size > 1)
+        slices = f" × --tensor-group-size {self.tensor_group_size}" if self.tensor_group_size > 1 else ""
         return f"--pipeline-group-size {self.pipeline_group_size} × --data-group-size {self.data_group_size}{slices}"
 
     @property

@@ -69,9 +69,8 @@ def measure(address: str, port: int, timeout: float) -> Reading:
         threading.Thread(target=flood, daemon=True).start()
         connection.settimeout(timeout + 2 * _SECONDS)
         answer = connection.recv(8, socket.MSG_WAITALL)
-        connection.setsockopt(
-            socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
-        )  # Drop what is still queued.
+        drop_what_is_queued = struct.pack("ii", 1, 0)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, drop_what_is_queued)
         connection.shutdown(socket.SHUT_RDWR)
     if len(answer) < 8:
         raise ConnectionError("the connection was closed")

@@ -74,6 +74,7 @@ class StagedGloo:
     def __init__(self, gloo: Gloo, device: torch.device) -> None:
         self._gloo, self._device = gloo, device
         self._lanes: dict[tuple[str, int | None], _Lane] = {}
+        weakref.finalize(self, _close, self._lanes)
 
     def all_reduce(self, tensor: Tensor) -> list[Work]:
         return [self._start("allreduce", None, tensor)]
@@ -84,7 +85,6 @@ class StagedGloo:
 
     def abort(self) -> None:
         self._gloo.abort()
-        weakref.finalize(self, _close, self._lanes)
 
     def _start(self, name: str, peer: int | None, tensor: Tensor) -> Work:
         def operate(host: Tensor) -> None:
@@ -126,7 +126,8 @@ class _Lane:
         with self._stream.after(ready):
             prepared = prepare(0)
             for number, (piece, host) in enumerate(zip(pieces, hosts, strict=True)):
-                current, prepared = prepared, prepare(number + 1) if number + 1 < len(pieces) else prepared
+                current = prepared
+                prepared = prepare(number + 1) if number + 1 < len(pieces) else prepared
                 current.hold_thread()
                 operate(host)
                 if writes:

@@ -93,8 +93,7 @@ class Group:
 
     def share_parts(self, tensor: Tensor) -> Transfer:
         """Every member ends with the i-th part of member i's tensor."""
-        parts = tensor.tensor_split(self.size)
-        return self.exchange(dict.fromkeys(self.peers, parts[self.index]), {peer: parts[peer] for peer in self.peers})
+        return all_gather(tensor.tensor_split(self.size), self)
 
     def take_from_first(self, tensor: Tensor) -> None:
         outgoing, incoming = ({}, {0: tensor}) if self.index else (dict.fromkeys(self.peers, tensor), {})
@@ -123,6 +122,19 @@ class Group:
             return Transfer(self, start(self.transport) if self.transport and tensors else [], tensors)
         except RuntimeError as error:
             raise self.link_error(peers, error) from None
+
+
+def all_gather(parts: Sequence[Tensor], group: Group) -> Transfer:
+    """In place: each member sends the part at its own index, and receives the others."""
+    return group.exchange(dict.fromkeys(group.peers, parts[group.index]), {peer: parts[peer] for peer in group.peers})
+
+
+def gathered(own: Tensor, group: Group) -> list[Tensor]:
+    """Every member's tensor, by index."""
+    own = own.contiguous()
+    parts = [own if index == group.index else torch.empty_like(own) for index in range(group.size)]
+    all_gather(parts, group).wait()
+    return parts
 
 
 def _flat(tensor: Tensor) -> Tensor:

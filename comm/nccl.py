@@ -130,11 +130,15 @@ class CupyNccl(Nccl):
         super().__init__(group, timeout, device)
 
     def _enqueue_sum(self, tensor: Tensor) -> None:
-        pointer, kind, stream = tensor.data_ptr(), self._types[tensor.dtype], self._streams[None].pointer
+        pointer = tensor.data_ptr()
+        kind = self._types[tensor.dtype]
+        stream = self._streams[None].pointer
         self._communicator(None).allReduce(pointer, pointer, len(tensor), kind, self._nccl.NCCL_SUM, stream)
 
     def _enqueue_exchange(self, pair: Pair, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
-        communicator, members, stream = self._communicator(pair), self._members(pair), self._streams[pair].pointer
+        communicator = self._communicator(pair)
+        members = self._members(pair)
+        stream = self._streams[pair].pointer
         self._nccl.groupStart()
         for operation, tensors in ((communicator.recv, incoming), (communicator.send, outgoing)):
             for peer, tensor in tensors.items():

@@ -6,8 +6,7 @@ import secrets
 
 import torch
 
-from highball.comm.group import Group
-from highball.comm.slices import gathered
+from highball.comm.group import Group, gathered
 from highball.errors import PeerError
 
 _ITERATIONS = 100_000  # Anyone can read signatures from the store, so guessing the secret must be slow.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from highball.comm.group import Group
+from highball.comm.group import Group, gathered
 
 
 class Cut(NamedTuple):
@@ -33,10 +33,3 @@ class Cut(NamedTuple):
         """Where elements of the whole tensor lie in this slice, or −1."""
         runs = positions // self.run
         return torch.where(runs % self.slices == self.number, runs // self.slices * self.run + positions % self.run, -1)
-
-
-def gathered(own: Tensor, group: Group) -> list[Tensor]:
-    own = own.contiguous()
-    parts = [own if index == group.index else torch.empty_like(own) for index in range(group.size)]
-    group.exchange(dict.fromkeys(group.peers, own), {peer: parts[peer] for peer in group.peers}).wait()
-    return parts

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 
 class Mark:
     """The point that the current stream has reached."""

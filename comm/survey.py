@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from highball.comm.addresses import own_address
@@ -71,11 +71,3 @@ def _until(found: Callable[[], Any], seconds: float) -> Any:
     while not (result := found()) and time.monotonic() < deadline:
         time.sleep(0.1)
     return result
-
-
-def ranks_text(ranks: Sequence[int]) -> str:
-    return (
-        f"{ranks[0]}-{ranks[-1]}"
-        if len(ranks) > 1 and ranks[-1] - ranks[0] == len(ranks) - 1
-        else ",".join(map(str, ranks))
-    )

@@ -14,9 +14,9 @@ from highball.comm.gloo import Gloo, StagedGloo
 from highball.comm.group import Group, Transport, wait_all
 from highball.comm.nccl import CupyNccl, TorchNccl
 from highball.comm.rendezvous import Rendezvous
+from highball.comm.streams import CPU
 from highball.errors import HighballError, UsageError, first_line
 
-CPU = torch.device("cpu")
 OTHER_BACKENDS: dict[str, Callable[..., Transport]] = {}  # From `register_backend`.
 
 
@@ -72,10 +72,11 @@ def prove(group: Group, device: torch.device, as_chain: bool) -> None:
     total, mine = pattern * (group.index + 1), pattern * (group.index + 1)
     theirs = {peer: torch.zeros_like(pattern) for peer in group.peers if not as_chain or abs(peer - group.index) == 1}
     group.all_reduce(total).wait()
-    for step in (1, -1) if as_chain else ():
-        source, destination = group.index - step, group.index + step
-        transfers = [group.receive(theirs[source], source)] if source in theirs else []
-        wait_all(transfers + ([group.send(mine, destination)] if destination in theirs else []))
+    if as_chain:
+        for step in (1, -1):
+            source, destination = group.index - step, group.index + step
+            transfers = [group.receive(theirs[source], source)] if source in theirs else []
+            wait_all(transfers + ([group.send(mine, destination)] if destination in theirs else []))
     if not as_chain:
         group.exchange(dict.fromkeys(theirs, mine), theirs).wait()
     results = [(total, sum(range(group.size + 1))), *((tensor, peer + 1) for peer, tensor in theirs.items())]
@@ -131,7 +132,7 @@ def build_groups(
     firsts = [other for other in range(rendezvous.size) if other % width < slices]
     return Groups(
         pipeline=build("pipeline", pipeline, "--dist-backend", network.dist_backend),
-        data=build("data", range(rank % width, rendezvous.size, width), "--dp-backend", network.dp_backend),
+        data=build("data", layout.counterparts, "--dp-backend", network.dp_backend),
         tied=build("tied-weights", ends if tied and rank in ends else [rank], "--dist-backend", network.dist_backend),
         tensor=build(
             "tensor", range(rank - layout.slice, rank - layout.slice + slices), "--dist-backend", network.dist_backend

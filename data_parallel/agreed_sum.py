@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from highball.comm.consensus import Attempt
-from highball.comm.group import Group, Transfer, wait_all
-from highball.comm.slices import gathered
+from highball.comm.group import Group, Transfer, gathered, wait_all
 from highball.data_parallel.mode import Context
 from highball.data_parallel.screening import faults_among
 from highball.errors import PeerError
@@ -68,7 +67,8 @@ class AgreedSum:
         return Attempt((sums, total[0], sum(tokens for *_, tokens in values.values())), faults_among(sizes))
 
     def _equal_weights(self, data: Group, left_out: frozenset[int]) -> Attempt[dict[Chunk, Tensor]]:
-        copies, bytes_before = {chunk: chunk.master.clone() for chunk in self._chunks}, data.bytes_sent
+        copies = {chunk: chunk.master.clone() for chunk in self._chunks}
+        bytes_before = data.bytes_sent
         wait_all([data.share_parts(copy) for copy in copies.values()])
         self._bytes_sent += data.bytes_sent - bytes_before
         return Attempt(copies, {})

@@ -28,8 +28,12 @@ NEUTRAL: dict[str, Any] = _CODEC | {
     "randomp_ratio": 1.0,
     "random_method": "random_rolling",
     "sync_steps": 1,
+    "outer_lr": 1.0,
+    "outer_momentum": 0.0,
+    "error_decay": 1.0,
+    "sync_fragments": 1,
+    "sync_delay": 0,
 }
-NEUTRAL |= {"outer_lr": 1.0, "outer_momentum": 0.0, "error_decay": 1.0, "sync_fragments": 1, "sync_delay": 0}
 COMPRESSED_MODES = tuple(DEFAULTS)
 RARELY_SYNCING_MODES = ("local", "diloco", "sparseloco")
 MODE_NAMES = [*EXACT_MODES, *COMPRESSED_MODES]  # `register_mode` adds to it.
@@ -39,9 +43,8 @@ def _by_mode(name: str, help: str, **details: Any) -> Any:
     modes: dict[str, list[str]] = {}
     for mode, defaults in DEFAULTS.items():
         if name in defaults:
-            modes.setdefault("by the replicas" if defaults[name] is None else str(defaults[name]).lower(), []).append(
-                mode
-            )
+            shown = "by the replicas" if defaults[name] is None else str(defaults[name]).lower()
+            modes.setdefault(shown, []).append(mode)
     listed = "; ".join(f"{value} for {', '.join(names)}" for value, names in modes.items())
     return flag(None, f"{help} Default: {listed}.", **details)
 

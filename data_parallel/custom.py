@@ -40,8 +40,9 @@ class Custom(AllReduce):
         for chunk in self.chunks:
             self._mode.reduce(chunk.name, chunk.grad, self._states.get(chunk), self.groups.data)
         outcome = super().finish_update(update, loss, tokens)
-        for state in self._states.values() if outcome.step.skipped else ():
-            state.nan_to_num_(0, 0, 0)
+        if outcome.step.skipped:
+            for state in self._states.values():
+                state.nan_to_num_(0, 0, 0)
         return outcome
 
     def pieces(self) -> list[Piece]:

@@ -23,7 +23,9 @@ class DiLoCo(Rounds):
     m: Vector = {}  # noqa: RUF012
 
     def _successor(self, sync: Sync, lost: Vector) -> Vector:
-        eta, mu, beta = self.rule.outer_rate(len(sync.merged)), self.rule.outer_momentum, self.rule.error_decay
+        eta = self.rule.outer_rate(len(sync.merged))
+        mu = self.rule.outer_momentum
+        beta = self.rule.error_decay
         sync.add_merged(eta, self.g)
         if mu:
             for chunk in lost:

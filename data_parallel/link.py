@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from highball.comm.group import Group
+from highball.comm.group import Group, all_gather
 from highball.data_parallel.config import SyncRule
 from highball.data_parallel.owners import bytes_an_update
 
@@ -70,7 +70,7 @@ def measure_link(data: Group, device: torch.device) -> Link:
         seconds = torch.zeros(data.size, dtype=torch.float64, device=device)
         data.all_reduce(seconds).wait()
         started = time.perf_counter()
-        data.exchange(dict.fromkeys(data.peers, buffers[data.index]), {p: buffers[p] for p in data.peers}).wait()
+        all_gather(buffers.unbind(), data).wait()
         buffers[0, 0].item()
         seconds[data.index] = time.perf_counter() - started
         data.all_reduce(seconds).wait()

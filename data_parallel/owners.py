@@ -71,7 +71,10 @@ def bytes_an_update(lengths: Sequence[int], rule: SyncRule, replicas: int) -> fl
 
 class Owners:
     def __init__(self, chunks: Sequence[Chunk], rule: SyncRule, seed: int, count: int, device: torch.device) -> None:
-        self._rule, self._seed, self._device, self._format = rule, seed, device, _format_of(rule)
+        self._rule = rule
+        self._seed = seed
+        self._device = device
+        self._format = _format_of(rule)
         self._kernels = kernels_for(device, self._format)
         self.shards = [[chunk.shard(owner, count) for chunk in chunks] for owner in range(count)]
         for chunk in chunks:
@@ -87,7 +90,8 @@ class Owners:
         place = members.index(data.index) if data.index in members else None
         merged = [self._message(owner, number, offer.tally) for owner in range(len(members))]
         from_owners = {member: merged[owner] for owner, member in enumerate(members) if owner != place}
-        sync, accused = Sync(number, self, merged, offer.tally, left_out=place is None), dict[int, str]()
+        sync = Sync(number, self, merged, offer.tally, left_out=place is None)
+        accused = dict[int, str]()
         if place is None:
             data.exchange({}, from_owners).wait()
         else:
@@ -108,7 +112,8 @@ class Owners:
             merged[place] = self._merge(place, received, [tallies.get(member) for member in members], offer, sync)
             wait_all([data.exchange(dict.fromkeys(data.peers, merged[place]), {} if early else from_owners), *early])
         tallies, faults = self._read({member: (owner, merged[owner]) for owner, member in enumerate(members)}, offer)
-        sync.tally, sync.bytes_sent = next(iter(tallies.values()), offer.tally), data.bytes_sent - bytes_before
+        sync.tally = next(iter(tallies.values()), offer.tally)
+        sync.bytes_sent = data.bytes_sent - bytes_before
         return Attempt(sync, faults | accused)
 
     def add(self, number: int, messages: Mapping[int, Tensor], weight: float, *targets: Vector) -> None:
@@ -175,8 +180,5 @@ class Owners:
         payloads = message[..., HEADER_BYTES:].split(self._sizes[owner], dim=-1) if self._sizes[owner] else ()
         for shard, payload in zip(self.shards[owner], payloads, strict=True):
             if shard.length:
-                yield (
-                    shard,
-                    choose_mask(method, ratio, shard.length, f"{shard.chunk.name}/{owner}", self._seed, number),
-                    payload,
-                )
+                mask = choose_mask(method, ratio, shard.length, f"{shard.chunk.name}/{owner}", self._seed, number)
+                yield shard, mask, payload

@@ -29,7 +29,8 @@ class Reducer:
         """One chunk is in flight at a time. A block leaves at once, to hide behind compute. A table is often far
         larger, and has little to hide behind, so it leaves a slab at a time."""
         self.finish()
-        self.in_flight, most = chunk, SLAB // max(1, len(self._data.peers)) if in_slabs(chunk) else chunk.length
+        self.in_flight = chunk
+        most = SLAB // max(1, len(self._data.peers)) if in_slabs(chunk) else chunk.length
         for shards in chunk.buckets:
             for start in range(0, max(shard.length for shard in shards), most):
                 self._unsent.append([shard.of(chunk.fresh)[start : start + most] for shard in shards])

@@ -65,10 +65,10 @@ class Rounds(SteppingAlone):
             return self._without_sync(step)
         self._fragment, self._due_in = [starting[0], fragments], self.rule.sync_delay
         self._take_snapshot()
-        tally, weight = Tally(*self._latest), self._tokens.pop(starting[0], 0)
-        outcome = self._with_sync(
-            step, tally._replace(weight=weight, seconds=self._pace.seconds()) if self._pace else tally
-        )
+        tally, tokens = Tally(*self._latest), self._tokens.pop(starting[0], 0)
+        if self._pace:
+            tally = tally._replace(weight=tokens, seconds=self._pace.seconds())
+        outcome = self._with_sync(step, tally)
         if not self._due_in:
             self._take_sync()
         return outcome

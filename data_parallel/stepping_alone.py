@@ -106,7 +106,9 @@ class SteppingAlone(AllReduce):
 
     def _start_sync(self) -> Future[Agreed[Sync]]:
         assert self._tally is not None
-        consensus, stepped, tally = self.context.consensus, Mark(self._device), self._tally
+        consensus = self.context.consensus
+        stepped = Mark(self._device)
+        tally = self._tally
         # An optimizer moves a weight by about the learning rate in each update.
         usual = self.context.optimizer.lr * self.rule.sync_steps if consensus.elastic else None
 
@@ -170,14 +172,19 @@ class SteppingAlone(AllReduce):
         """Sum mean(x) + e exactly, into a copy: the run can still be resumed as if it had never ended."""
         if self.exact:
             return 0
-        self.settle() if self.context.consensus.elastic else self._await_sync()
+        if self.context.consensus.elastic:
+            self.settle()
+        else:
+            self._await_sync()
 
         def average(data: Group, left_out: frozenset[int]) -> Attempt[tuple[Vector, int]]:
-            bytes_before, total = data.bytes_sent, {c: (self.x[c] - g) / data.size for c, g in self.g.items()}
+            bytes_before = data.bytes_sent
+            total = {c: (self.x[c] - g) / data.size for c, g in self.g.items()}
             for chunk, (shard, error) in self.e.items():
                 shard.of(total[chunk]).add_(error)
-            for difference in total.values() if self.context.consensus.elastic else ():
-                difference.nan_to_num_(0, 0, 0)  # A faulty replica must not spoil the run's result.
+            if self.context.consensus.elastic:
+                for difference in total.values():
+                    difference.nan_to_num_(0, 0, 0)  # A faulty replica must not spoil the run's result.
             wait_all([data.all_reduce(difference) for difference in total.values()])
             return Attempt(({c: total[c].add_(g) for c, g in self.g.items()}, data.bytes_sent - bytes_before), {})
 
@@ -232,7 +239,8 @@ class SteppingAlone(AllReduce):
 
     def _take_counters(self, state: dict[str, Any]) -> None:
         self._syncs_applied, self._updates_since_sync = state["syncs_applied"], state["updates_since_sync"]
-        self._tally, self._known_loss = state["pending"] and Tally(*state["pending"]), state["known_loss"]
+        self._tally = state["pending"] and Tally(*state["pending"])
+        self._known_loss = state["known_loss"]
         self._fragment = state.get("fragment", [0, 1])
 
     def fall_in(self, state: dict[str, Any] | None) -> None:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from highball.comm.group import Group, Transfer, wait_all
+from highball.comm.group import Group, Transfer, all_gather, wait_all
 from highball.data_parallel.reducing import Reducer
 from highball.modules.survey import FRONT
 from highball.optimizer.chunks import Chunk
@@ -43,10 +43,7 @@ def itinerary(chunks: Sequence[Chunk], route: Sequence[int], kind: Pass) -> list
 def gather(chunk: Chunk, data: Group) -> list[Transfer]:
     """In place: every replica's shards arrive straight in the working copy."""
     ranges = [[chunk.working.bytes(shard.start, shard.stop) for shard in shards] for shards in chunk.buckets]
-    return [
-        data.exchange(dict.fromkeys(data.peers, parts[data.index]), {peer: parts[peer] for peer in data.peers})
-        for parts in ranges
-    ]
+    return [all_gather(parts, data) for parts in ranges]
 
 
 class ShardedTour:
@@ -134,5 +131,8 @@ class ShardedTour:
     def _send_gradients(self) -> None:
         for chunk in self._leaving:
             assert chunk.fresh_loan is not None
-            chunk.fresh_loan.give_back() if self._rehearsal else self._reducer.start(chunk)
+            if self._rehearsal:
+                chunk.fresh_loan.give_back()
+            else:
+                self._reducer.start(chunk)
         self._leaving = []

@@ -26,10 +26,11 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {"GradientMode": "data_parallel.custom"}
-_HOMES |= dict.fromkeys(("Group", "Transport", "Work"), "comm.group") | dict.fromkeys(
-    ("HighballError", "UsageError"), "errors"
-)
+_HOMES = {
+    "GradientMode": "data_parallel.custom",
+    **dict.fromkeys(("Group", "Transport", "Work"), "comm.group"),
+    **dict.fromkeys(("HighballError", "UsageError"), "errors"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -37,7 +37,8 @@ class Timeline:
     def span(self, name: str) -> Iterator[None]:
         """Only the outermost span of a kind counts, and only where training waits for it."""
         training = not on_worker()
-        counts, start = training and name in KINDS and not self._counting, time.perf_counter()
+        counts = training and name in KINDS and not self._counting
+        start = time.perf_counter()
         self._counting |= counts
         try:
             yield

@@ -33,9 +33,8 @@ class Outline:
 
     def flops_of(self, layers: range, slices: int) -> float:
         """For each token, of the rank that holds a slice of these blocks."""
-        own = sum(self.block_costs[layers.start : layers.stop]) / slices + self.head_cost * (
-            layers.stop == sum(self.cut)
-        )
+        head = self.head_cost if layers.stop == sum(self.cut) else 0
+        own = sum(self.block_costs[layers.start : layers.stop]) / slices + head
         return self.flops_per_token * own / (sum(self.block_costs) + self.head_cost)
 
 

@@ -89,7 +89,9 @@ class _Names:
     def __init__(self, model: PreTrainedModel) -> None:
         blocks = find_blocks(model)
         modules = {module: name for name, module in model.named_modules()}
-        self.depth, self._blocks, self._head = len(blocks), modules[blocks], modules[model.get_output_embeddings()]
+        self.depth = len(blocks)
+        self._blocks = modules[blocks]
+        self._head = modules[model.get_output_embeddings()]
 
     def translate(self, key: str, block: int | None) -> str:
         if block is not None:

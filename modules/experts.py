@@ -32,7 +32,8 @@ class RouterLoss:
         recorder = next((found["router_logits"] for found in recorders if "router_logits" in found), None)
         if recorder is None or isinstance(recorder, list | str):
             raise unsupported(model, "its routers cannot be found. Set router_aux_loss_coef to 0 in its config")
-        kind, suffix = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
+        kind = getattr(recorder, "target_class", recorder)
+        suffix = getattr(recorder, "layer_name", None) or ""
         self._index = getattr(recorder, "index", 1)
         routers = [module for name, module in model.named_modules() if isinstance(module, kind) and suffix in name]
         self._weight = (coefficient or 0) / max(1, len(routers))

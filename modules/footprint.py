@@ -64,7 +64,8 @@ class _SizedProducts(CheapProducts):
 
 
 def _kept(stage: Stage, plan: SlicePlan | None, dtype: torch.dtype, length: int) -> tuple[Counter[Site], bool]:
-    kept, held = Counter[Site](), {p.untyped_storage().data_ptr(): p.data for p in stage.model.parameters()}
+    kept = Counter[Site]()
+    held = {p.untyped_storage().data_ptr(): p.data for p in stage.model.parameters()}
     now = {"place": FRONT, "split": False, "just summed": False, "ends in sum": False}
 
     def pack(tensor: Tensor) -> None:

@@ -41,7 +41,10 @@ class Filler:
     @torch.no_grad()
     def fill(self, parameters: Mapping[str, Tensor]) -> None:
         base = {base_name(name): parameter for name, parameter in parameters.items() if not is_adapter(name)}
-        self._reader.read(base, {}) if self._reader else _initialize(self._model, base, self._seed)
+        if self._reader:
+            self._reader.read(base, {})
+        else:
+            _initialize(self._model, base, self._seed)
         for name, parameter in parameters.items():
             if is_adapter(name):
                 initialize_adapter(name, parameter, torch.Generator().manual_seed(key_of(self._seed, name)))

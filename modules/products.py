@@ -15,7 +15,8 @@ _keepers: "WeakValueDictionary[int, Deferred]" = WeakValueDictionary()
 
 
 def product(layer: Any, with_bias: bool, hidden: Tensor) -> Tensor:
-    transposed, bias = isinstance(layer, Conv1D), layer.bias if with_bias else None
+    transposed = isinstance(layer, Conv1D)
+    bias = layer.bias if with_bias else None
     if not (getattr(layer, "defers", False) and hidden.requires_grad):
         return nn.functional.linear(hidden, layer.weight.T if transposed else layer.weight, bias)
     output: Tensor = _Deferring.apply(hidden.to(layer.weight.dtype), layer.weight.detach(), transposed)
@@ -26,7 +27,8 @@ class _Deferring(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, transposed: bool) -> Tensor:
         context.save_for_backward(hidden, weight)
-        context.transposed, context.compiled = transposed, torch.compiler.is_compiling()
+        context.transposed = transposed
+        context.compiled = torch.compiler.is_compiling()
         return hidden @ (weight if transposed else weight.T)
 
     @staticmethod
@@ -69,7 +71,10 @@ class Deferred:
     def catch_up(self) -> None:
         """Add the weight gradients of the oldest backward that still owes them."""
         for target, left, right in self._backwards.popleft():
-            target.addmm_(left.T, right) if left.dtype == target.dtype else target.add_(left.T @ right)
+            if left.dtype == target.dtype:
+                target.addmm_(left.T, right)
+            else:
+                target.add_(left.T @ right)
 
     def forget(self) -> None:
         self._backwards.clear()

@@ -14,6 +14,7 @@ from highball.errors import UsageError
 COLUMN, ROW, GATHERED, SCATTERED = "colwise", "rowwise", "colwise_gather_output", "rowwise_split_input"
 _PARTIAL = "replicated_with_grad_allreduce"
 _PACKED = "three columns"  # Queries, keys and values side by side.
+_SPLIT_STYLES = (COLUMN, ROW, GATHERED, SCATTERED, _PACKED)
 _OWN_PLANS = {
     "gpt2": {"attn.c_attn": _PACKED, "attn.c_proj": ROW, "mlp.c_fc": COLUMN, "mlp.c_proj": ROW},
     "gpt_neox": {
@@ -47,16 +48,12 @@ def plan_slices(model: PreTrainedModel, blocks: nn.ModuleList, slices: int, numb
             style = next((style for pattern, style in patterns.items() if pattern.fullmatch(name)), None)
             if style == _PARTIAL:
                 plan.partial.update(layer.parameters())
-            elif style in (COLUMN, ROW, GATHERED, SCATTERED, _PACKED) and type(base_layer(layer)) in (
-                nn.Linear,
-                Conv1D,
-            ):
+            elif style in _SPLIT_STYLES and type(base_layer(layer)) in (nn.Linear, Conv1D):
                 _check_heads(config, slices, what)
                 if not _cut_layer(plan, layer, style, slices, number):
                     raise UsageError(f"{what} has a layer that this does not divide: {name}. Use another size.")
-                plan.regions[block.get_submodule(name.rpartition(".")[0])][layer] = (
-                    COLUMN if style == _PACKED else style
-                )
+                region = block.get_submodule(name.rpartition(".")[0])
+                plan.regions[region][layer] = COLUMN if style == _PACKED else style
     if not plan.regions:
         raise UsageError(f"{what} has no plan for tensor parallelism in transformers. Use stages, or --dp-mode zero3.")
     for region, layers in plan.regions.items():

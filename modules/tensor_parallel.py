@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from highball.comm.codec.mask import key_of
-from highball.comm.group import Group
-from highball.comm.slices import gathered
+from highball.comm.group import Group, gathered
 from highball.comm.streams import generator_of
 from highball.errors import UsageError, first_line
 from highball.modules.products import product
@@ -94,9 +93,10 @@ class _Region:
         self._outer_seed: int | None = None
         eager = torch.compiler.disable
         module.register_forward_pre_hook(eager(self._reset))
-        for name in _HEAD_COUNTS if COLUMN in layers.values() else ():
-            if isinstance(vars(module).get(name), int):
-                setattr(module, name, getattr(module, name) // parallel.slices)
+        if COLUMN in layers.values():
+            for name in _HEAD_COUNTS:
+                if isinstance(vars(module).get(name), int):
+                    setattr(module, name, getattr(module, name) // parallel.slices)
         for layer, style in layers.items():
             base = base_layer(layer)
             base.forward = partial(product, base, style in (COLUMN, GATHERED))  # Other biases follow the sum.
@@ -126,5 +126,6 @@ class _Region:
         if self._outer_seed is not None:
             generator_of(output.device).manual_seed(key_of(self._outer_seed, "after"))
         self._reset()
-        total, bias = _Pair.apply(output, parallel.summed, _same), base_layer(layer).bias
+        total = _Pair.apply(output, parallel.summed, _same)
+        bias = base_layer(layer).bias
         return total if bias is None else total + bias.to(total.dtype)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from highball.comm.slices import Cut
-from highball.optimizer.pools import CPU, Loan, Pool, Pools
+from highball.comm.streams import CPU
+from highball.optimizer.pools import Loan, Pool, Pools
 from highball.optimizer.working import Working
 
 
@@ -94,8 +95,9 @@ class Chunk:
     def allocate(self) -> None:
         """The master, on the host. Parameters that it holds whole are views of it, and are filled in place."""
         self.master = torch.empty(self.own_length)
-        for weight in self.spans if self.fills_in_place else ():
-            weight.parameter.data = self.view(self.master, weight)
+        if self.fills_in_place:
+            for weight in self.spans:
+                weight.parameter.data = self.view(self.master, weight)
 
     @property
     def fills_in_place(self) -> bool:
@@ -130,7 +132,8 @@ class Chunk:
             return
         if level >= 2:
             self.fresh_loan = Loan(pools.device, 4 * self.length)
-            self.grad, self.fresh = self.home.zeros(self.own_length), self.fresh_loan.bytes.view(torch.float32)
+            self.grad = self.home.zeros(self.own_length)
+            self.fresh = self.fresh_loan.bytes.view(torch.float32)
         else:
             self.grad = self.fresh = pools.device.zeros(self.length)
 
@@ -147,15 +150,17 @@ class Chunk:
         """Bring this rank's share of the working copy up to date with the master."""
         if self.working_loan:
             self.kept.write(0, self.master)
-        for shard in () if self.working_loan else self.own:
-            self.working.write(shard.start, shard.master)
+        else:
+            for shard in self.own:
+                self.working.write(shard.start, shard.master)
 
     def _at_home(self, master: Tensor) -> Tensor:
         self.home.claim(master.nbytes)
         return master.to(self.home.device)
 
     def _copy_of_master(self, pool: Pool, narrow: int, dtype: torch.dtype, share: bool) -> Working:
-        filled, self.master = self.master, self._at_home(self.master) if self.trainable else torch.empty(0)
+        filled = self.master
+        self.master = self._at_home(self.master) if self.trainable else torch.empty(0)
         if share:
             copy = Working(pool.zeros(narrow, dtype), self.master[narrow:])
         else:

@@ -8,8 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from highball.comm.streams import CPU
 from highball.optimizer.chunks import Chunk
-from highball.optimizer.pools import CPU, Pools
+from highball.optimizer.pools import Pools
 from highball.optimizer.sharding import Sharding
 
 
@@ -52,9 +53,10 @@ class FlatWeights:
         for chunk in self.with_frozen:
             chunk.home = pools.host if chunk in homed else pools.device
             chunk.start_training(pools, dtype, self.sharding.level)
-            for weight in chunk.spans if chunk.trainable else ():
-                gradients[weight.parameter] = chunk.view(chunk.fresh, weight)
-                weight.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, chunk))
+            if chunk.trainable:
+                for weight in chunk.spans:
+                    gradients[weight.parameter] = chunk.view(chunk.fresh, weight)
+                    weight.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, chunk))
             if chunk.fresh_loan:
                 chunk.fresh_loan.give_back()
             if chunk.working_loan:

@@ -23,9 +23,12 @@ class LossScale:
         self._clean = 0 if overflowed else self._clean + 1
         self._overflows += overflowed
         if self._overflows >= self._config.hysteresis:
-            self.value, self._overflows = max(self.value / 2, self._config.min_loss_scale), 0
+            self.value = max(self.value / 2, self._config.min_loss_scale)
+            self._overflows = 0
         elif self._clean >= self._config.loss_scale_window:
-            self.value, self._clean, self._overflows = min(self.value * 2, self._config.max_loss_scale), 0, 0
+            self.value = min(self.value * 2, self._config.max_loss_scale)
+            self._clean = 0
+            self._overflows = 0
 
     def state(self) -> dict[str, float] | None:
         return {"value": self.value, "clean": self._clean, "overflows": self._overflows} if self._dynamic else None

@@ -39,7 +39,8 @@ class Cache:
             if chunk not in dropped:
                 for other in dropped:
                     self._pool.free(self.copies.pop(other).nbytes)
-                narrow, memory = chunk.kept.narrow, self._pool.zeros(sizes[chunk], torch.uint8)
+                narrow = chunk.kept.narrow
+                memory = self._pool.zeros(sizes[chunk], torch.uint8)
                 self.copies[chunk] = Working.inside(memory, len(narrow), narrow.dtype)
                 self._load(chunk)
         return self.copies.get(chunk, chunk.kept)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from highball.comm.streams import CPU
 from highball.errors import UsageError
 from highball.text import byte_size
-
-CPU = torch.device("cpu")
 
 
 class Pool:

@@ -32,12 +32,11 @@ class Sharding:
         """Even, but for those moved out of what the optimizer needs whole."""
         length = bucket.stop - bucket.start
         edges = [bucket.start + length * index // self.replicas for index in range(self.replicas + 1)]
-        for weight, span in chunk.spans.items() if chunk.trainable else ():
-            if (unit := granule(self.optimizer, weight)) > 1:
-                edges = [
-                    min(span.start + round((edge - span.start) / unit) * unit, span.stop)
-                    if span.start < edge < span.stop
-                    else edge
-                    for edge in edges
-                ]
-        return edges
+        return [self._moved(chunk, edge) for edge in edges] if chunk.trainable else edges
+
+    def _moved(self, chunk: Chunk, edge: int) -> int:
+        for weight, span in chunk.spans.items():
+            if span.start < edge < span.stop:
+                unit = granule(self.optimizer, weight)
+                return min(span.start + round((edge - span.start) / unit) * unit, span.stop)
+        return edge

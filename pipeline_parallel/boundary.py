@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from highball.comm.codec.activations import ActivationCodec
-from highball.comm.group import Group, Transfer
+from highball.comm.group import Group, Transfer, all_gather
 from highball.timeline import span
 
 
@@ -44,7 +44,7 @@ class Boundary:
                 transfer.wait()
                 if codec:
                     rows.copy_(codec.decode(message, len(rows)))
-            tensor.exchange(dict.fromkeys(tensor.peers, rows), {peer: shares[peer] for peer in tensor.peers}).wait()
+            all_gather(shares, tensor).wait()
             return values
 
         return arrived

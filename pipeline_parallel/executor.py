@@ -105,7 +105,8 @@ class Executor:
         def zeros() -> Tensor:
             return torch.zeros(self._shape(micro_batch), device=self.device)
 
-        flight, objective = _InFlight(arriving=None if self._stage.first else zeros), Objective(0, 0, 1)
+        flight = _InFlight(arriving=None if self._stage.first else zeros)
+        objective = Objective(0, 0, 1)
         if self._tour:
             self._tour.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], rehearsal=True)
         try:
@@ -126,7 +127,8 @@ class Executor:
         objective: Objective | None,
         before_last_backward: Callable[[], None] | None,
     ) -> Tensor:
-        pipeline, activations = self._groups.pipeline, self._activations if objective else self._uncompressed
+        pipeline = self._groups.pipeline
+        activations = self._activations if objective else self._uncompressed
         actions = schedule(pipeline.size, pipeline.index, len(batch))
         self._begin_tour(actions, training=objective is not None)
         flights = [_InFlight() for _ in batch]

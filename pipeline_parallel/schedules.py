@@ -51,7 +51,8 @@ def one_f_one_b(stages: int, stage: int, micro_batches: int) -> list[Action]:
     actions = _each(min(ahead + 1, micro_batches), Do.RECEIVE_ACTIVATION)
     for number in range(-ahead, micro_batches):
         slots = [(Do.FORWARD, number + ahead), (Do.SEND_ACTIVATION, number + ahead)]
-        slots += [(Do.RECEIVE_ACTIVATION, number + ahead + 1)] * (number >= 0)
+        if number >= 0:
+            slots.append((Do.RECEIVE_ACTIVATION, number + ahead + 1))
         slots += [(Do.RECEIVE_GRADIENT, number), (Do.BACKWARD, number), (Do.SEND_GRADIENT, number)]
         actions += [Action(do, micro_batch) for do, micro_batch in slots if 0 <= micro_batch < micro_batches]
     return _possible(actions, stages, stage)

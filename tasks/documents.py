@@ -96,7 +96,8 @@ def _answered(fields: Mapping[str, Any], prompt_field: str, answer_field: str, w
             )
             parts |= {} if repeats else {name: checked_text(more, where)}
     order = sorted(parts, key=lambda name: (name not in _SYSTEM_FIELDS, name != "text"))
-    names, prompt = f"{', '.join(order)} and {answer_field}", "\n\n".join(parts[name] for name in order)
+    names = f"{', '.join(order)} and {answer_field}"
+    prompt = "\n\n".join(parts[name] for name in order)
     if order[-1] != "prompt" and not (prompt[-1:].isspace() or answer[:1].isspace()):
         prompt += "\n"  # A `prompt` is taken as it stands; the other fields are bare sentences.
     return Document(where, names, answer, prompt)
@@ -126,7 +127,8 @@ def _messages(value: Any, where: str) -> list[dict[str, Any]]:
     messages = []
     for message in value:
         fields = {field_key(name): item for name, item in message.items() if item is not None}
-        role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
+        role = fields.pop("role", fields.pop("from", None))
+        content = fields.pop("content", fields.pop("value", None))
         if not isinstance(role, str) or (content is None and "tool_calls" not in fields):
             raise UsageError(f"{where}: each message needs a role and content, but one has {some_of(message)}.")
         if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):

@@ -137,9 +137,10 @@ def _split_of(relative_path: str, loosely: bool) -> str | None:
     for part in reversed(Path(relative_path.lower()).parts):
         stem = part.rsplit(".", 2 if Path(part).suffix in COMPRESSED_SUFFIXES else 1)[0]
         words = [word for word in re.findall("[a-z]+", stem) if word != "of"]
-        for word in (words[-1:] + words[:1]) if loosely or len(words) == 1 else ():
-            if word in _SPLIT_WORDS:
-                return _SPLIT_WORDS[word]
+        if loosely or len(words) == 1:
+            for word in words[-1:] + words[:1]:
+                if word in _SPLIT_WORDS:
+                    return _SPLIT_WORDS[word]
     return None
 
 

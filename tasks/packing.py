@@ -132,7 +132,8 @@ class Packer:
             self.tally.chats += 1
             tokens, counted = encode_chat(self._tokenizer, document)
             if self._tokenizer.end not in tokens[-2:]:
-                tokens, counted = np.append(tokens, self._end), np.append(counted, counted[-2:].any())
+                tokens = np.append(tokens, self._end)
+                counted = np.append(counted, counted[-2:].any())
         else:
             prompt = np.concatenate([np.array(self._tokenizer.start, np.int32), next(prompts)])
             tokens = np.concatenate([prompt, answer, self._end])

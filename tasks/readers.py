@@ -131,7 +131,8 @@ def _json_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
 
 def _json_values(name: str, text: IO[str]) -> Rows:
     """The elements of a list, or values that follow one another, without holding the whole file."""
-    decoder, gap = json.JSONDecoder(strict=False), re.compile(r"[\s,\ufeff\x1a]*")
+    decoder = json.JSONDecoder(strict=False)
+    gap = re.compile(r"[\s,\ufeff\x1a]*")
     buffer, at, line, in_list, ended = "", 0, 1, False, False
     while True:
         start = gap.match(buffer, at).end()  # type: ignore[union-attr]

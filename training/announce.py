@@ -29,7 +29,8 @@ def announce(run: Run, hardware: Hardware, first_batch: Packed) -> None:
         )
     if (run.groups.unlike_replicas and config.replicas.dp_mode == "allreduce") or run.groups.unlike_ends:
         log.info("The ranks' devices round differently, so copies of a weight are made equal after each step.")
-    updates, each = clock.updates_at(clock.total_steps), config.sequences_per_update * config.data.seq_length
+    updates = clock.updates_at(clock.total_steps)
+    each = config.sequences_per_update * config.data.seq_length
     total = clock.tokens + (updates - clock.update) * each
     log.info("%s of %s: %s in all.", counted(updates, "update"), counted(each, "token"), counted(total, "token"))
     if idle := config.idle_flags(hardware.precision):

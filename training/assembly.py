@@ -20,7 +20,6 @@ from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.offload import Offload
 from highball.pipeline_parallel.executor import Executor
 from highball.pipeline_parallel.schedules import SCHEDULES
-from highball.settings import as_flags
 from highball.tasks.data import Data, DataOpener
 from highball.tasks.source import LocalSource
 from highball.tasks.supplied import Batches, SuppliedSource
@@ -34,7 +33,7 @@ from highball.training.clock import Clock
 from highball.training.config import Config
 from highball.training.evaluation import check_evaluable
 from highball.training.hardware import Hardware, keep_freed_memory, make_pools, settle_hardware
-from highball.training.link_choice import choose_for_link
+from highball.training.link_choice import settle_link
 from highball.training.model import ModelPart, open_model, share_of
 from highball.training.plan.warning import warn_unless_it_fits
 from highball.training.run import Lineage, Run
@@ -52,7 +51,8 @@ class Company(NamedTuple):
 
 def assemble(config: Config, company: Company, cleanup: ExitStack, batches: Batches | None) -> Run | None:
     """None if the checkpoint is of a run that has already finished."""
-    rendezvous, settings = company.rendezvous, {"Highball's version": highball.__version__, **config.shared_values()}
+    rendezvous = company.rendezvous
+    settings = {"Highball's version": highball.__version__, **config.shared_values()}
     rendezvous.agree("flags", settings)
     hardware = settle_hardware(config, rendezvous)
     check_reachable(rendezvous)
@@ -177,12 +177,4 @@ def _warm_up(run: Run, rendezvous: Rendezvous, hardware: Hardware) -> None:
             run.model.stage, run.executor, list({len(part.tokens): part for part in batches[0]}.values())
         )
     if config.replicas.link_mbit and config.layout.data_group_size > 1:
-        if (chosen := lineage.chosen_for_link(config)) is None:
-            lineage.link = [
-                config.replicas.link_mbit,
-                config.replicas.dp_mode,
-                choose_for_link(run, rendezvous, batches),
-            ]
-            run.take_link_choice()
-        else:
-            log.info("The compression stays as --link-mbit chose it: %s.", as_flags(chosen))
+        settle_link(run, rendezvous, batches)

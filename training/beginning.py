@@ -74,7 +74,8 @@ class Beginning:
         if refused := [key for key in changed if "drop" not in key]:
             lines = [f"  {key}: {saved[key]} there, but {now[key]} here" for key in refused[:8]]
             raise self._another_model("\n" + "\n".join(lines) + "\n")
-        before, after = saved | self._state["settings"], now | self._config.public_values()
+        before = saved | self._state["settings"]
+        after = now | self._config.public_values()
         changed += [
             key for key in self._state["settings"].keys() & after.keys() - _PLACEMENT if before[key] != after[key]
         ]

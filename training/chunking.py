@@ -18,8 +18,10 @@ def castable_weights(stage: Stage, level: int) -> set[Tensor]:
 
 def make_chunks(stage: Stage, plan: SlicePlan, level: int, lora: bool) -> list[Chunk]:
     """In the order of the forward pass. What all slices hold alike has chunks of its own, and is compressed alike."""
-    matrices, limits = build.block_matrices(stage), build.max_learning_rates(stage)
-    castable, tables = castable_weights(stage, level), {table.weight for table in build.lookup_tables(stage)}
+    matrices = build.block_matrices(stage)
+    limits = build.max_learning_rates(stage)
+    castable = castable_weights(stage, level)
+    tables = {table.weight for table in build.lookup_tables(stage)}
     head, places = set(stage.head.linear.parameters()), stage.survey.places
     grouped: dict[str, list[Weight]] = defaultdict(list)
     for name, parameter in stage.parameters().items():

@@ -30,12 +30,15 @@ def read_config_file(path: str, known: Collection[str]) -> dict[str, tuple[str, 
     except OSError as error:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or first_line(error)
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or first_line(error)
         raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: this is not YAML ({problem}).") from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"--config {path} must hold lines such as `lr: 1e-4`.")
     values: dict[str, tuple[str, int]] = {}
-    for name, text, line in _entries(root, path, 1) if root else ():
+    for name, text, line in _entries(root, path, 1):
         if name not in known:
             spelled = (other.replace("_", "-") for other in known)
             raise UsageError(f"{path}, line {line}: {not_among(name.replace('_', '-'), 'flag', spelled)}")
@@ -49,7 +52,8 @@ def read_config_file(path: str, known: Collection[str]) -> dict[str, tuple[str, 
 def _entries(mapping: yaml.MappingNode, path: str, depth: int) -> Iterator[tuple[str, str | None, int]]:
     """Flags may be grouped under headings of any name, and a list stands for its items between commas."""
     for key, value in mapping.value:
-        line, items = key.start_mark.line + 1, value.value if isinstance(value, yaml.SequenceNode) else [value]
+        line = key.start_mark.line + 1
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
         if isinstance(value, yaml.MappingNode) and depth < _MAX_DEPTH:
             yield from _entries(value, path, depth + 1)
         elif all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):

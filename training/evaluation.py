@@ -19,15 +19,15 @@ def check_evaluable(sequences: Packed) -> None:
 def held_out_loss(executor: Executor, sequences: Packed, config: Config, groups: Groups) -> float:
     """The replicas take the batches in turn, but elastic ones, which cannot count on each other, each take all."""
     total = torch.zeros((), dtype=torch.float64, device=executor.device)
-    batch, size = config.batch, config.batch.batch_size
+    size = config.batch.batch_size
     data = Group.alone("data") if config.elastic.elastic else groups.data
+
+    def batch_at(start: int) -> list[MicroBatch]:
+        past_the_end = start >= len(sequences.tokens)
+        return [] if past_the_end else micro_batches(rows_of(sequences, start, size), config.batch.micro_batch_size)
+
     for first in range(0, len(sequences.tokens), size * data.size):
-        own, longest = (
-            micro_batches(rows_of(sequences, start, size), batch.micro_batch_size)
-            if start < len(sequences.tokens)
-            else []
-            for start in (first + size * data.index, first)
-        )
+        own, longest = batch_at(first + size * data.index), batch_at(first)
         if executor.in_lockstep:
             own += [MicroBatch(part.tokens, torch.zeros_like(part.counted)) for part in longest[len(own) :]]
         if own:

@@ -132,7 +132,8 @@ def _add_launcher_defaults(layout: dict[str, Any], network: dict[str, Any], envi
     for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
         if "rank" in layout or not (environ.get(rank, "").isdigit() and environ.get(size, "").isdigit()):
             continue
-        width, tasks = layout.get("pipeline_group_size", 1) * layout.get("tensor_group_size", 1), int(environ[size])
+        width = layout.get("pipeline_group_size", 1) * layout.get("tensor_group_size", 1)
+        tasks = int(environ[size])
         layout.setdefault("data_group_size", max(1, tasks // width))
         if width * layout["data_group_size"] != tasks:
             found = LayoutConfig(**layout)

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import torch
 
 from highball.comm.rendezvous import Rendezvous
+from highball.comm.streams import CPU
 from highball.errors import UsageError
 from highball.optimizer.config import MemoryConfig
-from highball.optimizer.pools import CPU, Pool, Pools
+from highball.optimizer.pools import Pool, Pools
 from highball.text import counted
 from highball.training.config import Config
 
@@ -55,7 +56,8 @@ def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
     machine = [socket.gethostname(), config.environment.visible_gpus, layout.use_cuda is False]
     machines = rendezvous.gather("machines", machine)
     neighbours = [rank for rank, theirs in enumerate(machines) if theirs == machine]
-    place, sharing = neighbours.index(rendezvous.rank), sum(theirs[0] == machine[0] for theirs in machines)
+    place = neighbours.index(rendezvous.rank)
+    sharing = sum(theirs[0] == machine[0] for theirs in machines)
     if config.elastic.elastic and layout.rank in config.environment.launched:  # A replica sees only its own ranks.
         neighbours = list(config.environment.launched)
         place, sharing = neighbours.index(layout.rank), len(neighbours)

@@ -16,7 +16,16 @@ from highball.training.run import Run
 log = logging.getLogger(__name__)
 
 
-def choose_for_link(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBatch]]) -> dict[str, Any]:
+def settle_link(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBatch]]) -> None:
+    if (chosen := run.lineage.chosen_for_link(run.config)) is not None:
+        log.info("The compression stays as --link-mbit chose it: %s.", as_flags(chosen))
+        return
+    replicas = run.config.replicas
+    run.lineage.link = [replicas.link_mbit, replicas.dp_mode, _choose(run, rendezvous, batches)]
+    run.take_link_choice()
+
+
+def _choose(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBatch]]) -> dict[str, Any]:
     config, replicas = run.config, run.config.layout.data_group_size
     link = Link(config.replicas.mbit) if config.replicas.mbit else measure_link(run.groups.data, run.executor.device)
     passes = len(batches) * (len(batches[0]) + config.layout.pipeline_group_size - 1)

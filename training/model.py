@@ -110,7 +110,8 @@ class ModelPart:
 
     def fill(self, seed: int, files: WeightFiles | None = None) -> dict[str, str]:
         """A block at a time, so that no more than one is ever whole. Returns the weights' digests, adapters aside."""
-        filler, survey = Filler(self.stage, self.settings, seed, files), self.stage.survey
+        filler = Filler(self.stage, self.settings, seed, files)
+        survey = self.stage.survey
         sites: dict[str, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in self.stage.parameters().items():
             sites[build.chunk_name(survey, parameter) if parameter in survey.places else ""][name] = parameter

@@ -20,7 +20,8 @@ _PATHS = {"model_name", "tokenizer_name", "task_name", "evaluation_data"}
 
 def model_card(model: ModelPart, state: dict[str, Any] | None, adapter: bool) -> str:
     """`state` is the checkpoint's, where it is one of ours."""
-    defaults, saved = Config().public_values(), state["settings"] if state else {}
+    defaults = Config().public_values()
+    saved = state["settings"] if state else {}
     settings = {
         name.replace("_", "-"): ",".join(map(_without_folders, value.split(","))) if name in _PATHS else value
         for name, value in saved.items()
@@ -37,9 +38,10 @@ def model_card(model: ModelPart, state: dict[str, Any] | None, adapter: bool) ->
     metadata |= {"base_model": base} if base and _is_hub_id(base) else {}
     facts = f"`{type(model.stage.model).__name__}`, with {model.outline.parameters:,} parameters."
     if state:
-        clock, ending = state["clock"], "to its end" if state["finished"] else "and had not ended"
+        clock = state["clock"]
+        ending = "to its end" if state["finished"] else "and had not ended"
         facts += f" The run took {clock['update']:,} updates on {clock['tokens']:,} tokens, {ending}."
-    own_code = ", trust_remote_code=True" * (model.architecture.model_type == "h3")
+    own_code = ", trust_remote_code=True" if model.architecture.model_type == "h3" else ""
     listed = "".join(f"    {name}: {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items())
     return (
         f"""---

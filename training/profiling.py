@@ -65,8 +65,9 @@ class TidyProfiler(Profiler):
             ]
         if ranks:
             self._path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
-            cut = f" It holds each rank's first {MAX_SPANS:,} spans." * any(len(own[3]) >= MAX_SPANS for own in ranks)
-            log.info("Wrote the trace to %s.%s", self._path, cut)
+            log.info("Wrote the trace to %s.", self._path)
+        if any(len(own) >= MAX_SPANS for *_, own in ranks):
+            log.info("It holds each rank's first %s spans.", f"{MAX_SPANS:,}")
 
 
 class TorchProfiler(Profiler):
@@ -74,7 +75,8 @@ class TorchProfiler(Profiler):
 
     def __init__(self, config: Config, updates: int) -> None:
         self._path = _trace_path(config, config.layout.rank or 0, True)
-        self._first, self._updates = max(0, min(WARM_UP_UPDATES, updates - _TORCH_UPDATES)), -1
+        self._first = max(0, min(WARM_UP_UPDATES, updates - _TORCH_UPDATES))
+        self._updates = -1
         self._profile: Any = None
         self.updated()
 

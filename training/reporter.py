@@ -46,13 +46,11 @@ class Reporter:
         profiler: Profiler,
         start: dict[str, Any],
     ) -> None:
-        self._config, self._clock, self._throughput, self._profiler, self._start = (
-            config,
-            clock,
-            throughput,
-            profiler,
-            start,
-        )
+        self._config = config
+        self._clock = clock
+        self._throughput = throughput
+        self._profiler = profiler
+        self._start = start
         self._waiting: deque[tuple[dict[str, Any], Future[Shared] | Future[None]]] = deque()
         self._sent: dict[str, int] = {}
         self._sinks: dict[str, Sink] = {}
@@ -75,7 +73,8 @@ class Reporter:
 
     def assume(self, duties: Collection[str]) -> None:
         """These are the replica's, and its first rank sees to them."""
-        first, started = (self._config.layout.rank or 0) % self._config.layout.width == 0, time.perf_counter()
+        first = (self._config.layout.rank or 0) % self._config.layout.width == 0
+        started = time.perf_counter()
         speak(first and "terminal" in duties)
         for name in (name for name in self._makers if first and name in duties and name not in self._sinks):
             self._sinks[name] = self._makers[name]()
@@ -138,8 +137,9 @@ class Reporter:
     def catch_up(self) -> None:
         """Wait for the records so far. A checkpoint must not get ahead of them, or a kill would leave a gap."""
         with span("waiting on sync"):
-            for _, shared in self._waiting if self._sinks else ():
-                shared.result()
+            if self._sinks:
+                for _, shared in self._waiting:
+                    shared.result()
         self._emit_known()
 
     def _emit_known(self) -> None:

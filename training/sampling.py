@@ -24,7 +24,8 @@ def continuation(
     room = (max_positions(model.architecture) or len(ids) + tokens) - len(ids)
     if room < 1:
         raise UsageError(f"--prompt has {len(ids):,} tokens, but the model has only {len(ids) + room:,} positions.")
-    plain, given = plain_model(model.stage.model, model.settings).to(device).eval(), torch.tensor([ids], device=device)
+    plain = plain_model(model.stage.model, model.settings).to(device).eval()
+    given = torch.tensor([ids], device=device)
     ends = {tokenizer.end, *np.ravel(model.stage.model.generation_config.eos_token_id or []).tolist()}
     torch.manual_seed(seed)
     with torch.no_grad():

@@ -55,12 +55,8 @@ def _run_elastic(config: Config, secret: Secret, supervisor: Supervisor, batches
                 verdict, donors = arrival.enter(run, membership, rendezvous, may_found=live is None)
                 voting.take_up(verdict)
                 supervisor.admitted()
-                _train(
-                    run,
-                    rendezvous,
-                    membership,
-                    partial(ElasticCrew, membership=membership, rendezvous=rendezvous, voting=voting, donors=donors),
-                )
+                crew = partial(ElasticCrew, membership=membership, rendezvous=rendezvous, voting=voting, donors=donors)
+                _train(run, rendezvous, membership, crew)
                 finished = True
     except arrival.RunHasEnded:
         log.info("The other replicas have finished the run.", extra=ANY_RANK)

@@ -43,11 +43,9 @@ class Throughput:
         if self._seen == WARM_UP_UPDATES + 1:  # A run that is no longer than its warm-up reports that.
             self._seconds, self._updates, self._worked, self._job_tokens = {}, 0, 0, 0
         self._seconds = {key: self._seconds.get(key, 0) + seconds for key, seconds in split.items()}
-        self._updates, self._worked, self._job_tokens = (
-            self._updates + 1,
-            self._worked + worked,
-            self._job_tokens + job_tokens,
-        )
+        self._updates += 1
+        self._worked += worked
+        self._job_tokens += job_tokens
         self._board.pin(self._own())
 
     def of_job(self) -> Totals:

@@ -37,7 +37,8 @@ def kernels_for(device: torch.device, format: Format) -> Kernels:
         from highball.comm.codec import fused
 
         # numba compiles or loads a kernel at its first call, and no peer is to wait for that.
-        vector, payload = torch.ones(8), torch.empty(format.size(8), dtype=torch.uint8)
+        vector = torch.ones(8)
+        payload = torch.empty(format.size(8), dtype=torch.uint8)
         fused.encode(vector, None, Mask(8, 8), format, 0, payload)
         fused.add_decoded(payload, Mask(8, 8), format, 1.0, vector)
         return fused
@@ -57,7 +58,8 @@ def matches_reference(kernels: Kernels, device: torch.device, format: Format) ->
     length = 2 * min(5 * format.block_length // 2 + 3, 50_000)
     noise = torch.randn(4, length, generator=torch.Generator().manual_seed(0))
     scales = torch.tensor([1.0, 1e-41, 1e30]).repeat_interleave(-(-length // 3))[:length]
-    x, base = torch.where(noise[1] > 0, noise[0], noise[0].round()) * scales, noise[2].round() * scales
+    x = torch.where(noise[1] > 0, noise[0], noise[0].round()) * scales
+    base = noise[2].round() * scales
     for method in ("random_rolling", "random_wo_replacement"):
         mask, results = choose_mask(method, 0.5, length, "trial", 0, 0), []
         for implementation, where in ((kernels, device), (reference, torch.device("cpu"))):

@@ -47,7 +47,10 @@ class Membership:
         secret: Secret,
         supervisor: Supervisor,
     ) -> None:
-        self.layout, self.rank, self.config, self.secret = layout, layout.rank or 0, config, secret
+        self.layout = layout
+        self.rank = layout.rank or 0
+        self.config = config
+        self.secret = secret
         self.timeout, self.start_over, self._quit = network.timeout, supervisor.start_over, supervisor.quit
         host, port, self.address, _ = own_address(network)
         self._watch = Watch(self.address, layout.ranks, config.heartbeat_timeout)
@@ -228,7 +231,8 @@ class Membership:
 
     def _knock(self, statuses: dict[int, Status]) -> None:
         """Only where there is cause: a calm job opens no connection."""
-        status, waited = self.status, time.monotonic() - (self.waiting_since or float("inf"))
+        status = self.status
+        waited = time.monotonic() - (self.waiting_since or float("inf"))
         doubted = set(self._watch.quiet(statuses, 0.05 if status.calling else 2 * _CALM_SECONDS))
         members = [int(rank) for rank in self.epoch.ranks] if self.epoch else []
         timeout = self.config.heartbeat_timeout

@@ -11,15 +11,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-LOADING, WAITING, JOINING, READY, MEMBER, LEFT, FINISHED = (
-    "loading",
-    "waiting",
-    "joining",
-    "ready",
-    "member",
-    "left",
-    "finished",
-)
+# A rank's roles, in the order that it may pass through them.
+LOADING = "loading"
+WAITING = "waiting"  # It could found a run.
+JOINING = "joining"  # It is taking a member's state.
+READY = "ready"  # It has caught up, and waits to be admitted.
+MEMBER = "member"
+LEFT = "left"
+FINISHED = "finished"
 
 
 @dataclass

@@ -18,7 +18,8 @@ from highball.comm.elastic.membership import Membership
 from highball.comm.elastic.roll import JOINING, READY, Epoch
 from highball.comm.gloo import Gloo, StagedGloo
 from highball.comm.group import Group
-from highball.comm.topology import CPU, Groups
+from highball.comm.streams import CPU
+from highball.comm.topology import Groups
 from highball.errors import HighballError, PeerError
 from highball.logs import ANY_RANK
 from highball.timeline import span

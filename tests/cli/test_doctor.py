@@ -1,13 +1,12 @@
-import os
 import re
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 
 from benchmarks.hosts import hosts, why_unavailable
 from highball.comm.addresses import free_loopback_url
-from tests.support.jobs import ROOT, Running, highball, layout
+from tests.support import faults
+from tests.support.jobs import Running, highball, layout
 
 
 def test_alone_it_describes_the_machine():
@@ -24,22 +23,8 @@ def test_it_names_a_missing_machine_and_a_flag_that_differs():
 @pytest.mark.skipif(why_unavailable() is not None, reason="needs network namespaces")
 def test_it_measures_a_slow_link_and_advises_flags_for_it():
     with hosts(2, mbit=8) as pair:
-        command = [
-            sys.executable,
-            "-m",
-            "highball",
-            "doctor",
-            *layout(1, 2),
-            "--dist-url",
-            f"tcp://{pair[0].address}:9000",
-        ]
-        doctors = [
-            subprocess.Popen(
-                host.command(*command, "--rank", rank), cwd=ROOT, env=os.environ, stdout=subprocess.PIPE, text=True
-            )
-            for rank, host in enumerate(pair)
-        ]
-        outputs = [doctor.communicate(timeout=200)[0] for doctor in doctors]
-    assert [doctor.returncode for doctor in doctors] == [0, 0]
+        command = ["doctor", *layout(1, 2), "--dist-url", f"tcp://{pair[0].address}:9000"]
+        doctors = [Running(*command, "--rank", n, fault=partial(faults.on_host, host)) for n, host in enumerate(pair)]
+        outputs = [doctor.wait().ok().stdout for doctor in doctors]
     for output in outputs:
         assert 2 < float(re.search(r"--dp-mode diloco --link-mbit ([\d.]+)", output)[1]) < 12, output

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from highball.comm.addresses import free_loopback_url
 from tests.support import samples
-from tests.support.jobs import ROOT, highball
+from tests.support.jobs import ROOT, Running, highball
 
 SCRIPTS = ROOT / "example_scripts"
 SRUN = """#!/bin/bash
@@ -37,11 +37,26 @@ def start(job, script, *flags, **variables):
     )
 
 
-def finish(job, *processes):
-    outputs = [process.communicate(timeout=400)[0] for process in processes]
-    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+def finish(job, process):
+    output = process.communicate(timeout=400)[0]
+    assert process.returncode == 0, output
     assert job.column("step")[-1] == 4 and max(job.saved()) == 4
-    return outputs[0]
+    return output
+
+
+def start_its_command(job, script, *flags, **variables):
+    """For a script that only calls `highball`. That command runs in a process that has its imports already."""
+    (job.folder / "highball").write_text('#!/bin/sh\nenv -0 > variables\nprintf "%s\\0" "$@"')
+    (job.folder / "highball").chmod(0o755)
+    arguments = start(job, script, *flags, **variables).communicate()[0].split("\0")[:-1]
+    environment = dict(line.split("=", 1) for line in (job.folder / "variables").read_text().split("\0")[:-1])
+    return Running(*arguments, env=environment, cwd=job.folder)
+
+
+def trained(job, *machines):
+    results = [running.wait().ok() for running in machines]
+    assert job.column("step")[-1] == 4 and max(job.saved()) == 4
+    return results[0].stdout
 
 
 def free_port():
@@ -64,7 +79,7 @@ def test_the_h3_scripts_train_on_5b_tokens(job, script):
     )
     assert tokens == pytest.approx(5e9, rel=1e-3)
     tiny = ["--num-layers", 2, "--embedding-dim", 16, "--data-group-size", 2, "--evaluation-data", job.data]
-    assert "H3ForCausalLM" in finish(job, start(job, script, *tiny, "--train-warmup-steps", 2))
+    assert "H3ForCausalLM" in trained(job, start_its_command(job, script, *tiny, "--train-warmup-steps", 2))
 
 
 @pytest.mark.parametrize(
@@ -72,17 +87,15 @@ def test_the_h3_scripts_train_on_5b_tokens(job, script):
     [("finetune_pythia.sh", "gpt_neox"), ("finetune_opt.sh", "opt"), ("finetune_llama.sh", "llama")],
 )
 def test_the_fine_tuning_scripts(job, models, script, family):
-    finish(job, start(job, script, "--model-name", models(family, num_hidden_layers=4), "--data-group-size", 2))
+    flags = ["--model-name", models(family, num_hidden_layers=4), "--data-group-size", 2]
+    trained(job, start_its_command(job, script, *flags))
 
 
 def test_chat_with_lora(job, models):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     data = samples.write_rows(job.folder / "chat.jsonl", [{"messages": chat}] * 9)
-    output = finish(
-        job,
-        start(job, "finetune_chat_lora.sh", "--model-name", models("llama"), "--task-name", data, "--seq-length", 32),
-    )
-    assert "of them trained" in output
+    flags = ["--model-name", models("llama"), "--task-name", data, "--seq-length", 32]
+    assert "of them trained" in trained(job, start_its_command(job, "finetune_chat_lora.sh", *flags))
 
 
 def test_a_process_for_each_rank_and_an_export(job):
@@ -92,7 +105,8 @@ def test_a_process_for_each_rank_and_an_export(job):
 
 def test_two_sites(job):
     url = free_loopback_url()
-    finish(job, *(start(job, "two_sites.sh", "--dist-url", url, SITE=site, HEAD="127.0.0.1") for site in "01"))
+    sites = [start_its_command(job, "two_sites.sh", "--dist-url", url, SITE=site, HEAD="127.0.0.1") for site in "01"]
+    trained(job, *sites)
     assert job.column("replicas") == [2] * 4
 
 

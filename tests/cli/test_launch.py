@@ -12,7 +12,7 @@ import pytest
 from benchmarks import hosts
 from highball.comm.addresses import free_loopback_url
 from tests.support import faults, samples
-from tests.support.jobs import ROOT, highball, layout, wait_until
+from tests.support.jobs import ROOT, Running, highball, layout, wait_until
 
 ENDLESS = ["--total-steps", 10**6]
 
@@ -82,20 +82,17 @@ def test_nccl_without_gpus_is_refused_by_name(job):
 def test_a_firewall_between_two_ranks_names_the_pair_and_the_addresses(job):
     with hosts.hosts(3) as machines:
         machines[1].ip(f"route add prohibit {machines[2].address}")
-        flags = [*job.flags, *layout(1, 3), "--dist-url", f"tcp://{machines[0].address}:9000"]
-        commands = [
-            host.command(sys.executable, ROOT / "dist_lm_train.py", *flags, "--rank", n)
-            for n, host in enumerate(machines)
-        ]
-        ranks = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for command in commands]
-        try:
-            errors = [rank.communicate(timeout=180)[1] for rank in ranks]
-        finally:
-            for rank in ranks:
-                rank.kill()
-    for rank, error in zip(ranks, errors, strict=True):
-        assert rank.returncode == 1
-        assert "rank 1 (10.77.0.2) cannot reach rank 2 (10.77.0.3 port" in error and "reach rank 0" not in error
+        flags = [*layout(1, 3), "--dist-url", f"tcp://{machines[0].address}:9000"]
+        for command, trouble in (
+            (["train", *job.flags], "rank 1 (10.77.0.2) cannot reach rank 2 (10.77.0.3 port"),
+            (["doctor"], "Rank 1 cannot reach 10.77.0.3 port"),
+        ):
+            ranks = [
+                Running(*command, *flags, "--rank", rank, fault=partial(faults.on_host, host))
+                for rank, host in enumerate(machines)
+            ]
+            for error in [running.wait().fails(1, trouble).stderr for running in ranks]:
+                assert "reach rank 0" not in error and "reach 10.77.0.1" not in error
 
 
 @pytest.mark.parametrize("difference", ["flag", "config", "weights", "data"])

@@ -4,7 +4,8 @@ import pytest
 
 from highball.comm.elastic.roll import MEMBER, READY, WAITING, Roll, Status
 from highball.comm.secret import Secret
-from highball.comm.topology import CPU, build_group
+from highball.comm.streams import CPU
+from highball.comm.topology import build_group
 from highball.errors import PeerError
 from tests.support.ranks import on_ranks
 

@@ -9,13 +9,14 @@ from transformers import AutoModelForCausalLM
 from highball.comm.codec.mask import choose_mask
 from highball.comm.codec.reference import positions
 from highball.comm.group import Group
+from highball.comm.streams import CPU
 from highball.comm.topology import Groups, build_group
 from highball.data_parallel.cocktail_sgd import CocktailSGD
 from highball.data_parallel.config import CompressionConfig
 from highball.optimizer.chunks import Chunk, Weight
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.flat import FlatWeights
-from highball.optimizer.pools import CPU, Pools
+from highball.optimizer.pools import Pools
 from tests.support import plain
 from tests.support.jobs import layout, stored_tensors
 from tests.support.local import context_for

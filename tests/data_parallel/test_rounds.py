@@ -11,13 +11,14 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from highball.comm.group import Group
+from highball.comm.streams import CPU
 from highball.comm.topology import Groups, build_group
 from highball.data_parallel.factory import create_mode
 from highball.data_parallel.link import Link, choose
 from highball.optimizer.chunks import Chunk, Weight
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.flat import FlatWeights
-from highball.optimizer.pools import CPU, Pools
+from highball.optimizer.pools import Pools
 from highball.settings import as_flags
 from tests.support import faults, plain
 from tests.support.jobs import layout, stored_tensors

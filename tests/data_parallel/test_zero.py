@@ -29,6 +29,20 @@ def test_it_follows_ddp(job, name):
     ddp.assert_matches(job, job.model, LAYOUTS[name])
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [*layout(1, 2, "zero3"), "--activation-checkpointing"],
+        layout(1, 2, "zero2", 2),
+        [*layout(2, 2, "zero1"), "--pp-mode", "zero_bubble"],
+    ],
+    ids=["zero3", "slices", "zero_bubble"],
+)
+def test_compiled_blocks_follow_ddp(job, flags):
+    result = ddp.assert_matches(job, job.model, [*flags, "--compile"], fault=faults.compile_without_kernels)
+    assert "Compiled in" in result.stdout and "eagerly" not in result.stderr
+
+
 def test_a_model_larger_than_the_device_is_paged_through_it(job, models):
     folder = models(num_hidden_layers=16)  # 0.86 MB of weights, and four times that with gradients and moments.
     flags = [*layout(1, 1, "zero3"), *AUTO, "--activation-checkpointing", "--micro-batch-size", 1]

@@ -5,12 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from highball.comm.group import Group
+from highball.comm.streams import CPU
 from highball.comm.topology import Groups
 from highball.data_parallel.zero import Zero
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.offload import Offload
 from highball.optimizer.placement import evictions, place
-from highball.optimizer.pools import CPU, Pool, Pools
+from highball.optimizer.pools import Pool, Pools
 from highball.optimizer.sharding import Sharding
 from highball.pipeline_parallel.executor import Executor, Objective
 from highball.pipeline_parallel.schedules import gpipe

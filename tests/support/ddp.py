@@ -36,12 +36,12 @@ def trained(folder, corpus):
         return pool.starmap(_rank, [(rank, url, folder, corpus) for rank in range(2)], chunksize=1)[0]
 
 
-def assert_matches(job, folder, flags):
+def assert_matches(job, folder, flags, **options):
     """`flags` begin with a layout."""
     history, weights = trained(folder, job.data)
     assert max(history["grad_norm"]) > 1, "Clipping must be active."
     batch = ["--batch-size", BATCH // flags[3] // 2, "--gradient-accumulate-step", 2, "--total-steps", 2 * UPDATES]
-    result = job.run("--model-name", folder, "--lr", 3e-3, *batch, *flags).ok()
+    result = job.run("--model-name", folder, "--lr", 3e-3, *batch, *flags, **options).ok()
     plain.assert_follows(job, history)
     actual = {name: parameter.detach().numpy() for name, parameter in job.exported_model().named_parameters()}
     torch.testing.assert_close(actual, weights, rtol=1e-3, atol=1e-4)

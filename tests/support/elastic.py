@@ -20,9 +20,10 @@ class Fleet:
         self.flags += ["--heartbeat-timeout", HEARTBEAT_TIMEOUT, "--lr", 1e-3, *flags]
         self.fault = partial(faults.note_shared_models, self.notes, 0.03, *([fault] if fault else []))
 
-    def start(self, replica=None, *flags, **options):
+    def start(self, replica=None, *flags, host=None, **options):
         ranks = [] if replica is None else ["--ranks", f"{replica * self.stages}-{(replica + 1) * self.stages - 1}"]
-        return self.job.start(*self.flags, *ranks, *flags, fault=self.fault, **options)
+        fault = partial(faults.on_host, host, self.fault) if host else self.fault
+        return self.job.start(*self.flags, *ranks, *flags, fault=fault, **options)
 
     def rows(self):
         lines = self.notes.read_text().split("\n")[:-1] if self.notes.exists() else []

@@ -1,6 +1,8 @@
 """Ways to break a job from inside. Bind the arguments with `functools.partial`, and pass the result as `fault`."""
 
+import ctypes
 import errno
+import functools
 import itertools
 import json
 import os
@@ -12,14 +14,14 @@ import torch
 
 from highball.cli import launcher
 from highball.comm import topology
-from highball.comm.group import Group
-from highball.comm.slices import gathered
+from highball.comm.group import Group, gathered
 from highball.data_parallel import owners
 from highball.digests import checksum
 from highball.optimizer.rules import Rules
 from highball.optimizer.updater import Updater
 from highball.pipeline_parallel.executor import Executor
 from highball.training import loop
+from highball.training.checkpoint.claim import Claim
 from highball.training.checkpoint.storage import Storage
 
 
@@ -71,6 +73,14 @@ def nan_weights(rank, update):
     _before_update(poison, rank, [update])
 
 
+def keeper(rank, *others):
+    """Which rank wins a checkpoint path's lock, and so tidies it, is otherwise a race."""
+    original = Claim._try_lock
+    Claim._try_lock = lambda claim: claim._name.endswith(f" {rank}") and original(claim)
+    for other in others:
+        other()
+
+
 def _on_write(action, step, rank, nth):
     original, count = Storage.write, itertools.count()
 
@@ -107,6 +117,19 @@ def slow_disk():
         original(storage, name, data)
 
     Storage.write = write
+
+
+def on_host(host, *others):
+    """Move into one of `benchmarks.hosts`, as `ip netns exec` would, but without a new interpreter."""
+    with open(f"/run/netns/{host.namespace}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    for other in others:
+        other()
+
+
+def compile_without_kernels():
+    """The graphs are traced and split as ever. Building their C++ would take half a minute."""
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
 def gpus(count):

@@ -67,12 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
 def fake_hub(repositories, home, drop_every=0):
     """`server.env` points a new process at it. With `drop_every`, every so many reads of data are cut halfway."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.repositories, server.drop_every, server.reads, server.dropped = (
-            repositories,
-            drop_every,
-            itertools.count(),
-            0,
-        )
+        server.repositories, server.drop_every = repositories, drop_every
+        server.reads, server.dropped = itertools.count(), 0
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(home)}
         server.env |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         threading.Thread(target=server.serve_forever, daemon=True).start()

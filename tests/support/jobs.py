@@ -20,9 +20,7 @@ from highball.training.flags import Parser, build_config
 
 ROOT = Path(__file__).parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["highball.training.startup", "highball.comm.codec.fused", "torch._dynamo", "tests.support.preload", "peft"]
-)
+CONTEXT.set_forkserver_preload(["tests.support.warm_up"])
 _started = []
 
 

@@ -1,4 +1,4 @@
-"""Reading an offline wandb run: a LevelDB-style log of protobuf records."""
+"""Keeping wandb in a folder, and reading an offline run: a LevelDB-style log of protobuf records."""
 
 import json
 import struct
@@ -34,3 +34,8 @@ def read_run(path):
     return SimpleNamespace(
         id=run.run_id, name=run.display_name, project=run.project, config=values(run.config.update), history=history
     )
+
+
+def wandb_env(folder, **more):
+    folders = {f"WANDB_{name}": str(folder) for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR")}
+    return {**folders, "NETRC": str(folder / "no-netrc"), **more}

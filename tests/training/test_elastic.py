@@ -5,13 +5,16 @@ import sys
 import time
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.hosts import hosts, why_unavailable
 from tests.support import faults, plain
 from tests.support.elastic import HEARTBEAT_TIMEOUT, Fleet
 from tests.support.jobs import ROOT, Running, layout, stored_tensors, wait_until
+from tests.support.wandb_files import read_run, wandb_env
 
 SLACK = 3  # The tests share their cores; benchmarks.elastic holds the real limits.
 
@@ -103,23 +106,50 @@ def test_a_frozen_replica_is_dropped_and_rejoins_and_too_few_save_and_wait(job):
     fleet.assert_one_run()
 
 
+@pytest.mark.skipif(why_unavailable() is not None, reason="needs network namespaces")
+def test_a_cut_link_drops_one_replica_which_rejoins_when_it_is_mended(job):
+    with hosts(3) as machines:
+        url = ["--dist-url", f"tcp://{machines[0].address}:9000"]
+        fleet = Fleet(job, 1, 3, "local", *url, "--sync-steps", 2, "--uneven-steps", "--heartbeat-timeout", 2)
+        running = [fleet.start(replica, host=host) for replica, host in enumerate(machines)]
+        fleet.wait_for_members(0, 1, 2)
+        machines[2].ip("link set eth0 down")
+        assert fleet.wait_for_members(0, 1) < 2 + 2 + SLACK
+        machines[2].ip("link set eth0 up")
+        fleet.wait_for_members(0, 1, 2)
+
+        for here, there in ((1, 2), (2, 1)):  # Both still reach the store, and the newer one must go.
+            machines[here].ip(f"route add blackhole {machines[there].address}")
+        fleet.wait_for_members(0, 1)
+        for machine in running:
+            machine.kill()
+    fleet.assert_one_run()
+
+
 def test_a_store_of_its_own_may_be_restarted_and_only_those_with_the_secret_get_in(job, tmp_path):
     fleet, secret = Fleet(job, 1, 3, "cocktail_sgd"), {"HIGHBALL_SECRET": "open sesame"}
     store = Running("store", "--dist-url", fleet.url)
     wait_until(lambda: "Serving" in store.output())
-    first = fleet.start(1, env=secret)
+    assert {link.laddr.ip for link in psutil.Process(store.process.pid).net_connections()} == {"127.0.0.1"}
+    tracked = secret | wandb_env(tmp_path, WANDB_MODE="offline")
+    first = fleet.start(1, env=tracked)
     fleet.wait_for_members(1)
     store.kill()
     store = Running("store", "--dist-url", fleet.url)
     wait_until(lambda: "Serving" in store.output())
-    second = fleet.start(2, env=secret)
+    second = fleet.start(2, env=tracked)
     fleet.wait_for_members(1, 2)
     strangers = [fleet.start(0), fleet.start(0, env={"HIGHBALL_SECRET": "guess"})]
     strangers[0].wait().fails(2, "needs HIGHBALL_SECRET")
     strangers[1].wait().fails(2, "has another HIGHBALL_SECRET")
     fleet.start(2, env=secret).wait().fails(2, "already has a rank 2")
     fleet.start(0, "--lr", 1, env=secret).wait().fails(2, "--lr: 0.001 on rank 1, but 1.0 on rank 0")
-    results = stop(first, second)
+    results = stop(first)
+    fleet.wait_for_members(2)
+    results += stop(second)
+    before, after = (read_run(path) for path in sorted(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+    assert before.id == after.id and before.history[-1]["step"] <= after.history[-1]["step"], "Tracking moves on."
+    assert {row["replicas"] for row in after.history} == {1}
     fleet.assert_one_run()
     assert {row[0] for row in fleet.rows()} == {1, 2}
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]

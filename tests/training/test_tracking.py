@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import faults, plain, samples
 from tests.support.jobs import ROOT, highball, layout
-from tests.support.wandb_files import read_run
+from tests.support.wandb_files import read_run, wandb_env
 
 KEYS = {
     "step",
@@ -26,11 +26,6 @@ KEYS = {
     "replicas",
     "peak_memory_bytes",
 }
-
-
-def wandb_env(folder, **more):
-    folders = {f"WANDB_{name}": str(folder) for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR")}
-    return {**folders, "NETRC": str(folder / "no-netrc"), **more}
 
 
 def test_the_metrics_file_has_a_line_for_each_update_and_evaluation(job, tmp_path):

@@ -17,12 +17,13 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # noqa: E4
 from highball.background import Worker, finished  # noqa: E402
 from highball.comm.codec import cuda, reference  # noqa: E402
 from highball.comm.group import Group  # noqa: E402
+from highball.comm.streams import CPU  # noqa: E402
 from highball.comm.topology import Groups  # noqa: E402
 from highball.data_parallel import owners  # noqa: E402
 from highball.data_parallel.config import SHARDED_MODES  # noqa: E402
 from highball.data_parallel.factory import create_mode  # noqa: E402
 from highball.optimizer.config import OptimizerConfig  # noqa: E402
-from highball.optimizer.pools import CPU, Pool, Pools  # noqa: E402
+from highball.optimizer.pools import Pool, Pools  # noqa: E402
 from highball.optimizer.sharding import Sharding  # noqa: E402
 from highball.pipeline_parallel.executor import Executor, Objective  # noqa: E402
 from highball.pipeline_parallel.schedules import gpipe  # noqa: E402

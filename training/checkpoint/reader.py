@@ -42,7 +42,10 @@ class _Read(NamedTuple):
 def _put(target: Tensor, offset: int, weight: float | None, stored: Tensor) -> None:
     """Without a weight this copies, and with one it adds."""
     source = stored[offset : offset + len(target)].to(target.device)
-    target.copy_(source) if weight is None else target.add_(source * weight)
+    if weight is None:
+        target.copy_(source)
+    else:
+        target.add_(source * weight)
 
 
 def _slices(cut: Cut | None) -> int:
@@ -117,7 +120,8 @@ class Reader:
             raise self._lacks(piece)
 
     def _want_recut(self, piece: Piece, weight: float | None, partly: bool, copies: list[_Stored]) -> None:
-        recut, (first, last) = _Recut(piece, weight), _extent(piece.cut, piece.start, len(piece.tensor))
+        recut = _Recut(piece, weight)
+        first, last = _extent(piece.cut, piece.start, len(piece.tensor))
         self._recuts += [] if partly else [recut]
         for stored in {(stored.cut, stored.start): stored for stored in reversed(copies)}.values():
             low, high = _extent(stored.cut, stored.start, stored.length)

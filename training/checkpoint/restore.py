@@ -20,7 +20,9 @@ def _state_of(settings: dict[str, Any]) -> object:
 
 
 def restore_mode(found: Found, config: Config, mode: Mode, update: int, constants: list[Piece]) -> None:
-    saved, replica, lost = found.state["settings"], config.company.replica, found.lost_replicas()
+    saved = found.state["settings"]
+    replica = config.company.replica
+    lost = found.lost_replicas()
     # An elastic checkpoint is of one replica, and any number go on from it.
     before = (saved["dp_mode"], saved.get("elastic", False), found.manifest["replicas"])
     same_replicas = before == (config.replicas.dp_mode, config.elastic.elastic, config.company.data_group_size)
@@ -45,11 +47,15 @@ def restore_mode(found: Found, config: Config, mode: Mode, update: int, constant
         reader.want(piece, partly=True)
     for piece in mode.pieces():
         if piece.kind == WEIGHTS:
-            reader.want(piece) if carries_on else reader.want_model(piece)
+            if carries_on:
+                reader.want(piece)
+            else:
+                reader.want_model(piece)
         elif piece.kind == OUTER_MOMENTUM:
             reader.want(piece, partly=True)
         elif piece.kind in (RESIDUAL, MODE_STATE):
-            reader.want(piece, partly=True) if replica not in lost else None
+            if replica not in lost:
+                reader.want(piece, partly=True)
         elif piece.kind in (LOCAL, SNAPSHOT):
             reader.want(piece._replace(kind=WEIGHTS, replica=None) if replica in lost else piece)
         elif piece.kind == ERROR:

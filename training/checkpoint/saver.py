@@ -133,16 +133,20 @@ class Saver:
         finally:
             if writer:
                 writer.abandon()
-        report = [trouble, self._saves_copies, doubtful]
-        troubles, copies, doubts = zip(*rendezvous.gather(f"saved/{self._saves}", report, _SAVING), strict=True)
+        # Every rank must reach the same verdict, so it rests on the reports alone.
+        report = [trouble, self._saves_copies, doubtful, writer is None or manifest["has_own_state"]]
+        troubles, copies, doubts, needed = zip(*rendezvous.gather(f"saved/{self._saves}", report, _SAVING), strict=True)
         trouble = next(filter(None, troubles), None)
         width = self._config.layout.width
         saved = {other % width for other in range(rendezvous.size) if copies[other] and not troubles[other]}
-        whole = trouble is None or (len(saved) == width and not manifest["has_own_state"])
+        whole = trouble is None or (len(saved) == width and not any(needed))
         if self._claim.keeper == rank:
             keep = None if trouble or any(doubts) else self._config.checkpoints.keep_checkpoints
             try:
-                _complete(storage, name, keep) if whole else _remove_checkpoint(storage, name)
+                if whole:
+                    _complete(storage, name, keep)
+                else:
+                    _remove_checkpoint(storage, name)
             except OSError as error:
                 log.warning("Cannot tidy %s: %s.", storage.url, first_line(error), extra=ANY_RANK)
         if not whole:

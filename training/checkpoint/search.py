@@ -115,14 +115,16 @@ def find_checkpoint(
         raise UsageError("\n  ".join([f"No checkpoint in {where} is whole:", *lines[:5]]) + f"\n{advice}")
     for line in lines:
         log.warning("Passing over a checkpoint that is not whole, at %s.", line)
-    for damage in chosen.damage.values() if chosen else ():
-        log.warning("%s. The checkpoint is used without it.", damage)
+    if chosen:
+        for damage in chosen.damage.values():
+            log.warning("%s. The checkpoint is used without it.", damage)
     return chosen
 
 
 class _Search:
     def __init__(self, storages: Sequence[Storage], rendezvous: Rendezvous, disk: str | None) -> None:
-        self._rendezvous, self._topic = rendezvous, "search/own" if disk else "search/other"
+        self._rendezvous = rendezvous
+        self._topic = "search/own" if disk else "search/other"
         self._disk = disk or f"{socket.gethostname()} {[storage.root for storage in storages]}"
         self._folders: dict[str, list[tuple[Storage, str]]] = {}
         for storage in storages:
@@ -154,7 +156,9 @@ class _Search:
         return sorted({name for names in listed for name in names}, reverse=True)
 
     def inspect(self, name: str) -> Found:
-        rendezvous, places, complete = self._rendezvous, dict[int, list[tuple[Storage, str]]](), False
+        rendezvous = self._rendezvous
+        places = dict[int, list[tuple[Storage, str]]]()
+        complete = False
         for storage, folder in self._folders.get(name, []):
             entries = storage.list(folder)
             complete = complete or format.COMPLETE in entries

@@ -145,7 +145,8 @@ def _wait_for_a_run(membership: Membership, may_found: bool) -> None:
         if not (may_found or roll.present(posted)):
             membership.start_over("The replicas that this one was about to join are gone.")
         if time.monotonic() - told > _NOTICE_SECONDS and membership.rank % roll.width == 0:
-            told, counts = time.monotonic() + 5 * _NOTICE_SECONDS, (len(roll.in_role(WAITING)), membership.config.least)
+            told = time.monotonic() + 5 * _NOTICE_SECONDS
+            counts = (len(roll.in_role(WAITING)), membership.config.least)
             log.info("Waiting for replicas: %d are ready, and --min-replicas is %d.", *counts, extra=ANY_RANK)
 
 

@@ -104,8 +104,9 @@ class ElasticCrew(Crew):
             self._duties = self._duties_in(verdict)
             self._reporter.assume(self._duties)
             self._report_changes(known.epoch.members if known else verdict.epoch.members, verdict.epoch.members)
-        for replica in verdict.left_out if verdict is not known else ():
-            self._reporter.note("left_out", {"replica": replica})
+        if verdict is not known:
+            for replica in verdict.left_out:
+                self._reporter.note("left_out", {"replica": replica})
         return verdict
 
     def _report_changes(self, before: list[int], now: list[int]) -> None:
@@ -132,10 +133,8 @@ class ElasticCrew(Crew):
         }
 
     def _serve(self, verdict: Verdict) -> None:
-        members, wanted = (
-            verdict.epoch.members,
-            {attempt: replica for replica, attempt in enumerate(verdict.wants) if attempt},
-        )
+        members = verdict.epoch.members
+        wanted = {attempt: replica for replica, attempt in enumerate(verdict.wants) if attempt}
         self._donors = {
             attempt: donor for attempt, donor in self._donors.items() if attempt in wanted and donor in members
         }

@@ -23,7 +23,9 @@ class Sender:
     def __init__(self, connect: Callable[[], Group], first: Item, listening: Callable[[], bool]) -> None:
         self._listening = listening
         self._first_bytes = sum(tensor.nbytes for tensor in first[1])
-        self._changed, self._queued, self._backlog = threading.Condition(), list[Item](), 0
+        self._changed = threading.Condition()
+        self._queued = list[Item]()
+        self._backlog = 0
         self._group: Group | None = None
         self._closed = False
         worker = Worker("handover")
@@ -34,7 +36,10 @@ class Sender:
         """This waits once the backlog is as large as the first item: the link is then too slow to catch up over."""
         with self._changed:
             while not self._closed and self._backlog > max(self._first_bytes, 64 << 20):
-                self._changed.wait(0.2) if self._listening() else self.close()
+                if self._listening():
+                    self._changed.wait(0.2)
+                else:
+                    self.close()
             if not self._closed:
                 self._queued.append(item)
                 self._backlog += sum(tensor.nbytes for tensor in item[1])

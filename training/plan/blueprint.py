@@ -35,7 +35,8 @@ class Blueprint:
         self.dtype, self.on_gpu, self._settings = dtype, on_gpu, config.model
         uncut = dataclasses.replace(config.model, stage_layers=None, num_layers=None)
         self.stage, self.outline = build_stage(architecture, uncut, config.data.seq_length)
-        self.back, self.width = self.stage.survey.back, self.stage.boundary_shape.numel()
+        self.back = self.stage.survey.back
+        self.width = self.stage.boundary_shape.numel()
         self.cut = functools.cache(self._cut)
         self.slice_plan = functools.cache(self._slice_plan)
         self.chunks = functools.cache(self._chunks)
@@ -68,7 +69,8 @@ class Blueprint:
 
     def _frozen(self, slices: int, level: int) -> list[tuple[set[int], int]]:
         """The places and bytes of the weights that no chunk holds."""
-        castable, cuts = castable_weights(self.stage, level), self.slice_plan(slices).cuts
+        castable = castable_weights(self.stage, level)
+        cuts = self.slice_plan(slices).cuts
         return [
             (places, p.numel() * (self.dtype.itemsize if p in castable else 4) // (slices if p in cuts else 1))
             for p, places in self.stage.survey.places.items()

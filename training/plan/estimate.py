@@ -54,26 +54,23 @@ def stages_of(config: Config) -> Iterator[Config]:
 
 def step_seconds(blueprint: Blueprint, config: Config, machines: PlanConfig) -> dict[str, float]:
     """For one update: the slowest stage's compute, and what each kind of traffic adds to it."""
-    stages, micro_batches = config.layout.pipeline_group_size, len(micro_batch_sizes(config))
-    iterations, latency, rate = (
-        config.batch.gradient_accumulate_step,
-        machines.latency / 1e3,
-        machines.bandwidth * 125e3,
-    )
+    stages = config.layout.pipeline_group_size
+    micro_batches = len(micro_batch_sizes(config))
+    iterations = config.batch.gradient_accumulate_step
+    latency = machines.latency / 1e3
+    rate = machines.bandwidth * 125e3
     each = [_stage_seconds(blueprint, stage, machines) for stage in stages_of(config)]
     times = dict(max(each, key=lambda stage: sum(stage[0].values()))[0])
-    busy, sent = sum(times.values()), max(stage[1]["pp_bytes"] for stage in each) / rate
+    busy = sum(times.values())
+    sent = max(stage[1]["pp_bytes"] for stage in each) / rate
     if stages > 1:
         bubble = (stages - 1) / micro_batches * (1 / 3 if config.pipeline.pp_mode == "zero_bubble" else 1)
-        hops = (
-            2
-            * (stages - 1)
-            * iterations
-            * (1 if config.pipeline.pp_mode == "gpipe" else max(1, micro_batches / stages))
-        )
+        waves = 1 if config.pipeline.pp_mode == "gpipe" else max(1, micro_batches / stages)
+        hops = 2 * (stages - 1) * iterations * waves
         link = 2 * sent / (1 if stages == 2 else 2)  # Both directions, which a schedule takes in turn.
         times["pipeline"] = busy * bubble + max(link - busy, link * (stages - 1) / micro_batches) + hops * latency
-    traffic, level = max(stage[1]["dp_bytes"] for stage in each) / rate, config.sharding_level
+    traffic = max(stage[1]["dp_bytes"] for stage in each) / rate
+    level = config.sharding_level
     if traffic and config.replicas.dp_mode in COMPRESSED_MODES:
         rule = config.sync_rule()
         window = 1 if config.replicas.dp_mode == "cocktail_sgd" else rule.sync_delay
@@ -91,18 +88,22 @@ def step_seconds(blueprint: Blueprint, config: Config, machines: PlanConfig) -> 
 def _stage_seconds(
     blueprint: Blueprint, config: Config, machines: PlanConfig
 ) -> tuple[dict[str, float], dict[str, int]]:
-    (sized, places), outline, slices = _parts(blueprint, config), blueprint.outline, config.layout.tensor_group_size
+    sized, places = _parts(blueprint, config)
+    outline = blueprint.outline
+    slices = config.layout.tensor_group_size
     traffic = estimate_traffic(blueprint, config, sized, places)
     passes = (4 if config.model.lora_rank else 6) + 2 * config.memory.activation_checkpointing
     blocks = sum(outline.block_costs[place] for place in places if 0 <= place < blueprint.back) / slices
-    sizes, iterations = micro_batch_sizes(config), config.batch.gradient_accumulate_step
+    sizes = micro_batch_sizes(config)
+    iterations = config.batch.gradient_accumulate_step
     tokens = iterations * sum(max(size * config.data.seq_length, _FULL_SPEED_TOKENS) for size in sizes)
     flops = tokens * (passes * blocks + 6 * outline.head_cost * (blueprint.back in places))
     times = {"compute": flops / machines.device_tflops / 1e12}
     if slices > 1:
         times["slices"] = traffic["tp_bytes"] / ((machines.tensor_bandwidth or machines.bandwidth) * 125e3)
     if config.memory.where != "cuda" and blueprint.on_gpu:
-        own, moves = sum(entry.own for entry in sized), iterations * len(sizes) if config.sharding_level >= 2 else 1
+        own = sum(entry.own for entry in sized)
+        moves = iterations * len(sizes) if config.sharding_level >= 2 else 1
         paged = 4 * moves * (config.sharding_level == 3 and config.memory.where == "auto")
         times["offload"] = own * ((4 * moves + 2 + paged) / _HOST_BYTES_A_SECOND + 1 / _HOST_WEIGHTS_A_SECOND)
     return times, traffic

@@ -48,7 +48,9 @@ def estimate_memory(blueprint: Blueprint, config: Config, sized: Sequence[Sized]
 
 
 def sync_bytes_a_weight(config: Config) -> float:
-    replicas, mode, rule = config.layout.data_group_size, config.replicas.dp_mode, config.sync_rule()
+    replicas = config.layout.data_group_size
+    mode = config.replicas.dp_mode
+    rule = config.sync_rule()
     if replicas == 1 or mode not in COMPRESSED_MODES:
         return 4 * config.elastic.elastic
     # The shared weights and the closing average, the owner's error, and what the mode adds.

@@ -7,6 +7,7 @@ from highball.comm.codec.activations import field_sizes
 from highball.data_parallel.config import COMPRESSED_MODES
 from highball.data_parallel.owners import bytes_an_update
 from highball.data_parallel.tour import itinerary
+from highball.modules.build import TIED
 from highball.modules.slice_plan import COLUMN, GATHERED, ROW, SCATTERED, base_layer
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import Pass
@@ -20,12 +21,11 @@ from highball.training.plan.memory import micro_batch_sizes
 def estimate_traffic(
     blueprint: Blueprint, config: Config, sized: Sequence[Sized], places: Sequence[int]
 ) -> dict[str, int]:
-    layout, trained = config.layout, [entry for entry in sized if entry.chunk.trainable]
-    slices, stages, iterations = (
-        layout.tensor_group_size,
-        layout.pipeline_group_size,
-        config.batch.gradient_accumulate_step,
-    )
+    layout = config.layout
+    trained = [entry for entry in sized if entry.chunk.trainable]
+    slices = layout.tensor_group_size
+    stages = layout.pipeline_group_size
+    iterations = config.batch.gradient_accumulate_step
     ahead, behind = layout.stage < stages - 1, layout.stage > 0
     between_stages = sum(
         _boundary_bytes(-(-size * config.data.seq_length // slices), blueprint.width, bits) * count * iterations
@@ -33,7 +33,7 @@ def estimate_traffic(
         for bits, sends in zip(config.pipeline.bits, (ahead, behind), strict=True)
         if sends
     )
-    tied = sum(4 * entry.own for entry in trained if entry.chunk.name == "tied" and stages > 1)
+    tied = sum(4 * entry.own for entry in trained if entry.chunk.name == TIED and stages > 1)
     tokens = config.batch.batch_size * iterations * config.data.seq_length
     unsliced = sum(4 * entry.own for entry in trained if not entry.chunk.sliced)
     shares = (ahead + behind) * 4 * blueprint.width * (slices - 1) / slices
@@ -75,13 +75,8 @@ def _split_layers_bytes(blueprint: Blueprint, config: Config, places: Sequence[i
             )
             forward += _ring(slices) * 4 * blueprint.width * (style in (ROW, SCATTERED)) + share * (style == GATHERED)
             backward += share * (style == SCATTERED)
-    spared = (
-        blueprint.footprint.ends_in_sum
-        * _ring(slices)
-        * 4
-        * blueprint.width
-        * sum(0 <= p < len(blocks) for p in places)
-    )
+    own_blocks = sum(0 <= place < len(blocks) for place in places)
+    spared = blueprint.footprint.ends_in_sum * _ring(slices) * 4 * blueprint.width * own_blocks
     return forward + backward + (forward - spared) * config.memory.activation_checkpointing
 
 

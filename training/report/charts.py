@@ -35,12 +35,16 @@ def short(value: float) -> str:
 class _Axis:
     def __init__(self, values: Sequence[float], start: float, stop: float, zero: bool, log: bool) -> None:
         self._scale: Callable[[float], float] = math.log10 if log else float
-        low, high = self._scale(0 if zero and not log else min(values)), self._scale(max(values))
+        low = self._scale(0 if zero and not log else min(values))
+        high = self._scale(max(values))
         high = high if high - low > 1e-9 * max(1, abs(high)) else low + max(1, abs(low))
         power = 10 ** math.floor(math.log10((high - low) / 6))
         step = max(log, next(power * m for m in (1, 2, 5, 10, 20) if power * m * 6 >= high - low))
         first, last = math.floor(low / step), math.ceil(high / step)
-        self._low, self._high, self._start, self._stop = first * step, last * step, start, stop
+        self._low = first * step
+        self._high = last * step
+        self._start = start
+        self._stop = stop
         self.ticks = [10.0 ** (n * step) if log else n * step for n in range(first, last + 1)]
 
     def at(self, value: float) -> str:
