@@ -130,7 +130,8 @@ def test_a_store_of_its_own_may_be_restarted_and_only_those_with_the_secret_get_
     fleet, secret = Fleet(job, 1, 3, "cocktail_sgd"), {"HIGHBALL_SECRET": "open sesame"}
     store = Running("store", "--dist-url", fleet.url)
     wait_until(lambda: "Serving" in store.output())
-    assert {link.laddr.ip for link in psutil.Process(store.process.pid).net_connections()} == {"127.0.0.1"}
+    sockets = psutil.Process(store.process.pid).net_connections()
+    assert [own.laddr.ip for own in sockets if own.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
     tracked = secret | wandb_env(tmp_path, WANDB_MODE="offline")
     first = fleet.start(1, env=tracked)
     fleet.wait_for_members(1)
