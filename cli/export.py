@@ -3,16 +3,26 @@
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from highball.errors import UsageError
 from highball.logs import print_logs
-from highball.training.flags import Parser, build_config
+from highball.settings import Settings, flag
+from highball.training.flags import Parser, build_config, build_section
 
 # An earlier model's files, which a loader would mix with the new ones.
 _MODEL_FILES = """model*.safetensors* pytorch_*.bin* pytorch_*.pt adapter_config.json adapter_model.* config.json
     generation_config.json tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json
     added_tokens.json vocab.json merges.txt chat_template.j*"""
+
+
+@dataclass(frozen=True)
+class ExportConfig(Settings):
+    """Export"""
+
+    adapter: bool = flag(False, "Of a LoRA run, write the adapter and not a merged model.")
+    overwrite: bool = flag(False, "Replace the model in a folder that is not empty.")
 
 
 def add_checkpoint_paths(parser: Parser, required: bool) -> None:
@@ -32,14 +42,12 @@ def main(arguments: Sequence[str], description: str) -> None:
     parser = Parser("highball export", description)
     add_checkpoint_paths(parser, required=True)
     parser.add_argument("--output", metavar="DIR", required=True, help="The folder to write.")
-    parser.add_argument(
-        "--adapter", action="store_true", help="Of a LoRA run, write the adapter and not a merged model."
-    )
-    parser.add_argument("--overwrite", action="store_true", help="Replace the model in a folder that is not empty.")
+    parser.add_section(ExportConfig)
     parser.add_settings({"model_name", "tokenizer_name"})
     parsed = parser.parse(arguments)
+    options = build_section(ExportConfig, parsed)
     output = Path(parsed.output).expanduser()
-    if output.exists() and not (output.is_dir() and (parsed.overwrite or not any(output.iterdir()))):
+    if output.exists() and not (output.is_dir() and (options.overwrite or not any(output.iterdir()))):
         raise UsageError(f"--output {output} is not an empty folder. Choose another, or pass --overwrite.")
     print_logs()
     from safetensors import SafetensorError
@@ -49,16 +57,16 @@ def main(arguments: Sequence[str], description: str) -> None:
     from highball.training.stored_model import load_model
 
     model, state = load_model(parsed.paths, build_config(parsed).model)
-    if parsed.adapter and not model.settings.lora_rank:
+    if options.adapter and not model.settings.lora_rank:
         raise UsageError("--adapter needs a run with --lora-rank, but this one trained all its weights.")
     try:
         output.mkdir(parents=True, exist_ok=True)
         # A failure halfway must not leave a folder that loads as something else.
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=output) as draft:
-            save_model(model.stage.model, model.settings, Path(draft), parsed.adapter)
+            save_model(model.stage.model, model.settings, Path(draft), options.adapter)
             model.tokenizer.hf.save_pretrained(draft)
             card, theirs = Path(draft, "README.md"), output / "README.md"
-            card.write_text(model_card(model, state, parsed.adapter), encoding="utf-8")
+            card.write_text(model_card(model, state, options.adapter), encoding="utf-8")
             if theirs.is_file() and FIRST_LINE not in theirs.read_text(errors="replace"):
                 card.rename(card.with_name("README.highball.md"))  # Somebody wrote that one.
             for pattern in _MODEL_FILES.split():

@@ -4,11 +4,12 @@ import argparse
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from highball.errors import HighballError, UsageError
 from highball.logs import print_logs
-from highball.settings import as_flags
+from highball.settings import Settings, as_flags, flag
 from highball.text import byte_size, counted, rank_list, table
 from highball.training.config import Config
 from highball.training.flags import Parser, build_config, build_section
@@ -20,15 +21,23 @@ if TYPE_CHECKING:
 _SIZES = ("pipeline_group_size", "data_group_size", "tensor_group_size")
 
 
+@dataclass(frozen=True)
+class OutputConfig(Settings):
+    """Output"""
+
+    json: bool = flag(False, "Print the figures as JSON.")
+
+
 def main(arguments: Sequence[str], description: str) -> None:
     parser = Parser("highball plan", f"{description} It takes the flags of `highball train`, and loads no weights.")
-    parser.add_argument("--json", action="store_true", help="Print the figures as JSON.")
+    parser.add_section(OutputConfig)
     parser.add_section(PlanConfig)
     parser.add_settings()
     parsed = parser.parse(arguments)
     if parsed.world_size and not parsed.devices and not any(getattr(parsed, name) for name in _SIZES):
         parsed.devices, parsed.world_size = parsed.world_size, None
     machines, config = build_section(PlanConfig, parsed), build_config(parsed)
+    as_json = build_section(OutputConfig, parsed).json
     if machines.devices and not config.memory.device_memory:
         raise UsageError("To find a layout for --devices, give each one's --device-memory, such as 24GB.")
     print_logs(results_on_stdout=True)
@@ -37,7 +46,7 @@ def main(arguments: Sequence[str], description: str) -> None:
     if machines.devices:
         config, flags = _search(blueprint, config, machines, parsed)
     figures = _figures(blueprint, config, machines) | {"flags": flags}
-    print(json.dumps(figures) if parsed.json else _report(blueprint, config, machines, figures))
+    print(json.dumps(figures) if as_json else _report(blueprint, config, machines, figures))
 
 
 def _blueprint(config: Config) -> "Blueprint":

@@ -17,7 +17,8 @@ class LayoutConfig(Settings):
     world_size: int | None = flag(None, "Ranks in the job; checked against the three sizes' product.", at_least=1)
     rank: int | None = flag(
         None,
-        "This process. Ranks count through slices first, then stages, then replicas. Default: from torchrun or Slurm.",
+        "This process. Ranks count through slices first, then stages, then replicas. "
+        "Default for dist_lm_train.py: from torchrun or Slurm.",
         at_least=0,
         per_rank=True,
     )
@@ -76,7 +77,7 @@ class NetworkConfig(Settings):
     dist_url: str | None = flag(
         None,
         "tcp://HOST:PORT where the ranks meet: at `highball store`, or else rank 0 listens there. "
-        "Default: from torchrun or Slurm, else loopback.",
+        "Default: loopback, or for dist_lm_train.py from torchrun or Slurm.",
         per_rank=True,
     )
     net_interface: str | None = flag(

@@ -8,7 +8,7 @@ from highball.settings import Settings, flag
 SHARDED_MODES = {"sharded_ps": 1, "zero1": 1, "zero2": 2, "zero3": 3}
 EXACT_MODES = ("allreduce", *SHARDED_MODES)
 
-# The settings that each of the other modes reads, with their defaults. docs/research.md says how they were found.
+# The settings that each of the other modes reads, with their defaults. docs/research.md says why.
 _CODEC: dict[str, Any] = {"quant_bits": 1, "topk_ratio": 1.0, "quant_bucket_size": 128, "quant_stochastic": False}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "cocktail_sgd": _CODEC

@@ -9,10 +9,12 @@ import torch
 from highball.comm.group import Group, all_gather
 from highball.data_parallel.config import SyncRule
 from highball.data_parallel.owners import bytes_an_update
+from highball.errors import UsageError
 
 _USABLE = 0.75  # Of the link's speed and the time: there are headers, and encoding takes a while.
 _PROBE_SECONDS, _PROBE_BYTES = 0.5, 64 << 20
 
+_STEPS_WITHOUT_MOMENTUM = 12  # Outer momentum pays only in longer rounds.
 # From light to heavy.
 _COCKTAIL = [(8, 1.0, 1.0), (4, 1.0, 1.0), (4, 0.5, 0.4), (4, 0.5, 0.2), (4, 0.2, 0.2), (4, 0.2, 0.1), (4, 0.1, 0.1)]
 _COCKTAIL += [(3, 0.05, 0.1), (3, 0.02, 0.1)]
@@ -20,11 +22,8 @@ _ROUNDS = [(4, 8), (4, 4), (4, 1), (8, 1), (12, 1), (20, 1), (36, 1), (72, 1), (
 _SPARSE = [(5, 1.0), (10, 1.0), (10, 1 / 16), (25, 1 / 16), (50, 1 / 16), (100, 1 / 16), (200, 1 / 16)]
 LADDERS: dict[str, list[dict[str, Any]]] = {
     "cocktail_sgd": [{"quant_bits": b, "topk_ratio": k, "randomp_ratio": p} for b, k, p in _COCKTAIL],
-    "diloco": [
-        {"sync_steps": steps, "quant_bits": bits, "sync_delay": steps // 4, "outer_momentum": 0.4 * (steps > 12)}
-        for steps, bits in _ROUNDS
-    ],
-    "sparseloco": [{"sync_steps": steps, "topk_ratio": k, "sync_delay": steps // 4} for steps, k in _SPARSE],
+    "diloco": [{"sync_steps": steps, "quant_bits": bits} for steps, bits in _ROUNDS],
+    "sparseloco": [{"sync_steps": steps, "topk_ratio": k} for steps, k in _SPARSE],
 }
 
 
@@ -49,17 +48,27 @@ def choose(
     """Flags that are `given` stay as they are. If nothing hides, this is the heaviest choice."""
     fixed = {name: value for name, value in given.items() if value is not None}
     for rung in LADDERS[mode]:
-        free = {name: value for name, value in rung.items() if name not in fixed}
-        if "sync_delay" in free:
-            plain = SyncRule.of(mode, **(free | fixed | {"sync_delay": 0}))
-            free["sync_delay"] = max(1, plain.sync_steps // max(4, plain.sync_fragments))
-        rule = SyncRule.of(mode, **free, **fixed)
+        try:
+            free = _completed(mode, rung, fixed)
+            rule = SyncRule.of(mode, **free, **fixed)
+        except UsageError:  # Its rounds are too short for the given fragments or delay. Later ones are long enough.
+            continue
         size = bytes_an_update(lengths, rule, replicas) * rule.sync_steps / rule.sync_fragments
         window = step * (1 if mode == "cocktail_sgd" else rule.sync_delay)
         choice = Choice(free, size / (link.mbit * 125e3) + 1.5 * link.round_trip, window)
         if choice.hides:
             break
     return choice
+
+
+def _completed(mode: str, rung: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any]:
+    """The rung with what follows from the length of its rounds, and without what is fixed."""
+    if mode != "cocktail_sgd":
+        rule = SyncRule.of(mode, **(rung | fixed | {"sync_delay": 0}))
+        rung = rung | {"sync_delay": max(1, rule.sync_steps // max(4, rule.sync_fragments))}
+        if mode == "diloco":
+            rung["outer_momentum"] = rule.outer_momentum if rule.sync_steps > _STEPS_WITHOUT_MOMENTUM else 0.0
+    return {name: value for name, value in rung.items() if name not in fixed}
 
 
 def measure_link(data: Group, device: torch.device) -> Link:

@@ -6,6 +6,7 @@ from highball.training.flags import describe, placeholder, sections, typed_field
 print("""# Flags
 
 These are the flags of `highball train` and `dist_lm_train.py`; `make docs` writes this page from the code.
+`highball train` also takes [`--ranks`](launching.md). For the other commands, see `highball COMMAND --help`.
 
 - A boolean takes `true` or `false`, and a bare one means true. The last of a repeated flag wins.
 - A flag wins over [`--config`](launching.md#flags-in-a-file), and that over a variable.

@@ -74,6 +74,8 @@ def assemble(config: Config, company: Company, cleanup: ExitStack, batches: Batc
     if clock.done and beginning.finished:
         log.info("This run has already finished, at step %d. Raise --total-steps to go on.", clock.step)
         return None
+    if clock.done:
+        log.warning("The checkpoint is at step %d already, so nothing is trained. Raise --total-steps.", clock.step)
 
     groups = _connect(config, rendezvous, hardware, model)
     lineage = beginning.fill(model.allocate(), groups, new_id=rendezvous.gather("run", secrets.token_hex(6))[0])
@@ -115,7 +117,7 @@ def _total_steps(config: Config, data: Data) -> int:
         return config.batch.total_steps
     local = [source for source in data.train.sources if isinstance(source, LocalSource)]
     if len(local) < len(data.train.sources):
-        raise UsageError("--total-steps is needed, since the length of a streamed data set is not known.")
+        raise UsageError("--total-steps is needed, since streamed or supplied data has no known length.")
     return max(
         1, sum(len(source.rows) for source in local) // (config.batch.batch_size * config.layout.data_group_size)
     )

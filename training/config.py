@@ -161,6 +161,12 @@ class Config:
             name: value for name, value in (vars(self.replicas) | vars(self.compression)).items() if name in NEUTRAL
         }
 
+    @property
+    def link_question(self) -> dict[str, Any]:
+        """The flags that --link-mbit's choice depends on. It stands for as long as they do."""
+        given = {name: value for name, value in self.sync_flags.items() if value is not None}
+        return given | {"link_mbit": self.replicas.link_mbit, "dp_mode": self.replicas.dp_mode}
+
     def sync_rule(self, chosen: Mapping[str, Any] | None = None) -> SyncRule:
         """`chosen` is what --link-mbit picked for the flags that were not given."""
         given = {name: value for name, value in self.sync_flags.items() if value is not None}

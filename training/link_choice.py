@@ -20,8 +20,7 @@ def settle_link(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[Mic
     if (chosen := run.lineage.chosen_for_link(run.config)) is not None:
         log.info("The compression stays as --link-mbit chose it: %s.", as_flags(chosen))
         return
-    replicas = run.config.replicas
-    run.lineage.link = [replicas.link_mbit, replicas.dp_mode, _choose(run, rendezvous, batches)]
+    run.lineage.link = {"asked": run.config.link_question, "chosen": _choose(run, rendezvous, batches)}
     run.take_link_choice()
 
 

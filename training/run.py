@@ -30,11 +30,10 @@ class Lineage:
     trained: dict[str, float] = field(default_factory=dict)  # By content: up to which token it was trained on.
     imported: bool = False  # It began from a checkpoint of CocktailSGD's.
     compiled: bool | None = None  # What --compile auto chose. Another choice would round differently.
-    link: list[Any] | None = None  # --link-mbit and --dp-mode, and the settings that were chosen for them.
+    link: dict[str, Any] | None = None  # What --link-mbit was "asked", and the settings that it has "chosen".
 
     def chosen_for_link(self, config: Config) -> dict[str, Any] | None:
-        same = self.link and self.link[:2] == [config.replicas.link_mbit, config.replicas.dp_mode]
-        return self.link[2] if self.link and same else None
+        return self.link["chosen"] if self.link and self.link["asked"] == config.link_question else None
 
 
 @dataclass

@@ -191,6 +191,8 @@ def test_a_slower_link_gets_a_heavier_compression_and_given_flags_stay():
         assert all(choice.hides for choice in choices) and sent[0] > sent[1] > sent[2]
     assert not chosen("cocktail_sgd", 0.01).hides
     assert chosen("diloco", 4, sync_steps=6).settings.keys() == {"quant_bits", "sync_delay", "outer_momentum"}
+    assert [chosen("diloco", 10_000, sync_steps=steps).settings["outer_momentum"] for steps in (4, 100)] == [0, 0.4]
+    assert chosen("diloco", 10_000, sync_delay=2).settings["sync_steps"] == 8
 
 
 def test_the_links_choice_is_printed_and_kept_in_the_checkpoint(job):
@@ -200,3 +202,5 @@ def test_the_links_choice_is_printed_and_kept_in_the_checkpoint(job):
     assert len(set(job.column("dp_bytes"))) == 1
     assert "No compression hides" in job.run(*flags, "--link-mbit", 0.001, "--total-steps", 7).ok().stderr
     assert job.column("dp_bytes")[-1] < job.column("dp_bytes")[0]
+    changed = job.run(*flags, "--link-mbit", 0.001, "--quant-bits", 2, "--total-steps", 8).ok()
+    assert "the compression is --topk-ratio" in changed.stdout

@@ -22,6 +22,7 @@ from highball.optimizer.updater import Updater
 from highball.pipeline_parallel.executor import Executor
 from highball.training import loop
 from highball.training.checkpoint.claim import Claim
+from highball.training.checkpoint.saver import Saver
 from highball.training.checkpoint.storage import Storage
 
 
@@ -130,6 +131,20 @@ def on_host(host, *others):
 def compile_without_kernels():
     """The graphs are traced and split as ever. Building their C++ would take half a minute."""
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
+
+
+def note_what_is_saved(folder):
+    """On a slow disk, keep a copy of each checkpoint's tensors as they were when its save began."""
+    original = Saver.start
+
+    def start(saver, step, pieces, *others):
+        copies = {(piece.kind, f"{piece.name}@{piece.start}"): piece.tensor.clone() for piece in pieces}
+        if not (path := folder / f"{saver._config.layout.rank}-{step}.pt").exists():
+            torch.save(copies, path)
+        original(saver, step, pieces, *others)
+
+    Saver.start = start
+    slow_disk()
 
 
 def gpus(count):

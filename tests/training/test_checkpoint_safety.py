@@ -115,7 +115,7 @@ def test_export_does_not_overwrite_unasked(job):
     export = ["export", "--checkpoint-path", job.checkpoints, "--output", output := job.export()]
     (output / "notes.txt").write_text("mine")
     highball(*export).fails(2, "--overwrite")
-    highball(*export, "--overwrite").ok()
+    highball(*export, "--overwrite", "true").ok()
     assert (output / "notes.txt").read_text() == "mine"
 
 

@@ -106,6 +106,20 @@ def test_a_frozen_replica_is_dropped_and_rejoins_and_too_few_save_and_wait(job):
     fleet.assert_one_run()
 
 
+def test_a_pause_does_not_change_the_checkpoint_that_is_being_written(job):
+    flags = ["--min-replicas", 2, "--checkpoint-steps", 1]
+    fleet = Fleet(job, 1, 2, "cocktail_sgd", *flags, fault=partial(faults.note_what_is_saved, job.folder))
+    stays, leaves = fleet.start(0), fleet.start(1)
+    fleet.wait_for_members(0, 1)
+    leaves.kill()
+    wait_until(lambda: "so training waits" in stays.output())
+    stop(stays)
+    step, checkpoint = max(job.saved().items())
+    expected = torch.load(job.folder / f"0-{step}.pt")
+    for (_, kind, key), tensor in stored_tensors(checkpoint).items():
+        assert torch.equal(tensor, expected[kind, key]), (kind, key)
+
+
 @pytest.mark.skipif(why_unavailable() is not None, reason="needs network namespaces")
 def test_a_cut_link_drops_one_replica_which_rejoins_when_it_is_mended(job):
     with hosts(3) as machines:

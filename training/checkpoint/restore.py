@@ -54,12 +54,12 @@ def restore_mode(found: Found, config: Config, mode: Mode, update: int, constant
         elif piece.kind == OUTER_MOMENTUM:
             reader.want(piece, partly=True)
         elif piece.kind in (RESIDUAL, MODE_STATE):
-            if replica not in lost:
+            if replica not in lost and saved["dp_mode"] == config.replicas.dp_mode:
                 reader.want(piece, partly=True)
         elif piece.kind in (LOCAL, SNAPSHOT):
             reader.want(piece._replace(kind=WEIGHTS, replica=None) if replica in lost else piece)
         elif piece.kind == ERROR:
-            reader.want(piece, partly=replica in lost)
+            reader.want(piece, partly=bool(lost))
         elif keeps_moments:
             reader.want(piece._replace(replica=donor if found.compressed else None))
     reader.read()

@@ -59,6 +59,7 @@ class ElasticCrew(Crew):
             # Exact replicas hold still for a newcomer: to replay an update would cost as much as the update.
             if not self._short and not (self._run.mode.exact and any(verdict.wants)):
                 return True
+            self._run.saver.release_state()
             self._run.mode.settle()
             if self._voting.verdict is verdict:
                 self._pause()
