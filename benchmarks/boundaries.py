@@ -12,14 +12,15 @@ _FLAGS = """--pipeline-group-size 2 --seq-length 128 --batch-size 4 --micro-batc
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model-name", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model-name", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--updates", type=int, default=30)
+    parser.add_argument("--bits", type=int, nargs="+", default=[8])
     common.add_corpus_flag(parser)
     flags = parser.parse_args()
     losses = {}
     with tempfile.TemporaryDirectory() as scratch:
         corpus = common.corpus_or_default(flags.corpus, Path(scratch))
-        for bits in (32, 8, 4):
+        for bits in (32, *flags.bits):
             metrics = Path(scratch, f"{bits}.jsonl")
             command = [
                 *common.HIGHBALL,
@@ -36,7 +37,9 @@ def main() -> None:
             losses[bits] = common.records(metrics)[0]["loss"], common.records(metrics, "valid")[-1]["valid.loss"]
     rows = [[bits, f"{first:.4f}", f"{last:.4f}"] for bits, (first, last) in losses.items()]
     common.print_table(["bits", "the first batch's loss", "held-out loss at the end"], rows)
-    common.print_targets([common.target_row("loss at 8 bits / uncompressed", [losses[8][1] / losses[32][1]], 1.005)])
+    if 8 in losses:
+        ratio = losses[8][1] / losses[32][1]
+        common.print_targets([common.target_row("loss at 8 bits / uncompressed", [ratio], 1.005)])
 
 
 if __name__ == "__main__":

@@ -18,12 +18,13 @@ UPDATES = 600
 _OURS = f"""{HIGHBALL} {SPEED_WORKLOAD} --data-group-size 2 --compile true --adam-beta2 0.95 --adam-eps 1e-8
     --weight-decay 0.1 --evaluation-num-batch 8"""
 _POWERSGD = "-m benchmarks.ddp_peer --hook powersgd --compile --optimizer muon --evaluation-sequences 128"
-REFERENCE = "allreduce, AdamW"
-# Each trainer's flags, and the rates tried. diloco has the settings that --link-mbit 10 picks here.
+# Each trainer's flags, and the rates tried. The first sets the goal.
+# "diloco" has the settings that --link-mbit 10 picks here.
 TRAINERS = {
-    REFERENCE: (_OURS, (2e-3, 3.5e-3)),
+    "allreduce, AdamW": (_OURS, (1.2e-3, 2e-3, 3.5e-3)),
     "diloco": (f"{_OURS} --optimizer muon --dp-mode diloco --sync-steps 4 --outer-momentum 0", (4e-3,)),
-    "PowerSGD, rank 4": (f"{_POWERSGD} --powersgd-rank 4", (8e-3,)),
+    "diloco, defaults": (f"{_OURS} --optimizer muon --dp-mode diloco", (4e-3,)),
+    "PowerSGD, rank 4": (f"{_POWERSGD} --powersgd-rank 4", (3e-3, 8e-3)),
     "PowerSGD, rank 16": (f"{_POWERSGD} --powersgd-rank 16", (4e-3,)),
 }
 
@@ -80,9 +81,11 @@ def main() -> None:
             for rate, points, count in zip(rates, curves, counts, strict=True):
                 rows.append([name, rate, f"{count:.0f}" if count else f"never: it ends at {points[-1][1]:.3f}"])
             # A peer that never gets there is priced as if it did at its last update. We are not.
-            steps[name] = min(count or (float("inf") if name == "diloco" else UPDATES) for count in counts)
+            if name.startswith("PowerSGD"):
+                steps[name] = min(count or UPDATES for count in counts)
+            elif name == "diloco":
+                steps[name] = min(count or float("inf") for count in counts)
         common.print_table(["trainer", "rate", f"updates to a held-out loss of {goal:.3f}"], rows)
-        del steps[REFERENCE]
         if flags.rounds:
             price(steps, corpus, Path(scratch), flags.rounds)
 
