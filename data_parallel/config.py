@@ -19,7 +19,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     | {"quant_bucket_size": 512, "sync_steps": 36, "outer_lr": None, "outer_momentum": 0.4, "error_decay": 0.6}
     | {"sync_fragments": 4, "sync_delay": 3},
     "sparseloco": _CODEC
-    | {"topk_ratio": 1 / 16, "sync_steps": 25, "outer_lr": None, "error_decay": 0.7, "sync_delay": 0},
+    | {"topk_ratio": 0.125, "sync_steps": 10, "outer_lr": None, "error_decay": 0.8, "sync_delay": 0},
 }
 _MOST_REPLICAS_THAT_COUNT = 8  # For the default outer rate: more were not tried.
 # What a setting is, in a mode that does not read it.
