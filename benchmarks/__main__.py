@@ -17,6 +17,8 @@ def main() -> None:
     for name in (*READ_TEXT, *OTHERS):
         print(f"\n## {name}", flush=True)
         flags = ["--corpus", str(corpus.resolve())] if corpus and name in READ_TEXT else []
+        if name == "convergence":
+            flags.append("--trials")
         if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *flags], cwd=common.ROOT).returncode:
             failed.append(name)
     sys.exit(f"These did not run to their end: {', '.join(failed)}." if failed else None)

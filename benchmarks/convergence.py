@@ -51,7 +51,6 @@ TRIALS = {
     "diloco, top-k": Case("--dp-mode diloco --sync-steps 20 --topk-ratio 0.08 --quant-bucket-size 128"),
     "diloco, error kept whole": Case("--dp-mode diloco --error-decay 1"),
     "sparseloco, every 25": Case("--dp-mode sparseloco --sync-steps 25 --topk-ratio 0.0625 --error-decay 0.7"),
-    "PowerSGD, half the rate": Case("--hook powersgd --lr 5e-3"),
     "PowerSGD, twice the rate": Case("--hook powersgd --lr 2e-2"),
     "diloco, 8 replicas": Case("--dp-mode diloco --data-group-size 8", replicas=8),
     "allreduce, AdamW, 8 replicas": Case(

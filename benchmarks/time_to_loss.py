@@ -72,10 +72,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         corpus = common.corpus_or_default(flags.corpus, Path(scratch))
         for name, (trainer, rates) in TRAINERS.items():
-            curves = [
-                results.of(f"{name} at {rate}", functools.partial(curve, trainer, rate, goal, corpus, Path(scratch)))
-                for rate in rates
-            ]
+            run = functools.partial(curve, trainer, goal=goal, corpus=corpus, scratch=Path(scratch))
+            # A run that stopped at one goal says nothing about a lower one.
+            curves = [results.of(f"{name} at {rate}, to {goal}", functools.partial(run, rate)) for rate in rates]
             goal = goal or min(points[-1][1] for points in curves)
             counts = [steps_to(points, goal) for points in curves]
             for rate, points, count in zip(rates, curves, counts, strict=True):

@@ -21,7 +21,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "sparseloco": _CODEC
     | {"topk_ratio": 0.125, "sync_steps": 10, "outer_lr": None, "error_decay": 0.8, "sync_delay": 0},
 }
-_MOST_REPLICAS_THAT_COUNT = 8  # For the default outer rate: more were not tried.
+_MOST_REPLICAS_THAT_COUNT = 8  # For the default outer rate: no more are measured.
 # What a setting is, in a mode that does not read it.
 NEUTRAL: dict[str, Any] = _CODEC | {
     "quant_bits": 32,
