@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import highball
 from highball.tasks.supplied import SuppliedSource
-from tests.support.jobs import ROOT, stored_tensors
+from tests.support import faults
+from tests.support.jobs import ROOT, layout, stored_tensors
 
 
 def run_example(job, name, *arguments):
@@ -28,6 +30,13 @@ def test_a_mode_and_a_backend_from_outside_follow_a_run_from_a_config(job):
         for (_, kind, _), tensor in stored_tensors(added.saved(added.folder)[4]).items()
         if kind == "mode_state"
     )
+
+
+def test_a_modes_state_is_resumed_by_that_mode_alone(job):
+    for total, name, counted in ((2, "first", 2), (3, "first", 3), (4, "second", 1)):
+        job.run(*layout(1, 2, name), "--total-steps", total, fault=partial(faults.add_counting_mode, name)).ok()
+        states = [tensor for (_, kind, _), tensor in stored_tensors(job.saved()[total]).items() if kind == "mode_state"]
+        assert {count for state in states for count in state.tolist()} == {counted}
 
 
 def test_supplied_batches_are_learnt(job):

@@ -12,10 +12,11 @@ import time
 
 import torch
 
-from highball.cli import launcher
+from highball.cli import api, launcher
 from highball.comm import topology
 from highball.comm.group import Group, gathered
 from highball.data_parallel import owners
+from highball.data_parallel.custom import GradientMode
 from highball.digests import checksum
 from highball.optimizer.rules import Rules
 from highball.optimizer.updater import Updater
@@ -264,3 +265,16 @@ def die_in_a_vote(rank, number):
         return original(group, outgoing, incoming)
 
     Group.exchange = exchange
+
+
+def add_counting_mode(name):
+    """A mode from outside, whose state counts its updates."""
+
+    class Counting(GradientMode):
+        keeps_state = True
+
+        def reduce(self, name, gradient, state, group):
+            state += 1
+            group.all_reduce(gradient).wait()
+
+    api._install({name: Counting}, {})

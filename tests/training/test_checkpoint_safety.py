@@ -167,6 +167,14 @@ class TestWithoutASharedDisk:
             for (_, kind, key), tensor in stored_tensors(job.saved(disk)[5]).items():
                 assert kind != "local" or (tensor != expected[key]).sum() <= 2
 
+    def test_a_compressed_run_that_lost_a_disk_carries_on_in_other_slices(self, job):
+        disks, _ = self.run(job, *layout(1, 2, "cocktail_sgd"), machines="01")
+        shutil.rmtree(disks[1])
+        # The first replica's range of the owners' error now takes in some that was the lost one's.
+        _, results = self.run(job, *layout(1, 2, "cocktail_sgd", slices=2), "--total-steps", 5)
+        assert "replica 1 is gone" in results[0].ok().stderr and results[1].ok()
+        assert job.column("step") == [1, 2, 3, 4, 5]
+
     def test_one_full_disk_does_not_void_a_checkpoint_that_another_holds_whole(self, job):
         url = free_loopback_url()
         flags = [
