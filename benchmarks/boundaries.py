@@ -12,7 +12,7 @@ _FLAGS = """--pipeline-group-size 2 --seq-length 128 --batch-size 4 --micro-batc
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model-name", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model-name", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--updates", type=int, default=30)
     parser.add_argument("--bits", type=int, nargs="+", default=[8, 4])
     common.add_corpus_flag(parser)
