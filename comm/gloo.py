@@ -120,6 +120,8 @@ class _Lane:
         def prepare(number: int) -> Mark:
             """Once the mark is reached, the buffer's last upload is over, and it holds this piece."""
             if reads:
+                if tensor.device.type != self._device.type:  # A copy from the host does not queue behind that upload.
+                    Mark(self._device).hold_thread()
                 hosts[number].copy_(pieces[number], non_blocking=True)
             return Mark(self._device)
 

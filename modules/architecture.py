@@ -83,6 +83,16 @@ def check_fits(config: PreTrainedConfig, vocabulary: int, seq_length: int) -> No
         raise UsageError(f"--seq-length is {seq_length}, but the model has only {positions} positions. Lower it.")
 
 
+def refuse_layerdrop(config: PreTrainedConfig, flag: str) -> None:
+    """A skipped block may be the one that takes in a stage's activation, or that leads on to the head's weights."""
+    for key in ("layerdrop", "decoder_layerdrop"):
+        if rate := getattr(config.get_text_config(), key, 0):
+            raise UsageError(
+                f"The model's {key} is {rate}, so it skips blocks at random, which does not work with {flag}. "
+                f"Set {key} to 0 in its config.json."
+            )
+
+
 def max_positions(config: PreTrainedConfig) -> int | None:
     text = config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)

@@ -44,6 +44,7 @@ class TensorParallel:
         self.group: Group | None = None  # Without one, as in a trial, the other slices count as absent.
         self.slices, self.number = slices, number
         self.plan = SlicePlan({}, {}, set())
+        self.has_dropout = False
         if slices == 1:
             return
         self.plan = plan_slices(stage.model, stage.survey.blocks, slices, number)
@@ -70,16 +71,19 @@ class TensorParallel:
         wholes = {parameter: parameter.data for parameter in self.plan.cuts}
         for parameter, cut in self.plan.cuts.items():
             parameter.data = parameter.data.narrow(cut.dim, 0, cut.shape(parameter.shape)[cut.dim])
+        received, outputs = None if stage.first else stage.survey.block_inputs[stage.layers.start], []
         try:
             with probing(stage.model):
-                stage.forward(
-                    stage.survey.tokens, None if stage.first else stage.survey.block_inputs[stage.layers.start]
-                )
+                stage.model.train()
+                for seed in range(2):
+                    torch.default_generator.manual_seed(seed)
+                    outputs.append(stage.forward(stage.survey.tokens, received)[0])
         except Exception as error:  # Any architecture's own code runs here.
             raise UsageError(
                 f"--tensor-group-size is {self.slices}, but {type(stage.model).__name__} does not run with split "
                 f"layers ({first_line(error)}). Use stages, or --dp-mode zero3."
             ) from None
+        self.has_dropout = not torch.equal(*outputs)
         for parameter, whole in wholes.items():
             parameter.data = whole
 

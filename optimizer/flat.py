@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from highball.comm.streams import CPU
+from highball.errors import HighballError
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.pools import Pools
 from highball.optimizer.sharding import Sharding
@@ -92,7 +93,10 @@ class FlatWeights:
         if gradient is None:
             return
         if (chunk.fresh_loan and not chunk.fresh_loan.held) or (self._awaited and not self._awaited.get(chunk)):
-            raise RuntimeError(f"A gradient reached {chunk.name} after it had been declared complete.")
+            raise HighballError(
+                f"A gradient reached {chunk.name} after it had been declared complete: this model's backward does not "
+                "retrace its forward pass. Use --dp-mode allreduce or zero1."
+            )
         target = self.gradients[parameter]
         if not gradient.is_sparse:
             target.add_(gradient)

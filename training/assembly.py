@@ -37,6 +37,7 @@ from highball.training.link_choice import settle_link
 from highball.training.model import ModelPart, open_model, share_of
 from highball.training.plan.warning import warn_unless_it_fits
 from highball.training.run import Lineage, Run
+from highball.training.slice_dropout import keep_dropout_alike
 
 log = logging.getLogger(__name__)
 
@@ -173,10 +174,12 @@ def _warm_up(run: Run, rendezvous: Rendezvous, hardware: Hardware) -> None:
         flops = run.model.outline.flops_per_token * config.sequences_per_update * config.data.seq_length
         updates = run.clock.updates_at(run.clock.total_steps)
         lineage.compiled = compiling.pays(run.model.stage, updates, flops / config.layout.ranks)
-    if {"true": True, "false": False, "auto": lineage.compiled}[config.precision.compile]:
+    compiled = {"true": True, "false": False, "auto": lineage.compiled}[config.precision.compile]
+    if compiled:
         compiling.choose_attention(hardware, config.data.seq_length)
-        compiling.compile_blocks(
-            run.model.stage, run.executor, list({len(part.tokens): part for part in batches[0]}.values())
-        )
+        one_of_each_size = list({len(part.tokens): part for part in batches[0]}.values())
+        compiled = compiling.compile_blocks(run.model.stage, run.executor, one_of_each_size)
+    if config.layout.tensor_group_size > 1:
+        keep_dropout_alike(run, rendezvous, hardware, compiled)
     if config.replicas.link_mbit and config.layout.data_group_size > 1:
         settle_link(run, rendezvous, batches)

@@ -36,7 +36,7 @@ def choose_attention(hardware: Hardware, seq_length: int) -> None:
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
 
 
-def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBatch]) -> None:
+def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBatch]) -> bool:
     """Compile now, for one micro-batch of each size, so that a failure costs nothing and no peer waits on it."""
     log.info("Compiling the blocks (--compile false skips this).")
     started = time.monotonic()
@@ -48,9 +48,14 @@ def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBa
             for micro_batch in micro_batches:
                 executor.rehearse(micro_batch)
     except torch._dynamo.exc.TorchDynamoException as error:
-        stage.runner.compile(enabled=False)
-        stage.head.fused = None
+        run_eagerly(stage)
         reason = first_line(getattr(error, "inner_exception", error))
         log.warning("The blocks cannot be compiled here, so they run eagerly: %s", reason, extra=ANY_RANK)
-    else:
-        log.info("Compiled in %.0f s.", time.monotonic() - started)
+        return False
+    log.info("Compiled in %.0f s.", time.monotonic() - started)
+    return True
+
+
+def run_eagerly(stage: Stage) -> None:
+    stage.runner.compile(enabled=False)
+    stage.head.fused = None

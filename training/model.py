@@ -15,7 +15,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from highball.digests import checksum
 from highball.modules import build
-from highball.modules.architecture import check_fits, has_own_files, load_architecture
+from highball.modules.architecture import check_fits, has_own_files, load_architecture, refuse_layerdrop
 from highball.modules.config import ModelConfig
 from highball.modules.derived import Derived
 from highball.modules.loading import Filler, move_frozen
@@ -87,6 +87,10 @@ class ModelPart:
         check_fits(architecture, tokenizer.size if tokenizer else 0, seq_length)
         self.architecture, self._tokenizer, self.settings = architecture, tokenizer, settings
         self.share = share = share or Share()
+        if share.stages > 1 or share.slices > 1:
+            refuse_layerdrop(architecture, "--pipeline-group-size" if share.stages > 1 else "--tensor-group-size")
+        elif share.sharding.level > 1:
+            refuse_layerdrop(architecture, f"--dp-mode zero{share.sharding.level}")
         self.stage, self.outline = build.build_stage(architecture, settings, seq_length, share.stages, share.stage)
         self.slices = TensorParallel(self.stage, share.slices, share.slice)
         self.files: list[Piece] = []

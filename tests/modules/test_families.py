@@ -136,6 +136,16 @@ def test_flags_that_do_not_fit_the_model_are_refused(job, flags, fragments):
     job.run(*flags).fails(2, *fragments)
 
 
+def test_a_model_that_skips_blocks_at_random_trains_only_whole(job, models):
+    skipping = job.variant("skipping", "--model-name", models("opt", layerdrop=0.5))
+    skipping.run(*layout(2, 1)).fails(2, "layerdrop is 0.5", "--pipeline-group-size")
+    skipping.run(*layout(1, 2, "zero2")).fails(2, "layerdrop is 0.5", "--dp-mode zero2")
+    sharded = skipping.variant("sharded")
+    skipping.run(*layout(1, 2), "--overlap-communication", "false").ok()
+    sharded.run(*layout(1, 2, "zero1")).ok()
+    assert sharded.column("grad_norm") == pytest.approx(skipping.column("grad_norm"), rel=1e-3)
+
+
 def test_a_tokenizer_larger_than_the_vocabulary_is_refused(job, models):
     job.run("--model-name", models(vocab_size=200)).fails(2, "257 tokens", "only 200")
 

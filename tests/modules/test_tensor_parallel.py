@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from highball.comm.addresses import free_loopback_url
 from highball.comm.topology import build_group
 from highball.errors import UsageError
 from highball.pipeline_parallel.executor import Objective
@@ -60,6 +61,22 @@ def test_dropout_is_replayed_exactly_and_agrees_between_slices(job, models):
     kept.run(fault=faults.assert_slices_agree).ok()
     recomputed.run().ok()
     torch.testing.assert_close(stored_tensors(recomputed.saved()[4]), stored_tensors(kept.saved()[4]), rtol=0, atol=0)
+
+
+def test_no_slice_compiles_unless_all_do(job, models):
+    flags = ["--model-name", models(resid_pdrop=0.2), *layout(1, 1, slices=2)]
+    eager, mixed = job.variant("eager", *flags), job.variant("mixed", *flags, "--dist-url", free_loopback_url())
+    eager.run().ok()
+    ranks = [mixed.start("--rank", n, "--compile", n == 0, fault=faults.compile_to_other_dropout) for n in (0, 1)]
+    first, _ = (rank.wait().ok() for rank in ranks)
+    assert mixed.column("grad_norm") == eager.column("grad_norm")
+    assert "Rank 1, another slice of this stage, does not compile" in first.stderr
+
+
+def test_slices_that_draw_unlike_masks_are_refused_only_with_dropout(job, models):
+    job.run(*layout(1, 1, slices=2), fault=faults.unlike_dropout).ok()
+    dropping = job.variant("dropping", "--model-name", models(resid_pdrop=0.1), *layout(1, 1, slices=2))
+    dropping.run(fault=faults.unlike_dropout).fails(2, "Ranks 0 to 1", "different dropout")
 
 
 @pytest.mark.parametrize(

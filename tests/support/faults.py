@@ -134,6 +134,26 @@ def compile_without_kernels():
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
+def compile_to_other_dropout():
+    """As inductor's kernels do, without the wait for their C++."""
+
+    def compile(function, **options):
+        return lambda *args, **kwargs: (torch.rand(1), function(*args, **kwargs))[1]
+
+    torch.compile = compile
+
+
+def unlike_dropout():
+    """Each process draws masks of its own, as a CPU and a GPU would."""
+    original = torch.nn.functional.dropout
+
+    def dropout(*args, **kwargs):
+        torch.rand(os.getpid() % 1000)
+        return original(*args, **kwargs)
+
+    torch.nn.functional.dropout = dropout
+
+
 def note_what_is_saved(folder):
     """On a slow disk, keep a copy of each checkpoint's tensors as they were when its save began."""
     original = Saver.start
