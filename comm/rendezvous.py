@@ -166,6 +166,8 @@ class Rendezvous:
 
     def explain(self, error: PeerError) -> PeerError:
         """A broken link shows only a neighbour. Find the rank where the trouble began."""
+        if self.size == 1:
+            return error
         others = [rank for rank in range(self.size) if rank != self.rank]
         with contextlib.suppress(PeerError):  # With the store gone, the error is all that is known.
             self._failure = self._failure or self.store.read("failure", _FAREWELL_SECONDS)

@@ -14,6 +14,7 @@ from highball.errors import PeerError
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.updater import Step, Updater
 
+_USUAL_NORM = 1.0  # Of the gradient of a language model's mean loss.
 Sums = dict[Chunk, tuple[Tensor, Transfer]]
 
 
@@ -64,7 +65,8 @@ class AgreedSum:
         if self._context.scale.can_fall:  # An overflow is no fault, and makes everyone skip.
             sizes = {m: size for m, size in sizes.items() if math.isfinite(size) or not math.isfinite(values[m][0])}
         total = torch.stack(list(reports.values())).sum(dim=0)
-        return Attempt((sums, total[0], sum(tokens for *_, tokens in values.values())), faults_among(sizes))
+        faults = faults_among(sizes, _USUAL_NORM * self._context.scale.value)
+        return Attempt((sums, total[0], sum(tokens for *_, tokens in values.values())), faults)
 
     def _equal_weights(self, data: Group, left_out: frozenset[int]) -> Attempt[dict[Chunk, Tensor]]:
         copies = {chunk: chunk.master.clone() for chunk in self._chunks}

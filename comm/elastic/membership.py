@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import logging
 import secrets
 import threading
@@ -61,6 +62,7 @@ class Membership:
         self.founding: Epoch | None = None  # Its first, if it did not have to join.
         self.posted: Epoch | None = None  # The store's.
         self.roll = Roll({}, (), (), layout.data_group_size, layout.width)
+        self.run_has_ended = False  # It stays true, since the store may end with the run.
         self.siblings: dict[int, str] = {}  # The other ranks of this replica, once they have found each other.
         self.settings: dict[str, Any] = {}
         self.on_epoch: Callable[[Epoch], None] = lambda epoch: None
@@ -70,6 +72,7 @@ class Membership:
         self._wake, self._closed = threading.Event(), False
         self._started = self._heard = time.monotonic()
         self._known_live: set[str] = set()
+        self._outlived: str | None = None  # The epoch that a job of another layout left in the store.
         self._suspicious = self._slept = False
         self._thread = threading.Thread(target=self._run, name="membership", daemon=True)
         self._thread.start()
@@ -100,10 +103,6 @@ class Membership:
     def in_touch(self) -> bool:
         """A rank that is cut off from the store must hold, since the others may have gone on without it."""
         return self.board.refused or time.monotonic() - self._heard < self.config.heartbeat_timeout
-
-    @property
-    def run_has_ended(self) -> bool:
-        return bool(self.posted and self.posted.offer["run"] in self._known_live and self.roll.finished(self.posted))
 
     def call_roll(self, epoch: Epoch, overdue: bool = False, suspicious: bool = False) -> None:
         with self.changed:
@@ -166,13 +165,20 @@ class Membership:
             self.status.beat += 1
             status = copy.deepcopy(self.status)
         statuses, posted = self.board.exchange(self.rank, status)
+        if posted and posted.shape != self.roll.shape:
+            self._refuse_other_layout(posted)
+            posted = dataclasses.replace(posted, members=[], ranks={})  # That job is over, and its number counts on.
         statuses = {**self.roll.statuses, **statuses}  # A new store has not heard from the dead.
         self._heard, self._failure = time.monotonic(), None
         self._watch.observe(statuses)
         self._knock(statuses)
         roll = Roll(statuses, *self._watch.verdicts(statuses), self.layout.data_group_size, self.layout.width)
+        if posted and roll.present(posted) and roll.alive:
+            self._known_live |= {posted.offer["run"] for rank in roll.alive if posted.has(rank, statuses[rank].id)}
         with self.changed:
             self.roll, self.posted = roll, posted
+            if posted and posted.offer["run"] in self._known_live:
+                self.run_has_ended |= roll.finished(posted) or roll.ending(posted)
         if status.role in (LEFT, FINISHED):
             return
         for rank, id in self.siblings.items():
@@ -180,8 +186,6 @@ class Membership:
                 statuses[rank].id != id or (rank in roll.dead and statuses[rank].role not in (LEFT, FINISHED))
             ):
                 self.start_over(f"Rank {rank}, of the same replica, is gone.")
-        if posted and roll.present(posted) and roll.alive:
-            self._known_live |= {posted.offer["run"] for rank in roll.alive if posted.has(rank, statuses[rank].id)}
         if self.epoch and not self._slept and (posted is None or posted.number < self.epoch.number):
             self.board.propose(self.epoch)  # The store is new. A rank that was frozen may be out of date, and must not.
         elif posted and posted.has(self.rank, status.id) and posted.number >= status.epoch:
@@ -199,18 +203,34 @@ class Membership:
 
     def _refuse_twin(self) -> None:
         """A frozen process gives up its rank: if it wakes, it finds that taken, and ends."""
-        key = f"rank/{self.rank}"
-        if (
-            (before := self.board.get(key))
-            and before["role"] not in (LEFT, FINISHED)
-            and knock({0: before["door"]}, 1)[0]
-        ):
+        if twin := self._beating([self.rank]).get(self.rank):
+            raise UsageError(
+                f"The job on {self.board.where} already has a rank {self.rank}, on {twin['door'][0]}. "
+                "Give each process its own --rank, and each job its own --job-id or port."
+            )
+
+    def _refuse_other_layout(self, posted: Epoch) -> None:
+        """Its ranks would be read as other replicas' than they are, and all count as gone."""
+        if posted.token == self._outlived:
+            return
+        beating = self._beating([int(rank) for rank in posted.ranks])
+        if any(posted.has(rank, status["id"]) for rank, status in beating.items()):
+            theirs, own = (f"{replicas} × {width}" for replicas, width in (posted.shape, self.roll.shape))
+            raise UsageError(
+                f"The job on {self.board.where} has {theirs} ranks, but rank {self.rank} expects {own}. Give it that "
+                "job's --data-group-size, --pipeline-group-size and --tensor-group-size, or its own --job-id."
+            )
+        self._outlived = posted.token
+
+    def _beating(self, ranks: list[int]) -> dict[int, Any]:
+        """The statuses of those that post again within a few beats."""
+        before = {rank: self.board.get(f"rank/{rank}") for rank in ranks}
+        before = {rank: status for rank, status in before.items() if status and status["role"] not in (LEFT, FINISHED)}
+        answers = knock({rank: status["door"] for rank, status in before.items()}, 1)
+        before = {rank: status for rank, status in before.items() if answers[rank] is not False}
+        if before:
             time.sleep(3 * _CALM_SECONDS)
-            if self.board.get(key) != before:
-                raise UsageError(
-                    f"The job on {self.board.where} already has a rank {self.rank}, on {before['door'][0]}. "
-                    "Give each process its own --rank, and each job its own --job-id or port."
-                )
+        return {rank: status for rank, status in before.items() if self.board.get(f"rank/{rank}") != status}
 
     def _as_member(self, posted: Epoch, roll: Roll) -> None:
         with self.changed:

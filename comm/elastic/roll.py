@@ -42,6 +42,7 @@ class Status:
     attempt: int = 0  # While joining.
     donor: int | None = None
     serving: list[int] = field(default_factory=list)  # The attempts that it sends its state to.
+    ending: bool = False  # It has taken the last update, and serves no newcomer any more.
     notice: Any = None
 
 
@@ -54,6 +55,7 @@ class Epoch:
     committed: int
     wants: list[int]
     offer: dict[str, Any]
+    shape: list[int]  # The most replicas, and the ranks in each.
 
     def has(self, rank: int, id: str) -> bool:
         return self.ranks.get(str(rank), [None])[0] == id
@@ -66,6 +68,10 @@ class Roll:
     dead: Collection[int]  # Ranks may also be neither, for a while.
     replicas: int
     width: int
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.replicas, self.width]
 
     def ranks_of(self, replica: int) -> range:
         return range(replica * self.width, (replica + 1) * self.width)
@@ -92,6 +98,9 @@ class Roll:
 
     def finished(self, epoch: Epoch) -> bool:
         return any(status.role == FINISHED and epoch.has(rank, status.id) for rank, status in self.statuses.items())
+
+    def ending(self, epoch: Epoch) -> bool:
+        return any(status.ending and rank in self.alive for rank, status in self._of(epoch).items())
 
     def newcomers(self, epoch: Epoch) -> list[int]:
         """Those that have caught up with a member's state."""
@@ -145,4 +154,4 @@ class Roll:
     def _epoch(self, number: int, members: list[int], committed: int, wants: list[int], offer: dict[str, Any]) -> Epoch:
         statuses = {rank: self.statuses[rank] for replica in members for rank in self.ranks_of(replica)}
         ranks = {str(rank): [status.id, status.about] for rank, status in statuses.items()}
-        return Epoch(number, secrets.token_hex(6), members, ranks, committed, wants, offer)
+        return Epoch(number, secrets.token_hex(6), members, ranks, committed, wants, offer, self.shape)

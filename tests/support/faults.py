@@ -16,7 +16,9 @@ from highball.cli import api, launcher
 from highball.comm import topology
 from highball.comm.group import Group, gathered
 from highball.data_parallel import owners
+from highball.data_parallel.agreed_sum import AgreedSum
 from highball.data_parallel.custom import GradientMode
+from highball.data_parallel.stepping_alone import SteppingAlone
 from highball.digests import checksum
 from highball.optimizer.rules import Rules
 from highball.optimizer.updater import Updater
@@ -25,6 +27,7 @@ from highball.training import loop
 from highball.training.checkpoint.claim import Claim
 from highball.training.checkpoint.saver import Saver
 from highball.training.checkpoint.storage import Storage
+from highball.training.elastic.handover import Newcomer
 
 
 def _before_update(action, rank, updates):
@@ -247,6 +250,34 @@ def note_shared_models(path, pause=0.0, *others):
     loop.update = update
     for other in others:
         other()
+
+
+def easy_batch(replica, update):
+    """That replica's gradient all but vanishes, as it does on text that the model knows by heart."""
+    original = AgreedSum.step
+
+    def step(agreed, number, *arguments):
+        if (agreed._context.replica, number) == (replica, update):
+            for chunk in agreed._chunks:
+                chunk.grad.mul_(1e-5)
+        return original(agreed, number, *arguments)
+
+    AgreedSum.step = step
+
+
+def end_slowly_under_a_newcomer(update):
+    """Replica 0 waits for a newcomer before that update, and dawdles over the run's end. The newcomer lags behind."""
+
+    def wait(run):
+        membership = run.mode.context.consensus._membership
+        membership.wait_for(lambda: membership.roll.in_role("joining"), "a newcomer", 60)
+
+    def dawdling(original):
+        return lambda *arguments: (time.sleep(2), original(*arguments))[1]
+
+    _before_update(wait, 0, [update])
+    SteppingAlone.finish = dawdling(SteppingAlone.finish)
+    Newcomer._follow = dawdling(Newcomer._follow)
 
 
 def misbehave(rank, update, how):

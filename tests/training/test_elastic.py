@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.hosts import hosts, why_unavailable
-from tests.support import faults, plain
+from tests.support import faults, plain, samples
 from tests.support.elastic import HEARTBEAT_TIMEOUT, Fleet
 from tests.support.jobs import ROOT, Running, layout, stored_tensors, wait_until
 from tests.support.wandb_files import read_run, wandb_env
@@ -192,6 +192,60 @@ def test_a_faulty_peer_is_left_out_and_named(job, mode, how, message):
     assert {record["replica"] for record in job.records("left_out")} == {1} and not any(job.column("skipped"))
     assert max(tensor.abs().max() for tensor in stored_tensors(job.saved()[8]).values()) < 10
     assert torch.tensor(job.column("loss")).isfinite().all()
+
+
+def test_one_replicas_easy_batch_makes_no_other_absurd(job):
+    Fleet(job, 1, 2, "allreduce", "--total-steps", 4, fault=partial(faults.easy_batch, 0, 2)).start().wait().ok()
+    assert job.column("replicas") == [2] * 4 and not job.records("left_out")
+
+
+def test_replicas_that_load_other_constants_do_not_train_apart(job, tmp_path):
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "head_dim": 8}
+    sizes |= {"intermediate_size": 48, "moe_intermediate_size": 16, "num_key_value_heads": 2}
+    model = samples.tiny_model("glm4_moe", **sizes)
+    for number in range(2):
+        model.model.layers[-1].mlp.gate.e_score_correction_bias[number] = 1
+        model.save_pretrained(tmp_path / str(number))
+    fleet = Fleet(job, 1, 2, "allreduce", "--min-replicas", 2)
+
+    def start(replica):
+        own = ["--model-name", tmp_path / str(replica), "--checkpoint-path", tmp_path / f"disk-{replica}"]
+        return fleet.start(replica, *own)
+
+    machines = [start(0), start(1)]
+    wait_until(lambda: not all(running.process.is_alive() for running in machines), 30)
+    refused = 0 if machines[1].process.is_alive() else 1
+    machines[refused].wait().fails(2, "other weights under --model-name")
+    machines[refused] = start(refused)  # As a newcomer, it takes the member's.
+    fleet.wait_for_members(0, 1)
+    stop(*machines)
+    newest = (stored_tensors(max(job.saved(tmp_path / f"disk-{replica}").values())) for replica in range(2))
+    first, second = ({key: t.tolist() for (_, kind, key), t in own.items() if kind == "constant"} for own in newest)
+    assert first == second and any(any(values) for values in first.values())
+
+
+def test_another_layout_is_refused_while_the_run_lives_and_may_follow_it(job):
+    fleet = Fleet(job, 1, 3, "allreduce")
+    store = Running("store", "--dist-url", fleet.url)
+    wait_until(lambda: "Serving" in store.output())
+    member = fleet.start(2)
+    fleet.wait_for_members(2)
+    strangers = [fleet.start(0, "--data-group-size", 1), fleet.start(1, "--pipeline-group-size", 2)]
+    for stranger, shape in zip(strangers, ("1 × 1", "3 × 2"), strict=True):
+        stranger.wait(30).fails(2, "has 3 × 1 ranks", f"expects {shape}")
+    assert "dropped" not in stop(member)[0].stderr
+    step = max(job.saved())
+    fleet.start(0, "--data-group-size", 1, "--total-steps", step + 1).wait(30).ok()
+    assert max(job.saved()) == step + 1
+
+
+def test_a_newcomer_that_the_runs_end_overtakes_begins_no_run_of_its_own(job):
+    fleet = Fleet(job, 1, 2, "cocktail_sgd", "--total-steps", 8, fault=partial(faults.end_slowly_under_a_newcomer, 4))
+    member = fleet.start(0)
+    fleet.wait_for_members(0)
+    late = fleet.start(1, "--checkpoint-path", job.folder / "late").wait().ok()
+    assert member.wait().ok() and "have finished the run" in late.stdout and "again" not in late.stderr
+    assert not job.saved(job.folder / "late")
 
 
 def test_a_latecomer_with_a_newer_checkpoint_is_refused_and_a_lone_rank_starts_itself_over(job):

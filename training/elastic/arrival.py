@@ -10,6 +10,8 @@ import threading
 import time
 from typing import Any
 
+import torch
+
 from highball.comm.addresses import free_url
 from highball.comm.elastic.membership import Membership
 from highball.comm.elastic.roll import JOINING, LOADING, WAITING, Epoch
@@ -18,7 +20,7 @@ from highball.comm.elastic.watch import knock
 from highball.comm.rendezvous import Rendezvous, differences
 from highball.comm.topology import device_kind
 from highball.digests import checksum, digest_of_json
-from highball.errors import HighballError, PeerError
+from highball.errors import HighballError, PeerError, UsageError
 from highball.logs import ANY_RANK
 from highball.text import named_ranks
 from highball.training.config import Config
@@ -85,12 +87,15 @@ def enter(run: Run, membership: Membership, rendezvous: Rendezvous, may_found: b
     membership.settings = settings
     with contextlib.suppress(PeerError):  # It is posted again with each new connection.
         membership.board.put(f"settings/{about['settings']}", settings)
-    if may_found:
-        membership.post(role=WAITING, offer=_offer(run, rendezvous))
+    own_offer = _offer(run, rendezvous) if may_found else None
+    if own_offer:
+        membership.post(role=WAITING, offer=own_offer)
     _wait_for_a_run(membership, may_found)
     epoch = membership.epoch or membership.posted
     assert epoch is not None
     lineage, offer = run.lineage, epoch.offer
+    if own_offer:
+        _compare_first_weights(run, own_offer, offer)
     lineage.run_id, lineage.link, lineage.imported = offer["run"], offer["link"], offer["imported"]
     # These depend on where the run was resumed, if the accumulation changed there.
     run.mode.updater.schedule_length, exact_updates = offer["updates"]
@@ -115,8 +120,8 @@ def _duties(run: Run) -> dict[str, str | None]:
 
 
 def _offer(run: Run, rendezvous: Rendezvous) -> dict[str, Any]:
-    alike = [piece for piece in shared_pieces(run.mode) if piece.replica is None]
-    sums = [checksum(piece.tensor.cpu().numpy().data) for piece in alike]
+    alike = [piece for piece in shared_pieces(run) if piece.replica is None]
+    sums = [checksum(piece.tensor.cpu().view(torch.uint8).numpy().data) for piece in alike]
     counters = {key: value for key, value in (run.mode.state() or {}).items() if key not in ("known_loss", "tokens")}
     state = [rendezvous.gather("offer", digest_of_json(sums)), counters, run.clock.update, run.data.train.position()]
     return {
@@ -156,6 +161,16 @@ def _compare_settings(membership: Membership, replica: int) -> None:
         raise differences(settings, replica * membership.layout.width, membership.settings, membership.rank)
 
 
+def _compare_first_weights(run: Run, own: dict[str, Any], founders: dict[str, Any]) -> None:
+    """Random weights may differ in their last bit between CPUs. Among loaded ones, a race would pick the model."""
+    loaded = run.config.model.load_pretrained_model and not run.config.model.lora_rank
+    if loaded and own["step"] == founders["step"] == 0 and own["state"] != founders["state"]:
+        raise UsageError(
+            f"Replica {run.config.layout.replica} has other weights under --model-name than the replicas that it "
+            "started with. Give all the same files."
+        )
+
+
 def _join(run: Run, membership: Membership, rendezvous: Rendezvous, epoch: Epoch) -> tuple[Verdict, dict[int, int]]:
     width, roll = membership.layout.width, membership.roll
     doors = {int(rank): roll.statuses[int(rank)].door for rank in epoch.ranks if int(rank) in roll.alive}
@@ -188,7 +203,7 @@ def _join(run: Run, membership: Membership, rendezvous: Rendezvous, epoch: Epoch
     try:
         return Newcomer(run, membership, rendezvous, attempt, donor, saved_step).catch_up()
     except PeerError:
-        time.sleep(1)  # A donor that has finished the run hangs up before it says so.
+        time.sleep(1)  # A donor that is past its last update hangs up before its news arrives.
         if membership.run_has_ended:
             raise RunHasEnded from None
         raise

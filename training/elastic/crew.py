@@ -68,6 +68,7 @@ class ElasticCrew(Crew):
     def updated(self) -> None:
         """What follows may wait for a sync, and that for a newcomer, who waits for this news."""
         if self._run.clock.done:
+            self._membership.post(ending=True)
             for sender in self._senders.values():
                 sender.close()
         self._tell(self._take_stock(), list(self._senders.values()))

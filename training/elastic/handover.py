@@ -12,7 +12,7 @@ from highball.comm.elastic.roll import JOINING, MEMBER, READY, Epoch
 from highball.comm.elastic.voting import Verdict, open_group
 from highball.comm.group import Group
 from highball.comm.rendezvous import Rendezvous
-from highball.data_parallel.mode import ERROR, LOCAL, RESIDUAL, SNAPSHOT, Mode
+from highball.data_parallel.mode import ERROR, LOCAL, RESIDUAL, SNAPSHOT
 from highball.data_parallel.stepping_alone import Replay, SteppingAlone
 from highball.errors import PeerError, UsageError
 from highball.optimizer.chunks import Piece
@@ -22,8 +22,9 @@ from highball.training.run import Run
 _PARCELS_BEFORE_READY = 2  # The first holds all that piled up behind the snapshot.
 
 
-def shared_pieces(mode: Mode) -> list[Piece]:
-    return [piece for piece in mode.pieces() if piece.kind not in (LOCAL, ERROR, RESIDUAL, SNAPSHOT)]
+def shared_pieces(run: Run) -> list[Piece]:
+    pieces = run.mode.pieces() + run.model.constants()
+    return [piece for piece in pieces if piece.kind not in (LOCAL, ERROR, RESIDUAL, SNAPSHOT)]
 
 
 def _pair(membership: Membership, attempt: int, donor: int, newcomer: int) -> Group:
@@ -42,7 +43,7 @@ def start_serving(run: Run, membership: Membership, newcomer: int, attempt: int)
         "updater": run.mode.updater.state(),
         "mode": run.mode.state(),
     }
-    snapshot = [piece.tensor.to("cpu", copy=True) for piece in shared_pieces(run.mode)]
+    snapshot = [piece.tensor.to("cpu", copy=True) for piece in shared_pieces(run)]
     return Sender(
         lambda: _pair(membership, attempt, membership.layout.replica, newcomer),
         (facts, snapshot),
@@ -108,7 +109,7 @@ class Newcomer:
                 "To go on from here, stop them and start this replica first. To join them, move the checkpoint away."
             )
         run.mode.prepare_resume(facts["mode"])
-        return [piece.tensor for piece in shared_pieces(self._run.mode)]
+        return [piece.tensor for piece in shared_pieces(run)]
 
     def _follow(self) -> None:
         run = self._run
