@@ -257,7 +257,7 @@ def easy_batch(replica, update):
     original = AgreedSum.step
 
     def step(agreed, number, *arguments):
-        if (agreed._context.replica, number) == (replica, update):
+        if (agreed._context.groups.data.index, number) == (replica, update):
             for chunk in agreed._chunks:
                 chunk.grad.mul_(1e-5)
         return original(agreed, number, *arguments)
