@@ -21,10 +21,10 @@ _POWERSGD = "-m benchmarks.ddp_peer --hook powersgd --compile --optimizer muon -
 # Each trainer's flags, and the rates tried. The first sets the goal.
 # "diloco" has the settings that --link-mbit 10 picks here.
 TRAINERS = {
-    "allreduce, AdamW": (_OURS, (1.2e-3, 2e-3, 3.5e-3)),
+    "allreduce, AdamW": (_OURS, (7e-4, 1.2e-3, 2e-3)),
     "diloco": (f"{_OURS} --optimizer muon --dp-mode diloco --sync-steps 4 --outer-momentum 0", (4e-3,)),
     "diloco, defaults": (f"{_OURS} --optimizer muon --dp-mode diloco", (4e-3,)),
-    "PowerSGD, rank 4": (f"{_POWERSGD} --powersgd-rank 4", (3e-3, 8e-3)),
+    "PowerSGD, rank 4": (f"{_POWERSGD} --powersgd-rank 4", (1.5e-3, 3e-3, 8e-3)),
     "PowerSGD, rank 16": (f"{_POWERSGD} --powersgd-rank 16", (4e-3,)),
 }
 
