@@ -173,6 +173,7 @@ def note_what_is_saved(folder):
 
 def gpus(count):
     torch.cuda.device_count = lambda: count
+    start_ranks_by("fork")  # A CUDA build of torch would now spawn them.
 
 
 def start_ranks_by(method, *others):
