@@ -155,6 +155,10 @@ class SyncRule:
             return self.outer_lr
         return round((1 - self.outer_momentum) * min(replicas, _MOST_REPLICAS_THAT_COUNT) ** 0.6, 2)
 
+    def hiding_updates(self, mode: str) -> int:
+        """The updates whose compute hides a sync. cocktail_sgd has no --sync-delay, and always uses one."""
+        return 1 if mode == "cocktail_sgd" else self.sync_delay
+
     @classmethod
     def of(cls, mode: str, **given: Any) -> "SyncRule":
         """Settings that are None, or that the mode does not read, are passed over."""

@@ -54,7 +54,7 @@ def choose(
         except UsageError:  # Its rounds are too short for the given fragments or delay. Later ones are long enough.
             continue
         size = bytes_an_update(lengths, rule, replicas) * rule.sync_steps / rule.sync_fragments
-        window = step * (1 if mode == "cocktail_sgd" else rule.sync_delay)
+        window = step * rule.hiding_updates(mode)
         choice = Choice(free, size / (link.mbit * 125e3) + 1.5 * link.round_trip, window)
         if choice.hides:
             break

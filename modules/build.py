@@ -49,7 +49,7 @@ def build_stage(
     survey = take_survey(model, seq_length)
     block_costs = [_block_cost(block, config.get_text_config(), seq_length) for block in survey.blocks]
     head_cost = model.get_output_embeddings().weight.numel()
-    cut = choose_cut(settings, stages, block_costs, head_cost, counts_all=config.model_type == "h3")
+    cut = choose_cut(settings, stages, block_costs, head_cost, config.model_type)
     for parameter in model.parameters():
         if parameter not in survey.places:
             parameter.requires_grad_(False)

@@ -29,15 +29,15 @@ def balanced(block_costs: Sequence[float], head_cost: float, stages: int) -> lis
 
 
 def choose_cut(
-    settings: ModelConfig, stages: int, block_costs: Sequence[float], head_cost: float, counts_all: bool
+    settings: ModelConfig, stages: int, block_costs: Sequence[float], head_cost: float, model_type: str
 ) -> list[int]:
-    """Blocks by stage. `counts_all` says that --num-layers is the model's depth, as for H3, and not a stage's."""
+    """Blocks by stage. --num-layers is a stage's depth, but for H3, where it is the whole model's."""
     depth, name = len(block_costs), settings.model_name or "the model"
     if stages > depth:
         raise UsageError(f"--pipeline-group-size is {stages}, but {name} has only {depth} layers. Use fewer stages.")
     cut = balanced(block_costs, head_cost, stages)
     suggestion = f"Try --stage-layers {','.join(map(str, cut))}, or leave it out."
-    if (each := settings.num_layers) and not counts_all:
+    if (each := settings.num_layers) and model_type != "h3":
         last = depth - each * (stages - 1)
         if not 0 < last <= each or (stages == 1 and last != each):
             raise UsageError(

@@ -54,8 +54,8 @@ class Blueprint:
         return [FRONT] * (stage == 0) + list(blocks) + [self.back] * (stage == stages - 1)
 
     def _cut(self, stages: int) -> list[int]:
-        counts_all = self.stage.model.config.model_type == "h3"
-        return choose_cut(self._settings, stages, self.outline.block_costs, self.outline.head_cost, counts_all)
+        model_type = self.stage.model.config.model_type
+        return choose_cut(self._settings, stages, self.outline.block_costs, self.outline.head_cost, model_type)
 
     def _slice_plan(self, slices: int) -> SlicePlan:
         survey = self.stage.survey

@@ -73,7 +73,7 @@ def step_seconds(blueprint: Blueprint, config: Config, machines: PlanConfig) -> 
     level = config.sharding_level
     if traffic and config.replicas.dp_mode in COMPRESSED_MODES:
         rule = config.sync_rule()
-        window = 1 if config.replicas.dp_mode == "cocktail_sgd" else rule.sync_delay
+        window = rule.hiding_updates(config.replicas.dp_mode)
         times["replicas"] = max(
             0, traffic + (3 * latency - window * times["compute"]) * rule.sync_fragments / rule.sync_steps
         )
