@@ -18,11 +18,11 @@ _update = loop.update
 def update(run: Any, reporter: Any) -> None:
     started = time.monotonic()
     _update(run, reporter)
-    mode, verdict = run.mode, run.mode.context.consensus.verdict
+    mode, verdict = run.mode, run.mode.context.consensus.latest
     sums = [checksum(vector.numpy().data) for vector in (mode.masters if mode.exact else mode.g).values()]
     with open(sys.argv[1], "a") as notes:
         print(
-            json.dumps([run.config.layout.rank, time.time(), verdict.heeded, verdict.epoch.members, "".join(sums)]),
+            json.dumps([run.config.layout.rank, time.time(), verdict.applied, verdict.quorum.members, "".join(sums)]),
             file=notes,
         )
     time.sleep(max(0, float(sys.argv[2]) - (time.monotonic() - started)))

@@ -68,6 +68,7 @@ def main() -> None:
             if not process.is_alive() or process.pid is None:
                 sys.exit(f"The job ended by itself:\n{log.read_text()[-2000:]}")
             ranks = psutil.Process(process.pid).children()
+            os.killpg(process.pid, signal.SIGSTOP)  # A rank that saw another die would make an emergency save.
             os.killpg(process.pid, signal.SIGKILL)
             process.join()
             psutil.wait_procs(ranks, 0.3)

@@ -1,5 +1,9 @@
-"""A long cable, for kernels without netem: it makes two TAP devices, and holds each frame between them for a while."""
+"""Long cables, for kernels without netem. Each joins two TAP devices, nearN and farN, and delays every frame.
 
+The arguments are the number of cables, and the delay in seconds.
+"""
+
+import contextlib
 import fcntl
 import os
 import select
@@ -8,24 +12,31 @@ import sys
 import time
 from collections import deque
 
-_TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
+_TUNSETIFF = 0x400454CA
+_TAP_WITHOUT_HEADER = 0x1002
+
+
+def _open_tap(name: str) -> int:
+    tap = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH", name.encode(), _TAP_WITHOUT_HEADER))
+    return tap
 
 
 def main() -> None:
-    delay = float(sys.argv[1])
-    taps = [os.open("/dev/net/tun", os.O_RDWR) for _ in range(2)]
-    for number, tap in enumerate(taps):
-        fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH", b"tap%d" % number, _TAP_WITHOUT_HEADER))
+    delay = float(sys.argv[2])
+    other_end: dict[int, int] = {}
+    for number in range(1, int(sys.argv[1]) + 1):
+        near, far = _open_tap(f"near{number}"), _open_tap(f"far{number}")
+        other_end |= {near: far, far: near}
     print("ready", flush=True)
     held: deque[tuple[float, int, bytes]] = deque()
     while True:
-        for tap in select.select(taps, [], [], max(0, held[0][0] - time.monotonic()) if held else None)[0]:
-            held.append((time.monotonic() + delay, taps[tap == taps[0]], os.read(tap, 65536)))
+        for tap in select.select(list(other_end), [], [], max(0, held[0][0] - time.monotonic()) if held else None)[0]:
+            held.append((time.monotonic() + delay, other_end[tap], os.read(tap, 65536)))
         while held and held[0][0] <= time.monotonic():
-            try:
-                os.write(*held.popleft()[1:])
-            except OSError:  # That end is not up yet.
-                continue
+            _, tap, frame = held.popleft()
+            with contextlib.suppress(OSError):  # That end is down.
+                os.write(tap, frame)
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ def started(case: Case, model: Path, corpus: Path, folder: Path, updates: int = 
     cores = sorted(os.sched_getaffinity(0))
     metrics = [folder / f"metrics-{rank}.jsonl" for rank in range(2)]
     with (
-        hosts(2, case.mbit, case.round_trip_ms) as pair,
+        hosts(2, case.mbit, case.round_trip_ms, offload=not case.mbit) as pair,
         open(folder / "log", "w") as log,
         contextlib.ExitStack() as ends,
     ):

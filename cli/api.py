@@ -14,7 +14,7 @@ from highball.data_parallel.config import MODE_NAMES
 from highball.errors import UsageError
 from highball.settings import flag_name, not_among
 from highball.training.config import Config as Settings
-from highball.training.flags import Parser, build_config
+from highball.training.flags import TORCHRUN, Parser, build_config
 
 if TYPE_CHECKING:
     from highball.comm.group import Transport
@@ -41,7 +41,7 @@ class Config:
         ]
         parser = Parser("highball.Config", "")
         parser.add_settings()
-        self._settings = build_config(parser.parse(flags))
+        self._settings = build_config(parser.parse(flags), launchers=[TORCHRUN])
 
     def __getattr__(self, name: str) -> Any:
         values = {} if name.startswith("_") else {item.name: value for _, item, value in self._settings.flags()}

@@ -5,22 +5,27 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+import psutil
+
+from highball.background import Task
 from highball.cli import rank as one_rank
 from highball.cli.process import exit_now
 from highball.errors import HighballError, PeerError, Stopped
 from highball.training.config import Config
-from highball.training.stopping import SIGNALS
+from highball.training.stopping import RELAYED, stop_signals
 
 if TYPE_CHECKING:
     from highball.tasks.supplied import Batches
 
-_ADMITTED = "admitted"
+_TRAINING = "training"
+_SAVING = "saving"
 
 
 class Failure(NamedTuple):
@@ -38,7 +43,9 @@ class Job(NamedTuple):
 
 class Child:
     def __init__(self, context: Any, job: Job, rank: int) -> None:
-        self.rank, self.admitted = rank, False
+        self.rank = rank
+        self.has_trained = False
+        self.last_saving: float | None = None  # When it last reported progress with an emergency save.
         self.failure: Failure | None = None
         self._reader, writer = context.Pipe(duplex=False)
         own = job._replace(config=job.config.replace(rank=rank))
@@ -52,8 +59,12 @@ class Child:
         with contextlib.suppress(EOFError):
             while not self.failure and self._reader.poll():
                 message = self._reader.recv()
-                self.admitted |= message == _ADMITTED
-                self.failure = None if message == _ADMITTED else message
+                if message == _TRAINING:
+                    self.has_trained = True
+                elif message == _SAVING:
+                    self.last_saving = time.monotonic()
+                else:
+                    self.failure = message
         if alive and not self.failure:
             return False
         self.process.join()
@@ -64,37 +75,71 @@ class Child:
             self.failure = Failure(f"Rank {self.rank} {how}")
         return True
 
+    @property
+    def is_frozen(self) -> bool:
+        try:
+            return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            return False
+
     def kill(self) -> None:
         _kill_with_children(self.process.pid)
         self.process.join()
 
 
-def _run_rank(job: Job, report: Connection) -> None:
-    once = threading.RLock()
+class _LauncherSupervisor:
+    """A rank's side of the pipe to its launcher."""
 
-    def end(failure: Failure) -> NoReturn:
-        once.acquire()
-        report.send(failure)
-        exit_now(1)
+    def __init__(self, rank: int | None, pipe: Connection) -> None:
+        self._rank = rank
+        self._pipe = pipe
+        self._lock = threading.RLock()
 
-    def exit_with_launcher() -> None:
+    def training(self) -> None:
+        self._send(_TRAINING)
+
+    def saving(self) -> None:
+        self._send(_SAVING)
+
+    def exit(self, error: BaseException | None) -> NoReturn:
+        if error is None:
+            exit_now(0)
+        if isinstance(error, HighballError):
+            first_cause = not isinstance(error, PeerError)
+            self.fail(Failure(str(error), error.exit_status, first_cause, orderly=isinstance(error, Stopped)))
+        self.fail(Failure(f"Rank {self._rank} crashed:\n{''.join(traceback.format_exception(error)).rstrip()}"))
+
+    def restart(self, reason: str) -> NoReturn:
+        self.fail(Failure(reason, first_cause=False))
+
+    def fail(self, failure: Failure) -> NoReturn:
+        with self._lock:
+            self._send(failure)
+            exit_now(1)
+
+    def _send(self, message: object) -> None:
+        with self._lock, contextlib.suppress(OSError):  # The launcher is gone.
+            self._pipe.send(message)
+
+
+def _run_rank(job: Job, pipe: Connection) -> None:
+    supervisor = _LauncherSupervisor(job.config.layout.rank, pipe)
+
+    def stop_with_launcher() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os.kill(os.getpid(), RELAYED)
+        time.sleep(job.config.network.timeout)
         os._exit(1)
 
-    threading.Thread(target=exit_with_launcher, daemon=True).start()
-    for number in SIGNALS:
-        signal.signal(number, lambda *_: end(Failure("Stopped by a signal before training began.")))
+    for number in stop_signals():
+        signal.signal(number, lambda *_: supervisor.fail(Failure("Stopped by a signal before training began.")))
+    Task("launcher watchdog", stop_with_launcher)
     try:
         if job.prepare:
             job.prepare()
-        one_rank.run(
-            job.config, lambda why: end(Failure(why, first_cause=False)), lambda: report.send(_ADMITTED), job.batches
-        )
-    except HighballError as error:
-        end(Failure(str(error), error.exit_status, not isinstance(error, PeerError), isinstance(error, Stopped)))
-    except BaseException:
-        end(Failure(f"Rank {job.config.layout.rank} crashed:\n{traceback.format_exc().rstrip()}"))
-    exit_now(0)
+        one_rank.run(job.config, supervisor, job.batches)
+    except BaseException as error:
+        supervisor.exit(error)
 
 
 def _kill_with_children(pid: int) -> None:

@@ -1,5 +1,6 @@
 """`highball export`"""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -69,6 +70,8 @@ def main(arguments: Sequence[str], description: str) -> None:
             card.write_text(model_card(model, state, options.adapter), encoding="utf-8")
             if theirs.is_file() and FIRST_LINE not in theirs.read_text(errors="replace"):
                 card.rename(card.with_name("README.highball.md"))  # Somebody wrote that one.
+            for file in Path(draft).glob("*.safetensors"):  # safetensors ignores the umask.
+                os.chmod(file, Path(draft, "tokenizer_config.json").stat().st_mode)
             for pattern in _MODEL_FILES.split():
                 for stale in output.glob(pattern):
                     stale.unlink()

@@ -14,10 +14,12 @@ from multiprocessing.connection import wait
 
 from highball.cli.child import Child, Failure, Job
 from highball.cli.process import import_trainer, quiet_libraries
+from highball.cli.rank import LONGEST_RESTART_PAUSE
 from highball.errors import HighballError, Stopped, UsageError
 from highball.logs import harmless
+from highball.retry import backoff_seconds
 from highball.training.config import Config
-from highball.training.stopping import ECHO_SECONDS, RELAYED, SIGNALS
+from highball.training.stopping import ECHO_SECONDS, RELAYED, stop_signals
 
 _GRACE_SECONDS = 5.0  # For the first cause to show itself, and for other machines to hear of it.
 
@@ -71,12 +73,14 @@ class _Launcher:
         self._signalled: list[float] = []
         self._stopping = False
 
-    def start(self, rank: int) -> None:
-        self.running[rank] = Child(self._context, self._job, rank)
+    def start(self, rank: int, restarts: int = 0) -> None:
+        config = self._job.config
+        config = dataclasses.replace(config, environment=dataclasses.replace(config.environment, restarts=restarts))
+        self.running[rank] = Child(self._context, self._job._replace(config=config), rank)
 
     @contextlib.contextmanager
     def relaying_signals(self) -> Iterator[None]:
-        numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        numbers = stop_signals() if threading.current_thread() is threading.main_thread() else ()
         handlers = {number: signal.signal(number, self._relay) for number in numbers}
         try:
             yield
@@ -85,58 +89,82 @@ class _Launcher:
                 signal.signal(number, handler)
 
     def supervise(self, whole_job: bool) -> Failure | None:
+        """Wait for a job whose ranks never change. After a failure, the others get the time to save."""
         failures: list[Failure] = []
-        deadline = None
-        while self.running and (deadline is None or time.monotonic() < deadline):
+        failed_at = None
+        while self.running:
             failures += [child.failure for child in self._ended() if child.failure]
-            if failures:
-                deadline = deadline or time.monotonic() + _GRACE_SECONDS
-            if any(failure.orderly for failure in failures):
-                deadline = None
-            elif whole_job and any(failure.first_cause for failure in failures) and 0 not in self.running:
-                break  # Rank 0 is given time to write its last metrics.
+            if not failures or any(failure.orderly for failure in failures):
+                continue
+            failed_at = failed_at or time.monotonic()
+            cause_is_known = whole_job and any(failure.first_cause for failure in failures)
+            if not any(self._may_still_report(child, failed_at, cause_is_known) for child in self.running.values()):
+                break
         return min(failures, key=lambda failure: not failure.first_cause, default=None)
 
     def supervise_elastic(self) -> Failure | None:
-        """A rank that was dropped is not at fault, so only its fruitless starts count against it."""
+        """Start ranks again until the run ends. Only a rank's own crashes count against --max-restarts."""
         config = self._job.config
-        restarts = Counter[int]()
+        crashes = Counter[int]()
+        restarts_in_a_row = Counter[int]()
+        restart_at: dict[int, float] = {}
+        given_up_at: dict[int, float] = {}
         failures = list[Failure]()
         finished: float | None = None
-        while self.running:
+        while self.running or restart_at:
             for child in self._ended():
                 failure, rank = child.failure, child.rank
                 if failure is None:
-                    finished = finished or (time.monotonic() if child.admitted else None)
+                    finished = finished or (time.monotonic() if child.has_trained else None)
                     continue
-                restarts[rank] += failure.first_cause or not child.admitted
-                if finished or self._stopping or failure.orderly:
+                crashes[rank] += failure.first_cause
+                restarts_in_a_row[rank] = 1 if child.has_trained else restarts_in_a_row[rank] + 1
+                if finished or self._stopping or failure.orderly or rank in given_up_at:
                     failures.append(failure)
-                elif failure.exit_status == 2 or restarts[rank] > config.elastic.max_restarts:
+                elif failure.exit_status == 2 or crashes[rank] > config.elastic.max_restarts:
                     failures.append(failure)
-                    healthy = failure.exit_status != 2 or any(other.admitted for other in self.running.values())
-                    self._dismiss(config.replace(rank=rank).layout.siblings if healthy else list(self.running))
-                    if self.running:
+                    others_go_on = failure.exit_status != 2 or any(c.has_trained for c in self.running.values())
+                    lost = config.replace(rank=rank).layout.siblings if others_go_on else config.environment.launched
+                    given_up_at |= dict.fromkeys(lost, time.monotonic())
+                    if self.running.keys() - given_up_at.keys():
                         _tell(f"Giving up on rank {rank}: {failure.message}")
                 else:
                     _tell(f"{failure.message} Starting rank {rank} again.")
-                    self.start(rank)
-            if finished:  # One that is still on its way would find nobody, and begin a run of its own.
-                late = time.monotonic() - finished > config.network.timeout
-                self._dismiss([rank for rank, child in self.running.items() if late or not child.admitted])
-        return None if finished else min(failures, key=lambda f: (not f.orderly, not f.first_cause), default=None)
+                    restart_at[rank] = time.monotonic() + backoff_seconds(
+                        restarts_in_a_row[rank], LONGEST_RESTART_PAUSE
+                    )
+            for rank in list(restart_at):
+                if finished or self._stopping or rank in given_up_at:
+                    del restart_at[rank]
+                elif time.monotonic() > restart_at[rank]:
+                    del restart_at[rank]
+                    self.start(rank, restarts_in_a_row[rank])
+            for rank, child in list(self.running.items()):
+                # One that is still on its way when the run ends would find nobody, and begin a run of its own.
+                too_late = finished and (not child.has_trained or time.monotonic() - finished > config.network.timeout)
+                if too_late or (rank in given_up_at and not self._may_still_report(child, given_up_at[rank], True)):
+                    self.running.pop(rank).kill()
+        if finished:
+            return None
+        stopped = Failure("Stopped by a signal before training began.") if self._stopping else None
+        return min(failures, key=lambda failure: (not failure.orderly, not failure.first_cause), default=stopped)
 
-    def _dismiss(self, ranks: Sequence[int]) -> None:
-        for rank in self.running.keys() & ranks:
-            self.running.pop(rank).kill()
+    def _may_still_report(self, child: Child, failed_at: float, cause_is_known: bool) -> bool:
+        """Whether to go on waiting for a rank after another has failed."""
+        config, now = self._job.config, time.monotonic()
+        if child.last_saving and not child.is_frozen:
+            return now < max(child.last_saving, failed_at) + 2 * config.network.timeout + _GRACE_SECONDS
+        if child.has_trained and not child.is_frozen:
+            return now < failed_at + config.elastic.heartbeat_timeout + _GRACE_SECONDS
+        return not cause_is_known and not child.is_frozen and now < failed_at + _GRACE_SECONDS
 
     def _ended(self) -> list[Child]:
-        wait([handle for child in self.running.values() for handle in child.handles], 0.2)
+        wait([handle for child in self.running.values() for handle in child.handles], 0.1)
         return [self.running.pop(rank) for rank, child in list(self.running.items()) if child.has_ended()]
 
     def _relay(self, number: int, frame: object) -> None:
         self._stopping = True
-        if number != RELAYED:
+        if number in (signal.SIGINT, signal.SIGTERM):
             self._signalled.append(time.monotonic())
         if self._signalled and self._signalled[-1] - self._signalled[0] > ECHO_SECONDS:
             raise HighballError("Stopped at once by a second signal.")

@@ -1,5 +1,6 @@
 """How a command's process begins and ends."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -13,7 +14,7 @@ from highball.logs import harmless
 
 def quiet_libraries() -> None:
     """Call before they are imported. Their notices and bars would bury ours, once for each rank."""
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
@@ -52,5 +53,6 @@ def exit_status_of(command: Callable[[], int | None]) -> int:
 def exit_now(status: int) -> NoReturn:
     """A normal exit would wait for gloo's threads, which may in turn be waiting for a dead peer."""
     for stream in (sys.stdout, sys.stderr):
-        stream.flush()
+        with contextlib.suppress(OSError):  # The terminal may be gone.
+            stream.flush()
     os._exit(status)

@@ -2,19 +2,24 @@
 
 import os
 import sys
-import threading
+import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from highball.cli.process import exit_now, exit_status_of, import_trainer, print_error, quiet_libraries
-from highball.errors import UsageError
+from highball.errors import HighballError, UsageError
 from highball.logs import harmless, print_logs
+from highball.retry import backoff_seconds
 from highball.training.config import Config
-from highball.training.flags import FRUITLESS_STARTS, Parser, build_config
+from highball.training.flags import RESTARTS, SLURM, TORCHRUN, Parser, build_config
 
 if TYPE_CHECKING:
     from highball.tasks.supplied import Batches
+    from highball.training.shutdown import Supervisor
+
+
+LONGEST_RESTART_PAUSE = 30.0
 
 
 def check_required(config: Config, has_batches: bool = False) -> None:
@@ -26,61 +31,62 @@ def check_required(config: Config, has_batches: bool = False) -> None:
         raise UsageError("task_name and `batches` both give the training data. Leave one out.")
 
 
-def run(
-    config: Config,
-    start_over: Callable[[str], NoReturn],
-    admitted: Callable[[], None],
-    batches: "Batches | None" = None,
-) -> None:
+def run(config: Config, supervisor: "Supervisor", batches: "Batches | None" = None) -> NoReturn:
     quiet_libraries()
     rank = config.layout.rank or 0
-    print_logs(rank, speaks=rank == min(config.environment.launched or [0]) if config.elastic.elastic else rank == 0)
+    first_launched = min(config.environment.launched or [rank if config.elastic.elastic else 0])
+    print_logs(rank, speaks=rank == first_launched)
     import_trainer()
-    from highball.comm.elastic.membership import Supervisor
     from highball.training.startup import run_rank
 
-    run_rank(config, Supervisor(start_over, lambda: exit_now(0), admitted), batches)
+    run_rank(config, supervisor, batches)
 
 
-class _Reborn:
-    """Without a launcher, an elastic rank starts over by replacing its own process."""
+class _SelfSupervisor:
+    """Without a launcher, an elastic rank starts again by replacing its own process."""
 
     def __init__(self, config: Config) -> None:
-        self._fruitless = config.environment.fruitless_starts + 1
-        self._most = config.elastic.max_restarts
-        self._once = threading.Lock()
+        self._restarts = config.environment.restarts
 
-    def admitted(self) -> None:
-        self._fruitless = 0
+    def training(self) -> None:
+        self._restarts = 0
 
-    def start_over(self, reason: str) -> NoReturn:
-        self._once.acquire()
-        if self._fruitless > self._most:
-            print_error(f"{reason} This rank has started over {self._most} times in vain (--max-restarts).")
-            exit_now(1)
-        print(f"{harmless(reason)} Starting over.", file=sys.stderr, flush=True)
+    def saving(self) -> None:
+        """Nobody is waiting for this process."""
+
+    def exit(self, error: BaseException | None) -> NoReturn:
+        if isinstance(error, HighballError):
+            print_error(str(error))
+        elif isinstance(error, KeyboardInterrupt):
+            print_error("Interrupted.")
+        elif error:
+            traceback.print_exception(error)
+        exit_now(getattr(error, "exit_status", 1) if error else 0)
+
+    def restart(self, reason: str) -> NoReturn:
+        print(f"{harmless(reason)} Starting again.", file=sys.stderr, flush=True)
         sys.stdout.flush()
+        time.sleep(backoff_seconds(self._restarts, LONGEST_RESTART_PAUSE))
         for descriptor in map(int, os.listdir("/dev/fd")):  # torch's sockets would stay open.
             try:
                 os.set_inheritable(descriptor, descriptor <= 2)
             except OSError:
                 continue
-        os.execve(sys.executable, sys.orig_argv, os.environ | {FRUITLESS_STARTS: str(self._fruitless)})
+        os.execve(sys.executable, sys.orig_argv, os.environ | {RESTARTS: str(self._restarts + 1)})
 
 
 def main(arguments: Sequence[str]) -> int:
     def command() -> None:
         parser = Parser("dist_lm_train.py", "Run one rank of a training job.")
         parser.add_settings()
-        config = build_config(parser.parse(arguments))
+        config = build_config(parser.parse(arguments), launchers=[TORCHRUN, SLURM])
         check_required(config)
         if config.layout.rank is None and config.layout.ranks > 1:
             raise UsageError(
                 f"--rank is missing, and this job has {config.layout.ranks} ranks. Start each with its --rank, "
                 "or all of them with `highball train`."
             )
-        reborn = _Reborn(config)
-        run(config, reborn.start_over, reborn.admitted)
+        run(config, _SelfSupervisor(config))
 
     try:
         status = exit_status_of(command)

@@ -3,9 +3,12 @@
 import ipaddress
 import os
 import socket
+import time
+from dataclasses import dataclass
 
 from highball.comm.config import NetworkConfig
-from highball.errors import UsageError
+from highball.errors import NetworkError, UsageError
+from highball.retry import WaitNotice, backoff_seconds
 
 
 def interfaces() -> dict[str, list[str]]:
@@ -22,10 +25,12 @@ def interfaces() -> dict[str, list[str]]:
 def interface_address(name: str) -> str:
     usable = {interface: addresses[0] for interface, addresses in interfaces().items()}
     if name not in usable:
+        if name in (interface for _, interface in socket.if_nameindex()):
+            raise NetworkError(f"The interface {name} (--net-interface) has no address.")
         listed = ", ".join(f"{interface} ({address})" for interface, address in sorted(usable.items()))
         raise UsageError(
-            f"--net-interface (or GLOO_SOCKET_IFNAME) is {name!r}, but this machine has no such interface "
-            f"with an address. It has: {listed}."
+            f"--net-interface (or GLOO_SOCKET_IFNAME) is {name!r}, but this machine has no such interface. "
+            f"It has: {listed}."
         )
     return usable[name]
 
@@ -43,7 +48,8 @@ def resolve(host: str) -> str:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
-        raise UsageError(f"--dist-url names the host {host!r}, which does not resolve: {error.strerror}.") from None
+        kind = UsageError if error.errno == socket.EAI_NONAME else NetworkError
+        raise kind(f"--dist-url names the host {host!r}, which does not resolve: {error.strerror}.") from None
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
@@ -56,7 +62,7 @@ def address_towards(address: str) -> str:
         try:
             probe.connect((address, 9))  # Only picks a route: nothing is sent.
         except OSError as error:
-            raise UsageError(f"This machine has no route to {address} (--dist-url): {error.strerror}.") from None
+            raise NetworkError(f"This machine has no route to {address} (--dist-url): {error.strerror}.") from None
         return str(probe.getsockname()[0])
 
 
@@ -73,10 +79,48 @@ def free_loopback_url() -> str:
     return free_url("127.0.0.1")
 
 
-def own_address(network: NetworkConfig) -> tuple[str, int, str, str]:
-    """The store's address and port, this rank's address, and a hint for when nobody comes."""
+@dataclass(frozen=True)
+class Route:
+    """The store's address, and this rank's own address on the way there."""
+
+    host: str
+    port: int
+    own_address: str
+    hint: str  # For the error when nobody comes.
+    interface: str | None
+
+    def has_changed(self) -> bool:
+        """Whether this machine has been given another address. While it has no route at all, that is unknown."""
+        try:
+            now = interface_address(self.interface) if self.interface else address_towards(self.host)
+        except (NetworkError, UsageError):
+            return False
+        return now != self.own_address
+
+
+def find_route(network: NetworkConfig, seconds: float, worked_before: bool = False) -> Route:
+    """Wait up to `seconds` for a network that is down.
+
+    If the same flags have `worked_before`, even an unknown name or interface counts as a network fault.
+    """
+    deadline = time.monotonic() + seconds
+    notice = WaitNotice(0)
+    failures = 0
+    while True:
+        try:
+            return _route(network)
+        except (NetworkError, UsageError) as error:
+            if time.monotonic() > deadline or (isinstance(error, UsageError) and not worked_before):
+                raise
+            notice.show(f"{error} Waiting for the network.")
+        failures += 1
+        time.sleep(backoff_seconds(failures, 2))
+
+
+def _route(network: NetworkConfig) -> Route:
     name, port = network.address()
-    host, hint = resolve(name), ""
+    host = resolve(name)
+    hint = ""
     address = interface_address(network.net_interface) if network.net_interface else None
     # Debian's /etc/hosts gives a machine's own name a loopback address, which no other machine can reach.
     if host.startswith("127.") and name not in (host, "localhost"):
@@ -84,4 +128,4 @@ def own_address(network: NetworkConfig) -> tuple[str, int, str, str]:
             host = address
         else:
             hint = f" {name} is a loopback address here: for other machines to connect, set --net-interface."
-    return host, port, address or address_towards(host), hint
+    return Route(host, port, address or address_towards(host), hint, network.net_interface)

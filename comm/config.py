@@ -1,9 +1,11 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from highball.comm.control.topology import Topology
 from highball.errors import UsageError
 from highball.settings import Settings, flag
 
+MAX_RANKS = 1 << 16
 BACKENDS = ["gloo", "nccl", "cupy_nccl"]  # `register_backend` adds to it.
 
 
@@ -28,6 +30,8 @@ class LayoutConfig(Settings):
     )
 
     def check(self) -> None:
+        if self.ranks > MAX_RANKS:
+            raise UsageError(f"{self.product} makes {self.ranks:,} ranks, but the limit is {MAX_RANKS:,}.")
         if self.world_size not in (None, self.ranks):
             raise UsageError(f"--world-size is {self.world_size}, but {self.product} makes {self.ranks} ranks.")
         if self.rank is not None and self.rank >= self.ranks:
@@ -37,6 +41,10 @@ class LayoutConfig(Settings):
     def product(self) -> str:
         slices = f" × --tensor-group-size {self.tensor_group_size}" if self.tensor_group_size > 1 else ""
         return f"--pipeline-group-size {self.pipeline_group_size} × --data-group-size {self.data_group_size}{slices}"
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(self.pipeline_group_size, self.data_group_size, self.tensor_group_size, self.rank or 0)
 
     @property
     def width(self) -> int:
@@ -115,9 +123,14 @@ class ElasticConfig(Settings):
     elastic: bool = flag(False, "Go on while replicas come and go. --data-group-size is then the most there can be.")
     min_replicas: int | None = flag(None, "With fewer than this, the run saves and waits. Default: 1.", at_least=1)
     heartbeat_timeout: float = flag(
-        10.0, "Seconds of silence after which a replica is dropped.", at_least=1, at_most=3600
+        10.0,
+        "Seconds of silence after which a rank is lost. An elastic job drops its replica; others save and stop.",
+        at_least=1,
+        at_most=3600,
     )
-    max_restarts: int = flag(10, "How often a failed rank is started again.", at_least=0, per_rank=True)
+    max_restarts: int = flag(
+        10, "How often a rank that crashes is started again. Network faults do not count.", at_least=0, per_rank=True
+    )
 
     def check(self) -> None:
         if self.min_replicas and not self.elastic:

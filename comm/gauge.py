@@ -3,10 +3,10 @@
 import contextlib
 import socket
 import struct
-import threading
 import time
 from typing import NamedTuple
 
+from highball.background import Task
 from highball.comm.addresses import listen
 
 _PING, _FLOOD = b"p", b"f"
@@ -25,7 +25,7 @@ class Gauge:
     def __init__(self, address: str) -> None:
         self._listener = listen(address)
         self.door = [address, self._listener.getsockname()[1]]
-        threading.Thread(target=self._serve, name="gauge", daemon=True).start()
+        Task("link meter", self._serve)
 
     def _serve(self) -> None:
         while True:
@@ -66,7 +66,7 @@ def measure(address: str, port: int, timeout: float) -> Reading:
                 while True:
                     connection.sendall(_BLOCK)
 
-        threading.Thread(target=flood, daemon=True).start()
+        Task("link meter", flood)
         connection.settimeout(timeout + 2 * _SECONDS)
         answer = connection.recv(8, socket.MSG_WAITALL)
         drop_what_is_queued = struct.pack("ii", 1, 0)

@@ -1,6 +1,8 @@
 """The gloo backend, for tensors on the host or on a GPU. Members of both kinds can share a group."""
 
 import contextlib
+import re
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -11,13 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from highball.background import Worker
-from highball.comm.group import Work
+from highball.background import Task, Worker
+from highball.comm.group import ConnectionLost, Work
 from highball.comm.streams import Mark, SideStream
 
 # gloo's timeout covers a whole operation, so a slow link gets a fresh deadline for each piece.
 PIECE_BYTES = 4 << 20
 _UNUSED_TAG = 1
+_ABORTED = "the transfer was given up"
 
 
 def _pieces(tensor: Tensor) -> Sequence[Tensor]:
@@ -25,6 +28,12 @@ def _pieces(tensor: Tensor) -> Sequence[Tensor]:
 
 
 class Gloo:
+    """A gloo group that can be aborted.
+
+    Nothing wakes a gloo wait for a message that has half arrived, not even the connection's end. So waits run on
+    helper threads, which `abort` abandons. An abandoned thread ends when its operation times out.
+    """
+
     posts_early = True
 
     def __init__(self, store: dist.Store, index: int, size: int, address: str, timeout: float) -> None:
@@ -32,9 +41,16 @@ class Gloo:
         options = gloo._Options()
         options._timeout = timedelta(seconds=timeout)
         options._devices = [gloo.create_device(hostname=address)]
-        self.backend = gloo(store, index, size, options)
+        try:
+            self._backend = gloo(store, index, size, options)
+        except RuntimeError as error:
+            raise _in_our_words(error, timeout) from None
         self._peers = [peer for peer in range(size) if peer != index]
-        self.set_timeout(timeout)
+        self._timeout = timedelta(seconds=timeout)
+        self._lock = threading.Lock()
+        self._idle_waiters: list[Worker] = []
+        self._open_waits: set[threading.Event] = set()
+        weakref.finalize(self, _close_all, self._idle_waiters)
 
     def set_timeout(self, timeout: float) -> None:
         """For operations, where building the group had a shorter one."""
@@ -43,16 +59,51 @@ class Gloo:
     def sum(self, piece: Tensor) -> Callable[[], object]:
         options: Any = dist.AllreduceOptions()
         options.timeout = self._timeout
-        return self.backend.allreduce([piece], options).wait
+        return partial(self._wait, self._start("allreduce", [piece], options).wait)
 
     def carry(self, direction: str, piece: Tensor, peer: int) -> Callable[[], object]:
-        return partial(getattr(self.backend, direction)([piece], peer, 0).wait, self._timeout)
+        return partial(self._wait, partial(self._start(direction, [piece], peer, 0).wait, self._timeout))
 
     def abort(self) -> None:
-        """gloo's own abort does nothing. But a receive that times out closes every connection, and wakes all waits."""
-        for peer in self._peers:
-            with contextlib.suppress(RuntimeError):
-                self.backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        with self._lock:
+            if self._backend is None:
+                return
+            holder = [self._backend]
+            self._backend = None
+            for wait in self._open_waits:
+                wait.set()
+            _close_all(self._idle_waiters)
+        Task("gloo disposal", partial(_dispose, holder, self._peers))
+
+    def _start(self, operation: str, *arguments: Any) -> Any:
+        with self._lock:
+            if self._backend is None:
+                raise ConnectionLost(_ABORTED)
+            try:
+                return getattr(self._backend, operation)(*arguments)
+            except RuntimeError as error:
+                raise _in_our_words(error, self._timeout.total_seconds()) from None
+
+    def _wait(self, blocking_wait: Callable[[], object]) -> None:
+        ended = threading.Event()
+        with self._lock:
+            if self._backend is None:
+                raise ConnectionLost(_ABORTED)
+            waiter = self._idle_waiters.pop() if self._idle_waiters else Worker("gloo wait")
+            self._open_waits.add(ended)
+        outcome = waiter.submit(blocking_wait)
+        outcome.add_done_callback(lambda _: ended.set())
+        ended.wait()
+        with self._lock:
+            self._open_waits.remove(ended)
+            if self._backend is None:
+                waiter.close()
+            else:
+                self._idle_waiters.append(waiter)
+        if not outcome.done():
+            raise ConnectionLost(_ABORTED)
+        if error := outcome.exception():
+            raise _in_our_words(error, self._timeout.total_seconds())
 
     def all_reduce(self, tensor: Tensor) -> list[Work]:
         return [Work(self.sum(piece)) for piece in _pieces(tensor)]
@@ -64,6 +115,30 @@ class Gloo:
             for peer, tensor in tensors.items()
             for piece in _pieces(tensor)
         ]
+
+
+def _close_all(waiters: list[Worker]) -> None:
+    while waiters:
+        waiters.pop().close()
+
+
+def _dispose(holder: list[Any], peers: list[int]) -> None:
+    """Close a group's connections, and drop the last reference to it, which waits for gloo's own threads to end.
+
+    gloo's own abort does nothing. But a receive that times out closes every connection.
+    """
+    backend = holder.pop()
+    for peer in peers:
+        with contextlib.suppress(RuntimeError):
+            backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _in_our_words(error: BaseException, timeout: float) -> "ConnectionLost":
+    if re.search("timed out|timeout", str(error), re.IGNORECASE) and "pair closure" not in str(error):
+        return ConnectionLost(
+            f"nothing arrived for {timeout:g} s. If the link or the rank is only slow, raise --timeout"
+        )
+    return ConnectionLost("the connection was closed or reset")
 
 
 class StagedGloo:

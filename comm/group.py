@@ -1,16 +1,19 @@
 """A set of ranks that trade tensors."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from highball.errors import PeerError, first_line
+from highball.state_lock import STATE_LOCK
 from highball.text import named_ranks
 from highball.timeline import span
+
+
+class ConnectionLost(RuntimeError):
+    """A transport's failure, with a message that is fit for users."""
 
 
 class Work(NamedTuple):
@@ -36,7 +39,9 @@ class Transfer:
         self._group, self._works, self._tensors = group, works, list(tensors)
 
     def wait(self) -> None:
-        with span(self._group.waiting) if self._works else nullcontext():
+        if not self._works:
+            return
+        with span(self._group.waiting), STATE_LOCK.released():
             for work in self._works:
                 try:
                     work.wait()
@@ -51,9 +56,10 @@ def wait_all(transfers: Iterable[Transfer]) -> None:
 
 
 def link_error(group_name: str, ranks: Sequence[int], error: RuntimeError) -> PeerError:
-    detail = re.sub(r"^\[[^]]*\] *", "", first_line(error)).split(". ")[0]
-    hint = " If the link or the rank is only slow, raise --timeout." if "timed out" in detail.lower() else ""
-    return PeerError(f"Gave up waiting for {named_ranks(ranks)} in the {group_name} group: {detail}.{hint}")
+    detail = first_line(error).rstrip(".")
+    if "timed out" in detail.lower():
+        detail += ". If the link or the rank is only slow, raise --timeout"
+    return PeerError(f"Gave up waiting for {named_ranks(ranks)} in the {group_name} group: {detail}.")
 
 
 class Group:

@@ -5,10 +5,7 @@ operations of an exchange, and give lone transfers a lane for each pair of membe
 """
 
 import json
-import logging
-import os
 import queue
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -19,11 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from highball.background import Task
 from highball.comm.group import Group, Work
 from highball.comm.streams import Mark, SideStream
-from highball.logs import ANY_RANK
-
-log = logging.getLogger(__name__)
 
 Pair = tuple[int, ...] | None  # The two members of a lone transfer, or None for the whole group.
 
@@ -35,7 +30,7 @@ class Nccl(ABC):
         self._group, self._timeout, self._device = group, timeout, device
         self._streams: dict[Pair, SideStream] = {}
         self._watched: queue.SimpleQueue[tuple[list[Mark], Pair, Sequence[int] | None]] = queue.SimpleQueue()
-        threading.Thread(target=self._watch, name="nccl watchdog", daemon=True).start()
+        Task("nccl watchdog", self._watch)
 
     @abstractmethod
     def _enqueue_sum(self, tensor: Tensor) -> None: ...
@@ -81,9 +76,8 @@ class Nccl(ABC):
                         raise RuntimeError(f"NCCL timed out after {self._timeout:g} s")
                     time.sleep(0.05)
             except RuntimeError as error:
-                # Aborting the communicator would let training go on with whatever had arrived.
-                log.error("%s", self._group.link_error(peers, error), extra=ANY_RANK)
-                os._exit(1)
+                # This ends the process. Aborting the communicator would let training go on with whatever had arrived.
+                raise self._group.link_error(peers, error) from None
 
 
 def _unstaged(work: Work, results: list[tuple[Tensor, Tensor]], kept_alive: list[Tensor]) -> list[Work]:

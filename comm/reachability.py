@@ -1,9 +1,6 @@
-"""Finding a firewall before gloo does: it would wait out its timeout, and name nobody."""
+"""Finding a firewall or NAT before gloo does: it would wait out its timeout, and name nobody."""
 
-import socket
-from concurrent.futures import ThreadPoolExecutor
-
-from highball.comm.addresses import listen
+from highball.comm.control.liveness import Probe, nat_explanation, probe
 from highball.comm.rendezvous import Rendezvous
 from highball.errors import HighballError
 
@@ -14,23 +11,23 @@ def check_reachable(rendezvous: Rendezvous) -> None:
     """Open a connection from every rank to every other, and name the pairs that fail."""
     if rendezvous.size == 1:
         return
-    with listen(rendezvous.address) as listener:
-        addresses = rendezvous.gather("listeners", [rendezvous.address, listener.getsockname()[1]])
-
-        def trouble_reaching(rank: int) -> str | None:
-            address, port = addresses[rank]
-            try:
-                socket.create_connection((address, port), min(rendezvous.timeout, _CONNECT_SECONDS)).close()
-            except OSError as error:
-                return (
-                    f"  rank {rendezvous.rank} ({rendezvous.address}) cannot reach "
-                    f"rank {rank} ({address} port {port}): {error.strerror or error}"
-                )
-            return None
-
-        with ThreadPoolExecutor(32) as pool:
-            mine = [line for line in pool.map(trouble_reaching, range(rendezvous.size)) if line]
-        troubles = [line for lines in rendezvous.gather("reached", mine) for line in lines]
-    if troubles:
-        advice = "Ranks connect to each other on any port. Open the firewall between them, or set --net-interface."
-        raise HighballError("\n".join(["Some ranks cannot reach each other:", *troubles[:16], advice]))
+    listeners = rendezvous.listeners()
+    own_rank = rendezvous.first + rendezvous.rank
+    outcomes = probe(listeners, min(rendezvous.timeout, _CONNECT_SECONDS))
+    own_failures = [
+        f"  rank {own_rank} ({rendezvous.address}) cannot reach rank {rendezvous.first + rank} "
+        f"({listeners[rank][0]} port {listeners[rank][1]}): {outcome.value}"
+        for rank, outcome in outcomes.items()
+        if outcome is not Probe.ACCEPTED
+    ]
+    failures = [line for lines in rendezvous.gather("reached", own_failures) for line in lines]
+    if not failures:
+        return
+    reached = [listeners[rank] for rank, outcome in outcomes.items() if outcome is Probe.ACCEPTED]
+    nat = nat_explanation(rendezvous.address, reached)
+    causes = [cause for cause in rendezvous.gather("nat", nat and f"Rank {own_rank} {nat}") if cause]
+    advice = causes[:4] or [
+        "Ranks connect to each other on any port. Open the firewall between them, or set --net-interface. "
+        "Machines behind NAT need a VPN."
+    ]
+    raise HighballError("\n".join(["Some ranks cannot reach each other:", *failures[:16], *advice]))

@@ -1,6 +1,8 @@
 """The job's key-value store, with a deadline on every call."""
 
+import contextlib
 import errno
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -9,10 +11,10 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from highball.background import Worker
+from highball.background import Worker, result_within
 from highball.comm.addresses import listen
 from highball.comm.secret import Secret
-from highball.errors import HighballError, PeerError, UsageError, first_line
+from highball.errors import HighballError, NetworkError, UsageError
 
 T = TypeVar("T")
 
@@ -30,6 +32,11 @@ def host_store(address: str, port: int) -> dist.Store | None:
             f"Cannot listen on {address} port {port} (--dist-url): {error.strerror}. "
             "Start rank 0, or `highball store`, on the machine that has this address."
         ) from None
+    # Connections inherit this, so those of a machine that has vanished are closed within two minutes.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
+        if hasattr(socket, option):
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
     # Without a socket that is already bound, TCPStore listens on every interface.
     return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
@@ -63,15 +70,18 @@ class StoreClient:
         self.where = f"{address} port {port}"
         self._job, self._secret, self._timeout = job, secret, timeout
         self._prefix, self._guard = f"highball/{job}/{secret.fingerprint}", f"highball/{job}/guard"
+        self._address = (address, port)
         self._worker = Worker("store")
         self._connect = lambda: dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
         self._store: dist.Store
+        self._stuck = False
         try:
-            self._root = self._store = self._worker.submit(self._connect).result(min(timeout, 30))
+            self._root = self._store = result_within(self._worker.submit(self._connect), min(timeout, 30))
         except (TimeoutError, RuntimeError):
+            self._stuck = True
             self.close()
             raise NoStore(
-                f"Something listens on {self.where} (--dist-url), but it does not answer as a store. Pick another port."
+                f"Something listens on {self.where} (--dist-url), but it does not answer as a store."
             ) from None
         self.standalone = False
         try:
@@ -93,10 +103,14 @@ class StoreClient:
 
     def call(self, request: Callable[[dist.Store], T], timeout: float | None = None) -> T:
         try:
-            return self._worker.submit(lambda: request(self._store)).result(timeout or self._timeout)
-        except (TimeoutError, RuntimeError) as error:
-            host = "`highball store`" if self.standalone else "rank 0"
-            raise PeerError(f"Lost {host}, which serves the store on {self.where}: {first_line(error)}") from None
+            return result_within(self._worker.submit(lambda: request(self._store)), timeout or self._timeout)
+        except TimeoutError as error:
+            self._stuck = True
+            cause = str(error)
+        except RuntimeError:
+            cause = "the connection was closed or reset"
+        host = "`highball store`" if self.standalone else "the rank that serves it"
+        raise NetworkError(f"Lost the store on {self.where}, or {host}: {cause}.")
 
     def read(self, key: str, timeout: float | None = None) -> str | None:
         return self.call(lambda store: store.get(key).decode() if store.check([key]) else None, timeout)
@@ -107,7 +121,26 @@ class StoreClient:
 
     def close(self) -> None:
         self._worker.close()
+        if self._stuck:
+            _shut_down_connections_to(self._address)
 
 
-class NoStore(UsageError):
+def _shut_down_connections_to(address: tuple[str, int]) -> None:
+    """Wake any thread that waits for this store. torch's client has no way to do so, and would wait for ever."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # Most are not sockets.
+            duplicate = os.dup(descriptor)
+            try:
+                connection = socket.socket(fileno=duplicate)
+            except OSError:
+                os.close(duplicate)
+                raise
+            with connection:
+                if connection.family != socket.AF_UNIX:
+                    host, port, *_ = connection.getpeername()
+                    if (host.removeprefix("::ffff:"), port) == address:
+                        connection.shutdown(socket.SHUT_RDWR)
+
+
+class NoStore(NetworkError):
     """What listens at the address is something else, or is frozen."""

@@ -41,12 +41,13 @@ class SideStream:
         return 0 if self._stream is None else self._stream.cuda_stream
 
     @contextmanager
-    def after(self, mark: Mark) -> Iterator[None]:
+    def after(self, mark: Mark | None) -> Iterator[None]:
         if self._stream is None:
             yield
             return
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):  # A new thread starts on GPU 0.
-            mark.hold_stream()
+            if mark is not None:
+                mark.hold_stream()
             yield
 
 

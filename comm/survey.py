@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from highball.comm.addresses import own_address
+from highball.comm.addresses import find_route
 from highball.comm.config import NetworkConfig
 from highball.comm.gauge import Gauge, measure
 from highball.comm.secret import Secret
@@ -24,7 +24,8 @@ class Survey(NamedTuple):
 
 def survey(network: NetworkConfig, secret: Secret, own: dict[str, Any], ranks: int, patience: float) -> Survey:
     """`own` describes this machine, and lists its "ranks". Machines that are not there in time are left out."""
-    host, port, address, _ = own_address(network)
+    route = find_route(network, 0)
+    host, port, address = route.host, route.port, route.own_address
     server = None
     if not is_listening(host, port, 1):
         with contextlib.suppress(UsageError):  # This is another machine.

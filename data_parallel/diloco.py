@@ -20,7 +20,14 @@ from highball.optimizer.chunks import Piece
 
 
 class DiLoCo(Rounds):
-    m: Vector = {}  # noqa: RUF012
+    _momentum: Vector = {}  # noqa: RUF012
+
+    @property
+    def m(self) -> Vector:
+        """It is made on first use, since --link-mbit may turn the momentum on after a resume."""
+        if not self._momentum and self.rule.outer_momentum:
+            self._momentum = {chunk: torch.zeros_like(g) for chunk, g in self.g.items()}
+        return self._momentum
 
     def _successor(self, sync: Sync, lost: Vector) -> Vector:
         eta = self.rule.outer_rate(len(sync.merged))
@@ -37,7 +44,7 @@ class DiLoCo(Rounds):
 
     def _part_ways(self) -> None:
         super()._part_ways()
-        self.m = {chunk: torch.zeros_like(g) for chunk, g in self.g.items() if self.rule.outer_momentum}
+        self._momentum = {}
 
     def pieces(self) -> list[Piece]:
         return super().pieces() + copies(OUTER_MOMENTUM, self.m if self.g and self.rule.outer_momentum else {})

@@ -129,6 +129,9 @@ class Mode(ABC):
     def resume(self, update: int) -> None:  # noqa: B027
         """Go on from the state now in `pieces`, with `update` next."""
 
+    def prepare_emergency_save(self, exiting: bool) -> None:  # noqa: B027
+        """If the process is `exiting`, apply a sync that has finished, so that it is not lost."""
+
     def settle(self) -> None:  # noqa: B027
         """Apply any sync that is in flight."""
 

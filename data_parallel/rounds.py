@@ -30,7 +30,7 @@ class Rounds(SteppingAlone):
         self._due_in = 0
         self._pace = Pace(self.groups) if context.uneven else None
         self._tokens: dict[int, int] = {}  # For each fragment, those trained on since its last sync.
-        self._latest = (0.0, 0)  # The loss and tokens of the last update since any sync.
+        self._latest = (0.0, 0)  # The loss and tokens of the last update.
 
     @abstractmethod
     def _successor(self, sync: Sync, lost: Vector) -> Vector:
@@ -49,7 +49,8 @@ class Rounds(SteppingAlone):
         return self._advance(step)
 
     def sit_out(self, update: int) -> Outcome:
-        outcome = self._advance(Step(self._latest[0], self.updater.rate(update), math.nan, None, False, sat_out=True))
+        self._latest = (0.0, 0)
+        outcome = self._advance(Step(math.nan, self.updater.rate(update), math.nan, None, False, sat_out=True))
         self.publish()
         return outcome
 

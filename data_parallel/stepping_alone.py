@@ -25,6 +25,7 @@ from highball.data_parallel.mode import ERROR, FINAL, LOCAL, WEIGHTS, Context, O
 from highball.data_parallel.owners import Errors, Offer, Owners, Sync, Vector
 from highball.optimizer.chunks import Chunk, Piece
 from highball.optimizer.updater import Step
+from highball.state_lock import STATE_LOCK
 from highball.timeline import span
 
 Replay = tuple[dict[str, Any], list[Tensor]]  # An applied sync, as a replica that is joining needs it.
@@ -49,7 +50,7 @@ class SteppingAlone(AllReduce):
         self._syncs_applied = self._updates_since_sync = 0
         self._tally: Tally | None = None  # Of the sync in flight.
         self._fragment = [0, 1]  # Which of how many fragments that sync is of.
-        self._known_loss: float | None = None
+        self._swapped = False
         self._make_owners(0, 1, max(2, self.groups.data.size))  # Loads the kernels, and refuses what is too large.
 
     @abstractmethod
@@ -88,14 +89,17 @@ class SteppingAlone(AllReduce):
         return self.updater.step(update, loss, [chunk.whole() for chunk in self.chunks], replicas=None)
 
     def _without_sync(self, step: Step) -> Outcome:
-        return Outcome(step, finished(Shared(step.loss if self._known_loss is None else self._known_loss, 0)))
+        return Outcome(step, finished(Shared(step.loss, 0)))
 
     def _with_sync(self, step: Step, tally: Tally) -> Outcome:
         self._tally = tally
         sync = self._start_sync()
-        return Outcome(
-            step, self._worker.submit(lambda: Shared(sync.result().result.tally.loss, sync.result().result.bytes_sent))
-        )
+
+        def shared() -> Shared:
+            result = sync.result().result
+            return Shared(result.tally.loss if result.tally.tokens else step.loss, result.bytes_sent)
+
+        return Outcome(step, self._worker.submit(shared))
 
     def _chunks_of(self, fragment: int, fragments: int) -> list[Chunk]:
         """By their place in the whole model, so that the stages that share a weight sync it together."""
@@ -123,7 +127,7 @@ class SteppingAlone(AllReduce):
 
     def _await_sync(self) -> None:
         if self._sync is not None:
-            with span("waiting on sync"):
+            with span("waiting on sync"), STATE_LOCK.released():
                 self._sync.result()
 
     def _take_sync(self) -> None:
@@ -135,7 +139,7 @@ class SteppingAlone(AllReduce):
         self._keep_errors(sync)
         heed()
         self.on_applied(({"number": sync.number, "fragment": self._fragment, "owners": len(sync.merged)}, sync.merged))
-        self._sync, self._tally, self._known_loss = None, None, sync.tally.loss
+        self._sync = self._tally = None
         self._syncs_applied += 1
 
     def _keep_errors(self, sync: Sync) -> None:
@@ -201,6 +205,7 @@ class SteppingAlone(AllReduce):
                 chunk.master.copy_(other)
                 other.copy_(held)
                 chunk.publish()
+            self._swapped = not self._swapped
 
         self._await_sync()  # It reads x.
         swap()
@@ -208,6 +213,11 @@ class SteppingAlone(AllReduce):
             yield
         finally:
             swap()
+
+    def prepare_emergency_save(self, exiting: bool) -> None:
+        sync = self._sync
+        if exiting and not self._swapped and sync and sync.done() and not sync.exception():
+            self._take_sync()
 
     def _own(self, kind: str, vector: Vector) -> list[Piece]:
         replica = self.context.replica
@@ -217,8 +227,13 @@ class SteppingAlone(AllReduce):
         if self.exact:
             return super().pieces()
         errors = [piece for shard, error in self.e.values() for piece in shard.pieces(ERROR, error)]
-        own = self._own(LOCAL, self.x) + errors + self.updater.pieces(self.context.replica)
-        return copies(WEIGHTS, self.g) + copies(FINAL, self._final) + own
+        x, g, final = self.x, self.g, self._final
+        if self._swapped and final:  # An emergency save may come during an evaluation.
+            x, final = final, x
+        elif self._swapped:
+            x, g = g, x
+        own = self._own(LOCAL, x) + errors + self.updater.pieces(self.context.replica)
+        return copies(WEIGHTS, g) + copies(FINAL, final) + own
 
     def state(self) -> dict[str, Any] | None:
         if self.exact:
@@ -228,7 +243,6 @@ class SteppingAlone(AllReduce):
             "updates_since_sync": self._updates_since_sync,
             "pending": self._tally,
             "fragment": self._fragment,
-            "known_loss": self._known_loss,
         }
 
     def prepare_resume(self, state: dict[str, Any] | None) -> None:
@@ -240,7 +254,6 @@ class SteppingAlone(AllReduce):
     def _take_counters(self, state: dict[str, Any]) -> None:
         self._syncs_applied, self._updates_since_sync = state["syncs_applied"], state["updates_since_sync"]
         self._tally = state["pending"] and Tally(*state["pending"])
-        self._known_loss = state["known_loss"]
         self._fragment = state.get("fragment", [0, 1])
 
     def fall_in(self, state: dict[str, Any] | None) -> None:
@@ -253,7 +266,7 @@ class SteppingAlone(AllReduce):
     def resume(self, update: int) -> None:
         if self.exact and update >= self.context.exact_updates:
             self._part_ways()
-        if self._tally is not None:
+        if self._tally is not None and self._sync is None:
             self._start_sync()
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from highball.data_parallel.custom import GradientMode
     from highball.errors import HighballError, UsageError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "GradientMode",

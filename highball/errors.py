@@ -25,6 +25,14 @@ class PeerError(HighballError):
         self.exit_status = exit_status
 
 
+class NetworkError(PeerError):
+    """Something cannot be reached. That may pass, so it is never a usage error."""
+
+
+class RunHasEnded(Exception):
+    """The other replicas have finished the run without this one."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

@@ -27,7 +27,7 @@ class _Printer(logging.Handler):
         # The streams are looked up each time, as the progress display replaces them.
         stream = sys.stderr if warning or self._results_on_stdout else sys.stdout
         try:
-            stream.write(f"{label}{harmless(record.getMessage())}\n")
+            stream.write(f"{label}{harmless(self.format(record))}\n")
             stream.flush()
         except (OSError, UnicodeError):
             self.handleError(record)  # A closed terminal must not end a run.

@@ -34,9 +34,51 @@ def as_flags(values: Mapping[str, Any]) -> str:
     return " ".join(f"{flag_name(name)} {str(v).lower() if isinstance(v, bool) else v}" for name, v in values.items())
 
 
+# What transformers' TrainingArguments, and the libraries around it, call our flags.
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "max_steps": "total_steps",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "gradient_accumulate_step",
+    "gradient_checkpointing": "activation_checkpointing",
+    "max_grad_norm": "clip_grad",
+    "lr_scheduler_type": "scheduler",
+    "adam_epsilon": "adam_eps",
+    "optim": "optimizer",
+    "output_dir": "checkpoint_path",
+    "save_steps": "checkpoint_steps",
+    "save_total_limit": "keep_checkpoints",
+    "resume_from_checkpoint": "load_checkpoint_path",
+    "eval_steps": "evaluation_steps",
+    "bf16": "precision",
+    "torch_compile": "compile",
+    "ddp_timeout": "timeout",
+    "model_name_or_path": "model_name",
+    "dataset_name": "task_name",
+    "train_file": "task_name",
+    "validation_file": "evaluation_data",
+    "max_length": "seq_length",
+    "max_seq_length": "seq_length",
+    "block_size": "seq_length",
+    "lora_r": "lora_rank",
+    "lora_target_modules": "lora_targets",
+}
+
+
+def suggestion(name: str, known: Iterable[str]) -> str | None:
+    """The known flag or setting that `name` is a slip for, or that transformers calls so."""
+
+    def plain(text: str) -> str:
+        return text.lstrip("-").replace("-", "_")
+
+    spellings = {plain(other): other for other in known}
+    close = difflib.get_close_matches(plain(name), spellings, 1, cutoff=0.8)
+    return spellings.get(_OTHER_NAMES.get(plain(name), "")) or (spellings[close[0]] if close else None)
+
+
 def not_among(name: str, noun: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), 1)
-    return f"{name} is not a {noun}." + (f" Did you mean {close[0]}?" if close else "")
+    meant = suggestion(name, known)
+    return f"{name} is not a {noun}." + (f" Did you mean {meant}?" if meant else "")
 
 
 def size_in_bytes(name: str, text: str | None) -> float:

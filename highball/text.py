@@ -1,6 +1,7 @@
 """Quantities as people read them."""
 
 import codecs
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -43,6 +44,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
     return "\n".join("  ".join(line) for line in zip(*padded, strict=True))
+
+
+def without_credentials(text: str) -> str:
+    """Remove the passwords and signatures from any URL in the text."""
+    return re.sub(r"(://\S*?)\?\S*", r"\1", re.sub(r"(?<=://)(?:[^/\s]*|[^/:\s]*:(?!\d+/)\S*)@", "", text))
 
 
 def decoded(data: bytes) -> str:

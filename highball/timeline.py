@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from highball.background import on_worker
+from highball.background import on_background_thread
 
 # What the metrics split a step into. Any other span is compute.
 KINDS = {
@@ -36,7 +36,7 @@ class Timeline:
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
         """Only the outermost span of a kind counts, and only where training waits for it."""
-        training = not on_worker()
+        training = not on_background_thread()
         counts = training and name in KINDS and not self._counting
         start = time.perf_counter()
         self._counting |= counts

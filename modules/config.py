@@ -22,9 +22,14 @@ class ModelConfig(Settings):
     load_pretrained_model: bool = flag(True, "false starts from the config, with random weights.")
     model_type: str | None = flag(None, "h3 builds an H3 model; any other type is checked against the config.")
     num_layers: int | None = flag(
-        None, "Blocks in each stage, checked against the config. For H3, blocks in all (default 12).", at_least=1
+        None,
+        "Blocks in each stage, checked against the config. For H3, blocks in all (default 12).",
+        at_least=1,
+        at_most=4096,
     )
-    embedding_dim: int | None = flag(None, "Checked against the config. Sets H3's width (default 768).", at_least=1)
+    embedding_dim: int | None = flag(
+        None, "Checked against the config. Sets H3's width (default 768).", at_least=1, at_most=1 << 17
+    )
     num_heads: int | None = flag(None, "Checked against the config. Sets H3's attention heads.", at_least=1)
     attention_layers: str | None = flag(
         None, "H3's attention blocks, from 0, such as 1,8; or `none`. Default: 1 and 2 + depth/2."
@@ -33,7 +38,9 @@ class ModelConfig(Settings):
     untie_embeddings: bool = flag(
         False, "Train the head apart from the embeddings, which saves traffic between stages."
     )
-    lora_rank: int | None = flag(None, "Train LoRA adapters of this rank, and freeze the rest.", at_least=1)
+    lora_rank: int | None = flag(
+        None, "Train LoRA adapters of this rank, and freeze the rest.", at_least=1, at_most=16384
+    )
     lora_alpha: float | None = flag(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
     lora_targets: str | None = flag(
         None, "Modules to adapt, such as q_proj,v_proj. Default: every linear layer of the blocks."

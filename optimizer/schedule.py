@@ -7,7 +7,7 @@ def rate_factor(scheduler: str, update: int, warmup: int, total: int) -> float:
     """The share of the peak rate for an update, counted from 0."""
     if update < warmup:
         return update / warmup
-    progress = (update - warmup) / max(1, total - warmup)
+    progress = min(1.0, (update - warmup) / max(1, total - warmup))
     if scheduler == "linear":
         return max(0.0, (total - update) / max(1, total - warmup))
     if scheduler == "cosine":

@@ -18,6 +18,7 @@ from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.rules import Rules
 from highball.optimizer.schedule import rate_factor
+from highball.state_lock import STATE_LOCK
 from highball.timeline import span
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ class Updater:
         for group in (groups.tensor, replicas, groups.pipeline):
             if group is not None:
                 group.all_reduce(totals).wait()
-        total_loss, squared_norm = totals.tolist()  # The only time in an update that the host waits for a GPU.
+        with STATE_LOCK.released():  # The only time in an update that the host waits for a GPU.
+            total_loss, squared_norm = totals.tolist()
 
         scale, config = self._scale.value, self._config
         norm = math.sqrt(squared_norm) / scale

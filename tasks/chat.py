@@ -14,10 +14,11 @@ PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_LONGEST_TOKEN = 256  # In characters.
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"  # Private-use characters.
 
 
-def encode_chat(tokenizer: Tokenizer, document: Document) -> tuple[Tokens, NDArray[np.bool_]]:
+def encode_chat(tokenizer: Tokenizer, document: Document, seq_length: int) -> tuple[Tokens, NDArray[np.bool_]]:
     messages, where = document.messages or [], document.where
 
     def render(turns: list[dict[str, Any]], prompt: bool = False) -> str:
@@ -49,7 +50,8 @@ def encode_chat(tokenizer: Tokenizer, document: Document) -> tuple[Tokens, NDArr
         if not all(text.startswith(before) and text.startswith(after) for before, after in growth):
             raise UsageError(f"{where}: the chat template rewrites earlier turns, so the answers cannot be located.")
         spans = [(len(before), len(after.rstrip())) for before, after in growth]
-    tokens, ends = tokenizer.encode_with_ends(text)
+    # A sample is cut short at one sequence anyway, and tokenizing a huge one would take gigabytes.
+    tokens, ends = tokenizer.encode_with_ends(text[: max(1 << 20, _LONGEST_TOKEN * seq_length)])
     counted = np.zeros(len(tokens), np.bool_)
     for start, stop in spans:
         last = ends[min(int(np.searchsorted(ends, stop)), len(ends) - 1)]

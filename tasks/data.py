@@ -18,7 +18,7 @@ from highball.tasks.locate import Hub, Local, locate
 from highball.tasks.mixture import Mixture
 from highball.tasks.packing import Packed, Tally
 from highball.tasks.readers import format_of
-from highball.tasks.source import LocalSource, Source
+from highball.tasks.source import LocalSource, Source, held_out_rows
 from highball.tasks.stream import StreamSource
 from highball.tasks.token_cache import tokenized
 from highball.tasks.tokenizer import Tokenizer
@@ -26,8 +26,6 @@ from highball.text import counted
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT_SHARE = 50  # One local sequence in this many,
-_HELD_OUT_MOST = 8192  # up to this many.
 _HELD_OUT_EVERY, _HELD_OUT_SPAN = 20, 20_000  # Of a stream's first documents.
 _VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
 
@@ -189,7 +187,7 @@ class DataOpener:
             total = len(source.rows)
             if total < 2:
                 raise UsageError(f"{source.name} has one sequence, so none can be held out for --evaluation-data.")
-            kept = total - min(_HELD_OUT_MOST, max(1, total // _HELD_OUT_SHARE))
+            kept = total - held_out_rows(total)
             log.info(
                 "Evaluation uses the last %d of the %d sequences of %s, held out of training.",
                 total - kept,

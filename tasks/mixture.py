@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from highball.tasks.packing import Packed, joined
-from highball.tasks.source import Source
+from highball.tasks.source import Order, Source
 
 log = logging.getLogger(__name__)
 
@@ -36,16 +36,25 @@ class Mixture:
     def position(self) -> dict[str, Any]:
         return {"taken": self.taken, "sources": [[source.digest, source.position()] for source in self.sources]}
 
-    def seek(self, position: dict[str, Any]) -> None:
-        self.taken, saved = position["taken"], list(position["sources"])
+    def seek(self, position: dict[str, Any], changed_from: Order | None = None) -> None:
+        """`changed_from` holds the settings under which the position was reached, if they were others."""
+        self.taken = position["taken"]
+        saved = list(position["sources"])
         for source in self.sources:
-            if found := next((entry for entry in saved if entry[0] == source.digest), None):
-                saved.remove(found)
-                source.seek(found[1])
-            else:
+            digest = source.digest_under(changed_from) if changed_from else source.digest
+            found = next((entry for entry in saved if entry[0] == digest), None)
+            if found is None:
                 log.warning(
-                    "%s is not data that the checkpoint was trained on, so it starts at its beginning.", source.name
+                    "%s is not data that the checkpoint was trained on, or is packed for another --seq-length. "
+                    "So it starts at its beginning, and any of it that was trained on repeats.",
+                    source.name,
                 )
+                continue
+            saved.remove(found)
+            if changed_from:
+                source.seek_after_change(found[1], changed_from)
+            else:
+                source.seek(found[1])
 
     def _mixed(self, count: int, get: Callable[[Source, int], Packed]) -> Packed:
         turns = np.array([self._whose_turn(number) for number in range(self.taken, self.taken + count)])

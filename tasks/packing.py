@@ -130,7 +130,7 @@ class Packer:
         """The sample, behind any padding that it needs; None if no token of it counts."""
         if document.messages is not None:
             self.tally.chats += 1
-            tokens, counted = encode_chat(self._tokenizer, document)
+            tokens, counted = encode_chat(self._tokenizer, document, self._length)
             if self._tokenizer.end not in tokens[-2:]:
                 tokens = np.append(tokens, self._end)
                 counted = np.append(counted, counted[-2:].any())

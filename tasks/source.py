@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,22 @@ from highball.tasks.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _ORDER_BLOCK = 4096
+_HELD_OUT_SHARE = 50  # One local sequence in this many,
+_HELD_OUT_MOST = 8192  # up to this many.
+
+
+def held_out_rows(total: int) -> int:
+    """How many of a local source's last sequences are kept for evaluation, where it also serves for training."""
+    return min(_HELD_OUT_MOST, max(1, total // _HELD_OUT_SHARE))
+
+
+@dataclass(frozen=True)
+class Order:
+    """The settings that decide which sequence comes when."""
+
+    seq_length: int
+    shuffle: bool
+    seed: int
 
 
 class Source(ABC):
@@ -44,6 +61,14 @@ class Source(ABC):
 
     @abstractmethod
     def seek(self, position: Any) -> None: ...
+
+    def digest_under(self, order: Order) -> str:
+        """The digest that this source had in a run with these settings."""
+        return self.digest
+
+    def seek_after_change(self, position: Any, before: Order) -> None:
+        """Go on from a position that was reached under other settings, and warn of any text that will repeat."""
+        self.seek(position)
 
     def announce(self, tokenizer: Tokenizer, seq_length: int, extent: str) -> None:
         tally = self.tally
@@ -86,6 +111,22 @@ class LocalSource(Source):
 
     def seek(self, position: int) -> None:
         self._taken = position
+
+    def seek_after_change(self, position: int, before: Order) -> None:
+        config = self._config
+        rows_before = self.tally.tokens // before.seq_length
+        if len(self.rows) < self.tally.tokens // config.seq_length:
+            rows_before -= held_out_rows(rows_before)
+        epoch, done = divmod(position, max(1, rows_before))
+        tokens = done * before.seq_length
+        self._taken = epoch * len(self.rows) + min(len(self.rows), tokens // config.seq_length)
+        if done and (before.shuffle or config.shuffle):
+            share = done / rows_before
+            log.warning(
+                "%s: the order of the data has changed. The run goes on after token %s of this epoch, but about %.0f%% "
+                "of the epoch's remaining text will repeat what was trained on, and as much waits for the next epoch.",
+                *(self.name, f"{tokens:,}", 100 * share),
+            )
 
     def _place(self, epoch: int, number: int) -> int:
         if not self._config.shuffle:

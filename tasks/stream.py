@@ -21,7 +21,7 @@ from highball.tasks.documents import Document
 from highball.tasks.hub import open_remote
 from highball.tasks.packing import Packed, Packer, Tally, grouped, joined
 from highball.tasks.readers import read_documents
-from highball.tasks.source import Source
+from highball.tasks.source import Order, Source
 from highball.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -52,13 +52,11 @@ class StreamSource(Source):
         most: int | None = None,
     ) -> None:
         self.name, self.urls = name, list(urls)
-        self.digest = digest_of_json(
-            [self.urls, tokenizer.vocabulary_digest, config.text_field, config.seq_length, keep is None]
-        )
         # A stream has no range. The whole of it reaches past 0, where the part for evaluation is said to start.
         self.extent = (digest_of_json(self.urls[:1]), 0, 1 if keep is None else 0)
         self.tally = Tally()
         self._tokenizer, self._config, self._patience, self._keep, self._most = tokenizer, config, patience, keep, most
+        self.digest = self.digest_under(Order(config.seq_length, config.shuffle, config.seed))
         self._worker = Worker("stream")
         self._window: _Window | None = None
         self._next: Future[_Window] | None = None
@@ -98,6 +96,24 @@ class StreamSource(Source):
         self._windows = self._read(self._start, self._config.shuffle)
         self._window = self._next = None
 
+    def digest_under(self, order: Order) -> str:
+        vocabulary = self._tokenizer.vocabulary_digest
+        return digest_of_json([self.urls, vocabulary, self._config.text_field, order.seq_length, self._keep is None])
+
+    def seek_after_change(self, position: dict[str, Any], before: Order) -> None:
+        config = self._config
+        self.seek(position | {"taken": position["taken"] * before.seq_length // config.seq_length})
+        if len(self.urls) > 1 and (before.shuffle, before.shuffle and before.seed) != (
+            config.shuffle,
+            config.shuffle and config.seed,
+        ):
+            repeats = f"any of the {position['window']['file'] + 1} files read so far in this epoch"
+        elif before.shuffle or config.shuffle:
+            repeats = f"some of the last {position['taken'] * before.seq_length:,} tokens"
+        else:
+            return
+        log.warning("%s: the order of the data has changed, so %s may repeat.", self.name, repeats)
+
     def _current(self) -> Packed:
         """The window that the next sequence is in."""
         while self._window is None or self._taken >= len(self._window.sequences.tokens):
@@ -112,7 +128,7 @@ class StreamSource(Source):
             self.tally = window.tally
             self.announce(self._tokenizer, self._config.seq_length, f"streamed from {len(self.urls):,} files")
         else:
-            self._taken = 0
+            self._taken -= len(self._window.sequences.tokens)
         self._window = window
 
     def _read(self, start: dict[str, Any], shuffle: bool) -> Iterator[_Window]:

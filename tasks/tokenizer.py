@@ -1,6 +1,8 @@
 """Hugging Face tokenizers and the built-in byte tokenizer, behind one small interface."""
 
 import array
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -15,6 +17,8 @@ from highball.errors import UsageError, first_line
 from highball.modules.architecture import refuse_missing_folder
 
 BYTES = "bytes"
+_LONG_TEXT = 1 << 20  # Characters. A tokenizer needs about 150 bytes for each, so longer texts are encoded in pieces.
+_PIECE = 1 << 16
 Tokens = NDArray[np.int32]
 
 
@@ -55,10 +59,20 @@ class Tokenizer:
         """The call does the work that runs without the GIL. Iterating does the rest, which needs it."""
         if self.name == BYTES:
             return (np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts)
+        if any(len(text) > _LONG_TEXT for text in texts):
+            short = self.encode_lazily([text for text in texts if len(text) <= _LONG_TEXT])
+            return (self._encode_long(text) if len(text) > _LONG_TEXT else next(short) for text in texts)
         if self._backend is None:
             return (np.array(self.hf.encode(text, add_special_tokens=False), np.int32) for text in texts)
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return (np.frombuffer(array.array("i", found.ids), np.int32) for found in encodings)
+
+    def _encode_long(self, text: str) -> Tokens:
+        pieces = _pieces_of(text)
+        encoded: list[Tokens] = []
+        while batch := list(itertools.islice(pieces, _LONG_TEXT // _PIECE)):
+            encoded += self.encode(batch)
+        return np.concatenate(encoded)
 
     def encode_with_ends(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
         """The tokens, and the index of the character after each."""
@@ -69,6 +83,17 @@ class Tokenizer:
 
     def decode(self, tokens: Any) -> str:
         return str(self.hf.decode([int(token) for token in tokens]))
+
+
+def _pieces_of(text: str) -> Iterator[str]:
+    """Cut before lone spaces, where tokenizers split anyway, so that no token changes."""
+    lone_space = re.compile(r"(?<=\w) (?=\w)")
+    start = 0
+    while start < len(text):
+        found = lone_space.search(text, start + _PIECE, start + 2 * _PIECE)
+        stop = found.start() if found else start + 2 * _PIECE
+        yield text[start:stop]
+        start = stop
 
 
 def _load(name: str) -> Any:

@@ -3,7 +3,7 @@
 import logging
 
 from highball.tasks.packing import Packed
-from highball.text import byte_size, counted
+from highball.text import byte_size, counted, named_ranks
 from highball.training.hardware import Hardware
 from highball.training.run import Run
 
@@ -33,6 +33,10 @@ def announce(run: Run, hardware: Hardware, first_batch: Packed) -> None:
     each = config.sequences_per_update * config.data.seq_length
     total = clock.tokens + (updates - clock.update) * each
     log.info("%s of %s: %s in all.", counted(updates, "update"), counted(each, "token"), counted(total, "token"))
+    machines = run.topology.ranks_by_machine()
+    if len(machines) > 1 and not config.elastic.elastic:
+        log.info("In the run: %s.", "; ".join(f"{named_ranks(ranks)} on {m.name}" for m, ranks in machines.items()))
+    _announce_checkpoints(run)
     if idle := config.idle_flags(hardware.precision):
         log.warning("These have no effect with the other settings: %s.", ", ".join(idle))
     if run.mode.context.rule.quant_stochastic and run.mode.context.rule.quant_bits <= 2:
@@ -40,3 +44,18 @@ def announce(run: Run, hardware: Hardware, first_batch: Packed) -> None:
     if config.data.show_data:
         for number, tokens in enumerate(first_batch.tokens[: config.batch.batch_size]):
             log.info("--- sequence %d ---\n%s", number, run.model.tokenizer.decode(tokens))
+
+
+def _announce_checkpoints(run: Run) -> None:
+    checkpoints, clock = run.config.checkpoints, run.clock
+    if run.saver.storage is None:
+        log.info("There is no --checkpoint-path, so the trained model will not be saved.")
+        return
+    intervals = [counted(checkpoints.checkpoint_steps, "step")] if checkpoints.checkpoint_steps else []
+    if seconds := checkpoints.seconds_between_saves:
+        intervals.append(f"{seconds / 60:g} minutes")
+    planned = 1 + (clock.total_steps - clock.step - 1) // (checkpoints.checkpoint_steps or clock.total_steps)
+    planned = min(planned, checkpoints.keep_checkpoints + 1) if checkpoints.keep_checkpoints else planned
+    size = run.saver.check_room(run.pieces(), planned)
+    when = "".join(f"every {interval} and " for interval in intervals) + "at the end"
+    log.info("Saving to %s %s. A checkpoint takes %s there.", run.saver.storage.url, when, byte_size(size))

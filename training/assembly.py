@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import highball
 from highball.comm.consensus import Consensus
+from highball.comm.control.topology import Machine, this_machine
+from highball.comm.membership.messages import StartingPoint
+from highball.comm.messages import from_json, to_json
 from highball.comm.reachability import check_reachable
 from highball.comm.rendezvous import Rendezvous
 from highball.comm.topology import Groups, build_groups
@@ -16,6 +19,7 @@ from highball.data_parallel.config import COMPRESSED_MODES
 from highball.data_parallel.factory import create_mode
 from highball.data_parallel.mode import Context
 from highball.errors import UsageError
+from highball.logs import speak
 from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.offload import Offload
 from highball.pipeline_parallel.executor import Executor
@@ -47,7 +51,8 @@ class Company(NamedTuple):
 
     rendezvous: Rendezvous
     consensus: Callable[[Groups, Hardware], Consensus] = lambda groups, hardware: Consensus(groups)
-    live_run: dict[str, Any] | None = None  # What is known of the run under way, if it is to join one.
+    job: str | None = None  # Of an elastic job: the same for all replicas that meet at one store.
+    live_run: Callable[[Saver], StartingPoint | None] = lambda saver: None  # The run under way, if it is to join one.
 
 
 def assemble(config: Config, company: Company, cleanup: ExitStack, batches: Batches | None) -> Run | None:
@@ -55,10 +60,15 @@ def assemble(config: Config, company: Company, cleanup: ExitStack, batches: Batc
     rendezvous = company.rendezvous
     settings = {"Highball's version": highball.__version__, **config.shared_values()}
     rendezvous.agree("flags", settings)
+    machines = tuple(from_json(Machine, machine) for machine in rendezvous.gather("hosts", to_json(this_machine())))
+    topology = dataclasses.replace(config.company.topology, machines=machines)
+    if not config.elastic.elastic and not config.environment.launched:
+        speak(topology.is_first_on_machine)
     hardware = settle_hardware(config, rendezvous)
     check_reachable(rendezvous)
-    saver = cleanup.enter_context(Saver(config, rendezvous, shares=company.live_run is not None))
-    beginning = Beginning(config, rendezvous, saver, company.live_run)
+    saver = cleanup.enter_context(Saver(config, rendezvous, company.job))
+    live_run = company.live_run(saver)
+    beginning = Beginning(config, rendezvous, saver, live_run)
 
     architecture, tokenizer = open_model(config.model)
     model = ModelPart(
@@ -93,7 +103,8 @@ def assemble(config: Config, company: Company, cleanup: ExitStack, batches: Batc
 
     schedule = SCHEDULES[config.pipeline.pp_mode]
     executor = Executor(model.stage, model.weights, groups, schedule, hardware.dtype, config.pipeline.bits)
-    run = Run(config, settings, lineage, clock, groups, model, data, mode, executor, offload, saver)
+    run = Run(config, topology, settings, lineage, clock, groups, model, data, mode, executor, offload, saver)
+    run.joins = live_run is not None
     _warm_up(run, rendezvous, hardware)
     model.slices.group = groups.tensor  # Only now: a rehearsal must wait for nobody.
     return run
@@ -165,10 +176,10 @@ def _context(
 def _warm_up(run: Run, rendezvous: Rendezvous, hardware: Hardware) -> None:
     config, lineage = run.config, run.lineage
     first = replica_share(run.data.train.peek(config.sequences_per_update), config)
-    announce(run, hardware, first)
     lineage.trained = run.data.trained_after(lineage.trained)
     if run.saver.enabled:
         run.model.prepare_files()
+    announce(run, hardware, first)
     batches = iterations(first, config, 0)
     if lineage.compiled is None:
         flops = run.model.outline.flops_per_token * config.sequences_per_update * config.data.seq_length
@@ -182,4 +193,4 @@ def _warm_up(run: Run, rendezvous: Rendezvous, hardware: Hardware) -> None:
     if config.layout.tensor_group_size > 1:
         keep_dropout_alike(run, rendezvous, hardware, compiled)
     if config.replicas.link_mbit and config.layout.data_group_size > 1:
-        settle_link(run, rendezvous, batches)
+        run.link_message = settle_link(run, rendezvous, batches)

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from highball.comm.membership.messages import StartingPoint
 from highball.comm.rendezvous import Rendezvous
 from highball.comm.topology import Groups
 from highball.data_parallel.mode import Mode
@@ -15,7 +16,8 @@ from highball.modules import cocktail_files
 from highball.modules.config import ModelConfig
 from highball.settings import flag_name
 from highball.tasks.data import Data
-from highball.text import some_of
+from highball.tasks.source import Order
+from highball.text import some_of, without_credentials
 from highball.training.checkpoint.restore import restore_mode
 from highball.training.checkpoint.saver import Saver
 from highball.training.checkpoint.search import Found, find_checkpoint
@@ -31,7 +33,7 @@ _PLACEMENT = {"rank", "cuda_id", "dist_url", "world_size"}  # These change all t
 
 
 class Beginning:
-    def __init__(self, config: Config, rendezvous: Rendezvous, saver: Saver, live_run: dict[str, Any] | None) -> None:
+    def __init__(self, config: Config, rendezvous: Rendezvous, saver: Saver, live_run: StartingPoint | None) -> None:
         self._config, self._rendezvous, self._live_run = config, rendezvous, live_run
         own, other = config.checkpoints.checkpoint_path, config.checkpoints.load_checkpoint_path
         self._found: Found | None = None
@@ -40,10 +42,11 @@ class Beginning:
             self._found = find_checkpoint([saver.storage], rendezvous, saver.disk)
         if self._found and not config.checkpoints.load_checkpoint:
             raise UsageError(
-                f"--load-checkpoint is false, but {own} holds a checkpoint at step {self._found.step}. "
-                "Give the new run another --checkpoint-path, or remove the old one."
+                f"--load-checkpoint is false, but {without_credentials(str(own))} holds a checkpoint at step "
+                f"{self._found.step}. Give the new run another --checkpoint-path, or remove the old one."
             )
         self.finished = bool(self._found and self._found.state["finished"])  # And saved where this job saves.
+        saver.saved_step = self._found.step if self._found else 0
         if self._found and other:
             log.info("--checkpoint-path has a checkpoint, so --load-checkpoint-path is not needed.")
         if not self._found and config.checkpoints.load_checkpoint and not live_run:
@@ -54,14 +57,15 @@ class Beginning:
         self._imported = cocktail_files.find_checkpoint(path) if (path := other or own) else None
         self._rendezvous.agree("import", {"CocktailSGD's checkpoint": self._imported and self._imported.name})
         if not self._imported and any(self._rendezvous.gather("elsewhere", bool(other))):
-            storages = [Storage("--load-checkpoint-path", other)] if other else []
+            storages = [Storage("--load-checkpoint-path", other, self._rendezvous.timeout)] if other else []
             self._found = find_checkpoint(storages, self._rendezvous)
             if not self._found:
-                raise UsageError(f"--load-checkpoint-path {other} holds no checkpoint.")
+                raise UsageError(f"--load-checkpoint-path {without_credentials(str(other))} holds no checkpoint.")
 
     def model_settings(self, architecture: PreTrainedConfig) -> ModelConfig:
         """CocktailSGD trains a tied head untied, so a run that began from its checkpoint stays untied."""
-        was_untied = self._imported or (self._live_run or self._state.get("lineage", {})).get("imported")
+        was_untied = self._imported or self._state.get("lineage", {}).get("imported")
+        was_untied = was_untied or (self._live_run and self._live_run.imported)
         if was_untied and getattr(architecture, "tie_word_embeddings", False):
             return dataclasses.replace(self._config.model, untie_embeddings=True)
         return self._config.model
@@ -80,6 +84,11 @@ class Beginning:
             key for key in self._state["settings"].keys() & after.keys() - _PLACEMENT if before[key] != after[key]
         ]
         log.info("Resuming from step %d.", self._found.step)
+        if self._found.emergency:
+            log.info(
+                "That is an emergency checkpoint. It holds one replica and not the others' local progress, "
+                "so the run does not continue bit for bit."
+            )
         if changed:
             names = {key: key if key in now else flag_name(key) for key in sorted(changed)}
             log.warning(
@@ -90,7 +99,9 @@ class Beginning:
     def set_position(self, clock: Clock, data: Data, sequences_per_update: int) -> None:
         if self._found:
             clock.step, clock.update, clock.tokens = (self._state["clock"][key] for key in ("step", "update", "tokens"))
-            data.train.seek(self._state["data"])
+            before = Order(*(self._state["settings"][key] for key in ("seq_length", "shuffle", "seed")))
+            now = Order(self._config.data.seq_length, self._config.data.shuffle, self._config.data.seed)
+            data.train.seek(self._state["data"], None if before == now else before)
             data.warn_if_trained_on(self._state["lineage"]["trained"])
             saved = self._state["settings"]
             if saved["gradient_accumulate_step"] != clock.accumulation and saved["total_steps"]:

@@ -1,7 +1,6 @@
 """All the settings of a run."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +22,11 @@ from highball.optimizer.config import MemoryConfig, OptimizerConfig, PrecisionCo
 from highball.pipeline_parallel.config import PipelineConfig
 from highball.settings import Settings, flag, flag_name, not_among
 from highball.tasks.config import DataConfig
+from highball.text import without_credentials
+
+DEFAULT_CHECKPOINT_MINUTES = 30
+MAX_SEQUENCES_PER_UPDATE = 1 << 20
+MAX_TOKENS_PER_UPDATE = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,13 @@ class CheckpointConfig(Settings):
     checkpoint_path: str | None = flag(
         None, "A folder or an fsspec URL. A checkpoint is always written at the end.", per_rank=True
     )
-    checkpoint_steps: int = flag(0, "Iterations between checkpoints; 0 saves only at the end.", at_least=0)
+    checkpoint_steps: int = flag(0, "Iterations between checkpoints; 0 sets no such interval.", at_least=0)
+    checkpoint_minutes: float | None = flag(
+        None,
+        f"Minutes between checkpoints; 0 turns that off. Default: {DEFAULT_CHECKPOINT_MINUTES}, "
+        "unless --checkpoint-steps is given.",
+        at_least=0,
+    )
     load_checkpoint: bool = flag(True, "Resume if there is a checkpoint.")
     load_checkpoint_path: str | None = flag(
         None, "Where to resume from while --checkpoint-path has no checkpoint. May be CocktailSGD's.", per_rank=True
@@ -50,10 +60,20 @@ class CheckpointConfig(Settings):
     keep_checkpoints: int | None = flag(None, "Remove all but this many of the newest. Default: keep all.", at_least=1)
 
     def check(self) -> None:
-        if not self.checkpoint_path and (self.checkpoint_steps or self.keep_checkpoints):
-            raise UsageError("--checkpoint-steps and --keep-checkpoints need --checkpoint-path.")
+        if not self.checkpoint_path and (self.checkpoint_steps or self.checkpoint_minutes or self.keep_checkpoints):
+            raise UsageError("--checkpoint-steps, --checkpoint-minutes and --keep-checkpoints need --checkpoint-path.")
         if self.load_checkpoint_path and not self.load_checkpoint:
             raise UsageError("--load-checkpoint-path contradicts --load-checkpoint false.")
+
+    @property
+    def saves_unasked(self) -> bool:
+        """Whether the run saves by time only because no interval was given."""
+        return self.checkpoint_minutes is None and not self.checkpoint_steps
+
+    @property
+    def seconds_between_saves(self) -> float | None:
+        minutes = DEFAULT_CHECKPOINT_MINUTES if self.saves_unasked else self.checkpoint_minutes
+        return 60 * minutes if self.checkpoint_path and minutes else None
 
 
 @dataclass(frozen=True)
@@ -94,7 +114,7 @@ class Environment:
     wandb_name: str | None = None
     secret: str | None = field(default=None, repr=False)
     launched: tuple[int, ...] = ()  # The ranks that were started together with this one on its machine, if known.
-    fruitless_starts: int = 0
+    restarts: int = 0  # How often in a row this rank has been started again.
 
 
 @dataclass(frozen=True)
@@ -124,6 +144,14 @@ class Config:
             )
         if self.memory.where == "auto" and self.replicas.dp_mode in COMPRESSED_MODES:
             raise UsageError(f"{mode} keeps all its state in one memory. Use --placement cpu or cuda.")
+        sequences = self.sequences_per_update
+        if sequences > MAX_SEQUENCES_PER_UPDATE or sequences * self.data.seq_length > MAX_TOKENS_PER_UPDATE:
+            raise UsageError(
+                f"--batch-size {self.batch.batch_size} × --gradient-accumulate-step "
+                f"{self.batch.gradient_accumulate_step} × --data-group-size {self.layout.data_group_size} makes "
+                f"{sequences:,} sequences of --seq-length {self.data.seq_length} in one update. The limits are "
+                f"{MAX_SEQUENCES_PER_UPDATE:,} sequences and {MAX_TOKENS_PER_UPDATE:,} tokens."
+            )
         self.sync_rule()
         if self.elastic.elastic:
             self._check_elastic()
@@ -207,7 +235,7 @@ class Config:
     def public_values(self) -> dict[str, Any]:
         """Every setting by its field's name, without the passwords and signatures that a URL may hold."""
         return {
-            item.name: re.sub(r"(?<=://)[^/]*@|\?.*", "", value) if isinstance(value, str) and "://" in value else value
+            item.name: without_credentials(value) if isinstance(value, str) else value
             for _, item, value in self.flags()
         }
 
@@ -227,7 +255,7 @@ class Config:
         if self.tracking.profiling == "no-profiling":
             idle |= {"trace_postfix", "trace_dir"}
         if not self.elastic.elastic:
-            idle |= {"heartbeat_timeout", "max_restarts"}
+            idle |= {"max_restarts"} if self.layout.ranks > 1 else {"heartbeat_timeout", "max_restarts"}
         if self.replicas.dp_mode not in COMPRESSED_MODES:
             idle.add("train_warmup_steps")
         else:

@@ -1,30 +1,38 @@
 """What a rank settles with the others between updates: whether to go on, and who saves."""
 
 from highball.timeline import span
-from highball.training.reporter import DUTIES, Reporter
+from highball.training.reporter import Reporter
 from highball.training.run import Run
-from highball.training.stopping import Stopper
+from highball.training.stopping import Request, Requests
 
 
 class Crew:
     """Of a job whose ranks never change."""
 
-    def __init__(self, run: Run, reporter: Reporter, stopper: Stopper) -> None:
-        self._run, self._reporter, self._stopper = run, reporter, stopper
-        self._turns = 0
+    def __init__(self, run: Run, reporter: Reporter, requests: Requests) -> None:
+        self._run = run
+        self._reporter = reporter
+        self._requests = requests
+        self._first_step = run.clock.step
         reporter.assume(self.duties)
 
     @property
     def duties(self) -> set[str]:
-        return {"disk", *(DUTIES if not self._run.config.layout.replica else ())}
+        topology = self._run.topology
+        launched = self._run.config.environment.launched
+        speaks = topology.rank == min(launched) if launched else topology.is_first_on_machine
+        return {"disk", *(["metrics", "wandb"] if topology.rank == 0 else []), *(["terminal"] if speaks else [])}
 
     def may_go_on(self) -> bool:
-        self._turns += 1
-        return self._stopper.may_begin(self._turns - 1)
+        request = self._requests.before_update()
+        if request == Request.SAVE and self._run.clock.step > self._first_step:
+            self.save()
+        return request != Request.STOP
 
     def updated(self) -> None: ...
 
     def save(self) -> None:
+        self._requests.note_save()
         if "disk" in self.duties:
             self._reporter.catch_up()
             with span("saving"):

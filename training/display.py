@@ -15,6 +15,7 @@ from highball.text import byte_size, duration
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 2.0
+_TRAFFIC = {"dp_bytes": "replicas", "pp_bytes": "stages", "tp_bytes": "tensor-parallel ranks"}
 
 
 class Display:
@@ -53,10 +54,11 @@ class Display:
         left = max(0, self._total - latest["step"]) / self._steps_per_update
         seconds = statistics.median(record["step_s"] for record in self._recent)
         rate = statistics.median(record["tokens_per_s"] for record in self._recent)
-        sent = statistics.mean(
-            record["dp_bytes"] + record["pp_bytes"] + record.get("tp_bytes", 0) for record in self._recent
-        )
+        sent = {
+            peers: statistics.mean(record.get(key, 0) for record in self._recent) for key, peers in _TRAFFIC.items()
+        }
+        traffic = "".join(f"{byte_size(size)}/update to {peers}  " for peers, size in sent.items() if size)
         return (
             f"step {latest['step']}/{self._total}  loss {latest['loss']:.4f}  {rate:,.0f} tokens/s  "
-            f"{byte_size(sent)}/update  {duration(left * seconds)} left"
+            f"{traffic}{duration(left * seconds)} left"
         )

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import difflib
 import os
 import re
 import typing
@@ -11,11 +10,14 @@ from typing import Any, NoReturn
 
 from highball.comm.config import LayoutConfig
 from highball.errors import UsageError
-from highball.settings import Flag, Settings, check_value, flag_name
+from highball.settings import Flag, Settings, check_value, flag_name, suggestion
 from highball.training.config import Config, Environment
 from highball.training.config_file import read_config_file
 
-FRUITLESS_STARTS = "HIGHBALL_FRUITLESS_STARTS"  # What a rank that starts over tells its successor.
+RESTARTS = "HIGHBALL_RESTARTS"  # What a rank that starts again tells its successor.
+# The variables in which launchers give a process its rank, and the number of ranks.
+TORCHRUN = ("RANK", "WORLD_SIZE")
+SLURM = ("SLURM_PROCID", "SLURM_NTASKS")
 Section = typing.TypeVar("Section", bound=Settings)
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -48,8 +50,8 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = self.parse_known_args(arguments)
         if unknown:
             name = unknown[0].partition("=")[0]
-            close = difflib.get_close_matches(name, self._option_string_actions, 1)
-            self.error(f"{name} is not a flag" + (f". Did you mean {close[0]}" if close else ""))
+            meant = suggestion(name, self._option_string_actions)
+            self.error(f"{name} is not a flag" + (f". Did you mean {meant}" if meant else ""))
         if path := getattr(parsed, "config", None):
             own = {action.dest for action in self._actions if action.nargs != 0} - {"config"}
             parsed.sources = {}
@@ -81,12 +83,15 @@ def describe(item: dataclasses.Field[Any]) -> str:
     return spec.help + default + (f" Variable: {spec.variable}." if spec.variable else "")
 
 
-def build_config(parsed: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> Config:
+def build_config(
+    parsed: argparse.Namespace, environ: Mapping[str, str] = os.environ, launchers: Sequence[tuple[str, str]] = ()
+) -> Config:
+    """`launchers` are those that may have started this process as one rank of a job."""
     if getattr(parsed, "dp_mode", None) == "cocktail_sgd_grad":
         raise UsageError("--dp-mode cocktail_sgd_grad was removed from CocktailSGD. Use --dp-mode cocktail_sgd.")
     values = {name: _given(section, parsed, environ) for name, section in sections().items()}
-    if hasattr(parsed, "rank") and not hasattr(parsed, "ranks"):  # `highball train` is a launcher itself.
-        _add_launcher_defaults(values["layout"], values["network"], environ)
+    if launchers:
+        _add_launcher_defaults(values["layout"], values["network"], environ, launchers)
     built: dict[str, Any] = {name: section(**values[name]) for name, section in sections().items()}
     return Config(**built, environment=_environment(environ))
 
@@ -125,11 +130,13 @@ def _converted(source: str, text: str, kind: type, spec: Flag) -> Any:
     return value
 
 
-def _add_launcher_defaults(layout: dict[str, Any], network: dict[str, Any], environ: Mapping[str, str]) -> None:
+def _add_launcher_defaults(
+    layout: dict[str, Any], network: dict[str, Any], environ: Mapping[str, str], launchers: Sequence[tuple[str, str]]
+) -> None:
     if "dist_url" not in network and environ.get("MASTER_ADDR"):
         host = environ["MASTER_ADDR"]
         network["dist_url"] = f"tcp://{f'[{host}]' if ':' in host else host}:{environ.get('MASTER_PORT', 9000)}"
-    for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
+    for rank, size in launchers:
         if "rank" in layout or not (environ.get(rank, "").isdigit() and environ.get(size, "").isdigit()):
             continue
         width = layout.get("pipeline_group_size", 1) * layout.get("tensor_group_size", 1)
@@ -160,5 +167,5 @@ def _environment(environ: Mapping[str, str]) -> Environment:
         wandb_name=environ.get("WANDB_NAME") or None,
         secret=environ.get("HIGHBALL_SECRET") or None,
         launched=tuple(range(first, first + int(environ["LOCAL_WORLD_SIZE"]))) if first is not None else (),
-        fruitless_starts=int(environ.get(FRUITLESS_STARTS, 0)),
+        restarts=int(environ.get(RESTARTS, 0)),
     )

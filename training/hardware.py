@@ -4,12 +4,12 @@ import ctypes
 import logging
 import os
 import resource
-import socket
 import sys
 from dataclasses import dataclass
 
 import torch
 
+from highball.comm.control.topology import this_machine
 from highball.comm.rendezvous import Rendezvous
 from highball.comm.streams import CPU
 from highball.errors import UsageError
@@ -53,7 +53,7 @@ def choose_device(use_cuda: bool | None, cuda_id: int | None, gpus: int, place: 
 
 def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
     layout = config.layout
-    machine = [socket.gethostname(), config.environment.visible_gpus, layout.use_cuda is False]
+    machine = [this_machine().kernel, config.environment.visible_gpus, layout.use_cuda is False]
     machines = rendezvous.gather("machines", machine)
     neighbours = [rank for rank, theirs in enumerate(machines) if theirs == machine]
     place = neighbours.index(rendezvous.rank)

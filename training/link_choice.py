@@ -16,15 +16,21 @@ from highball.training.run import Run
 log = logging.getLogger(__name__)
 
 
-def settle_link(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBatch]]) -> None:
+def settle_link(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBatch]]) -> str:
+    """Choose the compression, unless the run has done so before. Returns what to tell the user."""
     if (chosen := run.lineage.chosen_for_link(run.config)) is not None:
-        log.info("The compression stays as --link-mbit chose it: %s.", as_flags(chosen))
-        return
-    run.lineage.link = {"asked": run.config.link_question, "chosen": _choose(run, rendezvous, batches)}
+        return kept_choice(chosen)
+    chosen, explanation = _choose(run, rendezvous, batches)
+    run.lineage.link = {"asked": run.config.link_question, "chosen": chosen}
     run.take_link_choice()
+    return explanation
 
 
-def _choose(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBatch]]) -> dict[str, Any]:
+def kept_choice(chosen: dict[str, Any]) -> str:
+    return f"The compression stays as --link-mbit chose it: {as_flags(chosen)}."
+
+
+def _choose(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBatch]]) -> tuple[dict[str, Any], str]:
     config, replicas = run.config, run.config.layout.data_group_size
     link = Link(config.replicas.mbit) if config.replicas.mbit else measure_link(run.groups.data, run.executor.device)
     passes = len(batches) * (len(batches[0]) + config.layout.pipeline_group_size - 1)
@@ -32,13 +38,13 @@ def _choose(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBa
     links, steps, lengths = zip(*rendezvous.gather("link", own), strict=True)
     link, step = Link(*min(links)), max(steps)
     choice = choose(config.replicas.dp_mode, config.sync_flags, max(lengths, key=sum), replicas, link, step)
-    log.info(
-        "At %.3g Mbit/s and %.2g s an update, the compression is %s: a sync takes %.2g s behind %.2g s of compute.",
-        *(link.mbit, step, as_flags(choice.settings), choice.sync_seconds, choice.window_seconds),
+    explanation = (
+        f"At {link.mbit:.3g} Mbit/s and {step:.2g} s an update, the compression is {as_flags(choice.settings)}: "
+        f"a sync takes {choice.sync_seconds:.2g} s behind {choice.window_seconds:.2g} s of compute."
     )
     if not choice.hides:
         log.warning("No compression hides this sync. Raise --batch-size or --sync-steps, or try --dp-mode diloco.")
-    return choice.settings
+    return choice.settings, explanation
 
 
 def _pass_seconds(run: Run, micro_batch: MicroBatch) -> float:

@@ -3,6 +3,7 @@
 import logging
 
 from highball.errors import Stopped
+from highball.state_lock import STATE_LOCK
 from highball.text import byte_size
 from highball.timeline import span
 from highball.training.batches import iterations, objective_of, replica_share
@@ -38,7 +39,8 @@ def train(run: Run, reporter: Reporter, crew: Crew) -> None:
 
 def update(run: Run, reporter: Reporter) -> None:
     config, mode, clock = run.config, run.mode, run.clock
-    with span("data"):
+    run.data_position = run.data.train.position()
+    with span("data"), STATE_LOCK.released():
         sequences = run.data.train.take(config.sequences_per_update)
         share = replica_share(sequences, config)
         batches = iterations(share, config, clock.update)
@@ -52,6 +54,7 @@ def update(run: Run, reporter: Reporter) -> None:
             run.saver.release_state()
             outcome = mode.sit_out(clock.update)
     clock.tick(round(share.tokens.size * mode.replicas_at_work))
+    run.data_position = {}
     reporter.updated(outcome, mode.context.consensus.members, peak_memory(run.executor.device))
 
 

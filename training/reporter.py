@@ -12,6 +12,7 @@ from highball.background import finished
 from highball.comm.topology import Groups
 from highball.data_parallel.mode import Outcome, Shared
 from highball.logs import speak
+from highball.state_lock import STATE_LOCK
 from highball.timeline import TIMELINE, span
 from highball.training.clock import Clock
 from highball.training.config import Config
@@ -20,8 +21,6 @@ from highball.training.metrics_file import MetricsFile
 from highball.training.profiling import Profiler
 from highball.training.throughput import Throughput
 from highball.training.wandb_run import WandbRun
-
-DUTIES = ("metrics", "wandb", "terminal")
 
 
 class Sink(Protocol):
@@ -68,15 +67,16 @@ class Reporter:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._emit_known()
+        while self._waiting:  # Their sync never finished.
+            self._emit(self._waiting.popleft()[0])
         for sink in reversed(self._sinks.values()):
             sink.close(failed=error is not None)
 
     def assume(self, duties: Collection[str]) -> None:
-        """These are the replica's, and its first rank sees to them."""
-        first = (self._config.layout.rank or 0) % self._config.layout.width == 0
+        """From now on, this rank writes these outputs."""
         started = time.perf_counter()
-        speak(first and "terminal" in duties)
-        for name in (name for name in self._makers if first and name in duties and name not in self._sinks):
+        speak("terminal" in duties)
+        for name in (name for name in self._makers if name in duties and name not in self._sinks):
             self._sinks[name] = self._makers[name]()
             self._sinks[name].record({"event": "start", "step": self._clock.step, **self._start})
         self._time += time.perf_counter() - started
@@ -100,14 +100,14 @@ class Reporter:
         record = {
             "event": "train",
             "step": clock.step,
-            "loss": None,
+            "loss": step.loss,
             "lr": step.lr,
             "grad_norm": step.grad_norm,
             "tokens": clock.tokens,
             "step_s": seconds,
             "tokens_per_s": tokens / seconds,
             "tflops": self._throughput.tflops(tokens, seconds),
-            "dp_bytes": None,
+            "dp_bytes": 0,
             **self._sent,
             "replicas": replicas,
             "peak_memory_bytes": peak_memory,
@@ -136,7 +136,7 @@ class Reporter:
 
     def catch_up(self) -> None:
         """Wait for the records so far. A checkpoint must not get ahead of them, or a kill would leave a gap."""
-        with span("waiting on sync"):
+        with span("waiting on sync"), STATE_LOCK.released():
             if self._sinks:
                 for _, shared in self._waiting:
                     shared.result()
@@ -147,5 +147,8 @@ class Reporter:
             record, future = self._waiting.popleft()
             if shared := future.result():
                 record |= {"loss": shared.loss, "dp_bytes": shared.bytes_sent}
-            for sink in self._sinks.values():
-                sink.record(record)
+            self._emit(record)
+
+    def _emit(self, record: dict[str, Any]) -> None:
+        for sink in self._sinks.values():
+            sink.record(record)

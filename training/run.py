@@ -2,20 +2,26 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from highball.comm.control.topology import Topology
+from highball.comm.streams import SideStream
 from highball.comm.topology import Groups
 from highball.data_parallel.config import DEFAULTS
-from highball.data_parallel.mode import ERROR, SNAPSHOT, Mode
+from highball.data_parallel.custom import MODE_STATE
+from highball.data_parallel.mode import ERROR, FINAL, SNAPSHOT, Mode
 from highball.errors import HighballError
+from highball.optimizer.chunks import Piece
 from highball.optimizer.offload import Offload
 from highball.pipeline_parallel.executor import Executor
+from highball.state_lock import STATE_LOCK
 from highball.tasks.data import Data
 from highball.training.checkpoint.saver import Saver
 from highball.training.clock import Clock
 from highball.training.config import Config
-from highball.training.model import ModelPart
+from highball.training.model import CONSTANT, ModelPart
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +45,7 @@ class Lineage:
 @dataclass
 class Run:
     config: Config
+    topology: Topology  # Of the ranks that started together.
     settings: dict[str, Any]  # All that must be the same on every rank.
     lineage: Lineage
     clock: Clock
@@ -49,6 +56,9 @@ class Run:
     executor: Executor
     offload: Offload
     saver: Saver
+    joins: bool = False
+    link_message: str | None = None
+    data_position: dict[str, Any] = field(default_factory=dict)  # As the update under way found it.
 
     def take_link_choice(self) -> None:
         rule = self.config.sync_rule(self.lineage.chosen_for_link(self.config))
@@ -74,11 +84,7 @@ class Run:
         # While updates are being skipped, the state may be beyond repair. Only a run's last chance is worth that risk.
         sound = not updater.failures or (last and not updater.diverged and self.model.weights.finite())
         if self.saver.enabled:
-            pieces = self.model.files + self.model.constants() + self.mode.pieces()
-            pieces = [piece for piece in pieces if piece.cut or not self.config.layout.slice]
-            if self.config.elastic.elastic:  # It is one replica's, and what that shares with its peers is of no use.
-                pieces = [piece for piece in pieces if piece.kind not in (ERROR, SNAPSHOT)]
-            saved = pieces if sound else None
+            saved = self.pieces() if sound else None
             self.saver.start(self.clock.step, saved, self._state(), self.executor.device, updater.failures > 0)
         if last:
             trouble = self.saver.wait() if sound else "the loss is NaN or infinite. Try a lower --lr"
@@ -86,6 +92,39 @@ class Run:
                 self.saver.wait()
                 raise HighballError(f"The run ended at step {self.clock.step} without a new checkpoint: {trouble}.")
         return self.saver.enabled
+
+    def pieces(self) -> list[Piece]:
+        """The tensors of a regular checkpoint."""
+        pieces = self.model.files + self.model.constants() + self.mode.pieces()
+        pieces = [piece for piece in pieces if piece.cut or not self.config.layout.slice]
+        if self.config.elastic.elastic:  # It is one replica's, and what that shares with its peers is of no use.
+            return [piece for piece in pieces if piece.kind not in (ERROR, SNAPSHOT)]
+        return pieces
+
+    def emergency_save(self, occasion: str, on_progress: Callable[[], None]) -> None:
+        """Save this rank's state without any other rank, unless it is already saved or is not finite.
+
+        Any thread may call this. It runs on a stream of its own, since a dead peer may be holding up the usual one.
+        """
+        device = self.executor.device
+        with STATE_LOCK.borrowed(self.config.network.timeout), SideStream(device).after(None):
+            if not self.saver.enabled or self.clock.step <= self.saver.saved_step or self.mode.updater.failures > 1:
+                return
+            self.saver.release_state()
+            self.mode.prepare_emergency_save(exiting=occasion == "exit")
+            pieces = [
+                piece._replace(replica=None if piece.replica is None else 0)
+                for piece in self.pieces()
+                if piece.kind not in (ERROR, SNAPSHOT, FINAL, MODE_STATE)
+            ]
+            if self.config.layout.stage:  # The two copies of tied weights may be a sync apart, so only one is kept.
+                tied = {weight.name for chunk in self.model.weights.chunks if chunk.tied for weight in chunk.spans}
+                pieces = [piece for piece in pieces if piece.name not in tied]
+            if all(piece.tensor.isfinite().all() for piece in pieces if piece.kind != CONSTANT):
+                state: dict[str, Any] = self._state() | {"finished": False}
+                state["data"] = self.data_position or state["data"]
+                state["mode"] = state["mode"] and state["mode"] | {"pending": None}
+                self.saver.save_alone(self.clock.step, pieces, state, device, occasion, on_progress)
 
     def _state(self) -> dict[str, Any]:
         clock, mode = self.clock, self.mode.state()

@@ -1,17 +1,16 @@
-"""One rank's life, from meeting the others to taking leave of them."""
+"""One rank's life, from meeting the others to leaving them."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-from highball.comm.elastic.membership import Membership, Supervisor
-from highball.comm.elastic.voting import Voting
+from highball.background import set_failure_handler
+from highball.comm.membership.commit import CommitProtocol
 from highball.comm.rendezvous import Rendezvous
 from highball.comm.secret import Secret
 from highball.errors import PeerError, Stopped
-from highball.logs import ANY_RANK
 from highball.tasks.supplied import Batches
 from highball.training.assembly import Company, assemble
 from highball.training.config import Config
@@ -22,58 +21,77 @@ from highball.training.loop import train
 from highball.training.profiling import start_profiler
 from highball.training.reporter import Reporter
 from highball.training.run import Run
-from highball.training.stopping import Stopper
+from highball.training.shutdown import Shutdown, Supervisor
+from highball.training.stopping import Requests
 from highball.training.throughput import Noticeboard, Throughput
 
 log = logging.getLogger(__name__)
 
 
-def run_rank(config: Config, supervisor: Supervisor, batches: Batches | None = None) -> None:
-    secret = Secret(config.environment.secret, config.network.job_id)
-    if config.elastic.elastic:
-        _run_elastic(config, secret, supervisor, batches)
-        return
-    rendezvous = Rendezvous(
-        config.network, config.layout.rank or 0, config.layout.ranks, config.environment.attempt, secret
-    )
-    with _taking_leave(rendezvous), ExitStack() as cleanup:
-        if run := assemble(config, Company(rendezvous), cleanup, batches):
-            _train(run, rendezvous, rendezvous, Crew)
-
-
-def _run_elastic(config: Config, secret: Secret, supervisor: Supervisor, batches: Batches | None) -> None:
-    membership = Membership(config.layout, config.network, config.elastic, secret, supervisor)
-    finished = False
+def run_rank(config: Config, supervisor: Supervisor, batches: Batches | None = None) -> NoReturn:
+    shutdown = Shutdown(supervisor, config.network.timeout)
+    set_failure_handler(shutdown.end)
     try:
-        rendezvous = arrival.meet_siblings(config, membership)
-        with _taking_leave(rendezvous), ExitStack() as cleanup:
-            live = arrival.live_run(membership, rendezvous)
-            company = Company(rendezvous, lambda groups, hardware: Voting(groups, membership, hardware.device), live)
-            if run := assemble(config, company, cleanup, batches):
-                voting = run.mode.context.consensus
-                assert isinstance(voting, Voting)
-                verdict, donors = arrival.enter(run, membership, rendezvous, may_found=live is None)
-                voting.take_up(verdict)
-                supervisor.admitted()
-                crew = partial(ElasticCrew, membership=membership, rendezvous=rendezvous, voting=voting, donors=donors)
-                _train(run, rendezvous, membership, crew)
-                finished = True
-    except arrival.RunHasEnded:
-        log.info("The other replicas have finished the run.", extra=ANY_RANK)
-    except PeerError as error:
-        if error.exit_status == 1:
-            supervisor.start_over(str(error))
-        raise
-    finally:
-        membership.close(finished)
+        secret = Secret(config.environment.secret, config.network.job_id)
+        (_run_elastic if config.elastic.elastic else _run_fixed)(config, secret, shutdown, supervisor, batches)
+    except BaseException as error:
+        shutdown.end(error)
+    shutdown.end(None)
+
+
+def _run_fixed(
+    config: Config, secret: Secret, shutdown: Shutdown, supervisor: Supervisor, batches: Batches | None
+) -> None:
+    layout = config.layout
+    rendezvous = Rendezvous(config.network, layout.rank or 0, layout.ranks, config.environment.attempt, secret)
+    shutdown.add_rendezvous(rendezvous)
+    if run := assemble(config, Company(rendezvous), shutdown.cleanup, batches):
+        _train(run, rendezvous, rendezvous, Crew, shutdown, supervisor, lambda: 0.0)
+
+
+def _run_elastic(
+    config: Config, secret: Secret, shutdown: Shutdown, supervisor: Supervisor, batches: Batches | None
+) -> None:
+    membership, job = arrival.connect(config, secret)
+    shutdown.add_membership(membership)
+    membership.start()
+    rendezvous = arrival.meet_siblings(config, membership)
+    shutdown.add_rendezvous(rendezvous)
+    company = Company(
+        rendezvous,
+        lambda groups, hardware: CommitProtocol(groups, membership, hardware.device),
+        job,
+        partial(arrival.live_run, config, membership, rendezvous),
+    )
+    if run := assemble(config, company, shutdown.cleanup, batches):
+        commits = run.mode.context.consensus
+        assert isinstance(commits, CommitProtocol)
+        rendezvous.start_monitoring(config.elastic.heartbeat_timeout)
+        result, sources = arrival.enter(run, membership, rendezvous)
+        commits.continue_from(result)
+        crew = partial(ElasticCrew, membership=membership, rendezvous=rendezvous, commits=commits, sources=sources)
+        _train(run, rendezvous, membership, crew, shutdown, supervisor, lambda: membership.seconds_without_store)
 
 
 def _train(
-    run: Run, rendezvous: Rendezvous, board: Noticeboard, make_crew: Callable[[Run, Reporter, Stopper], Crew]
+    run: Run,
+    rendezvous: Rendezvous,
+    board: Noticeboard,
+    make_crew: Callable[[Run, Reporter, Requests], Crew],
+    shutdown: Shutdown,
+    supervisor: Supervisor,
+    seconds_without_store: Callable[[], float],
 ) -> None:
     config, clock, groups, layout = run.config, run.clock, run.groups, run.config.layout
-    with Stopper(rendezvous) as stopper:
+    if run.link_message:
+        log.info("%s", run.link_message)
+    heartbeat_timeout = config.elastic.heartbeat_timeout
+    save = partial(run.emergency_save, on_progress=supervisor.saving)
+    with Requests(
+        rendezvous, config.checkpoints.seconds_between_saves, heartbeat_timeout, seconds_without_store, save
+    ) as requests:
         rendezvous.gather("ready", None)  # Once a rank is past this, every rank handles signals.
+        rendezvous.start_monitoring(heartbeat_timeout)
         start: dict[str, Any] = {
             "startup_bytes": rendezvous.bytes_sent + groups.data.bytes_sent + groups.bytes_between_stages,
             "stage_parameters": sum(chunk.length for chunk in run.model.weights.chunks),
@@ -94,28 +112,14 @@ def _train(
             config, rendezvous, run.executor.device, clock.updates_at(clock.total_steps) - clock.update
         )
         run.mode.resume(clock.update)
-        with Reporter(config, clock, run.lineage.run_id, throughput, profiler, start) as reporter:
-            try:
-                train(run, reporter, make_crew(run, reporter, stopper))
-            except Stopped:
-                with suppress(PeerError):  # The stop is the news.
-                    profiler.close()
-                raise
-            profiler.close()
-
-
-@contextmanager
-def _taking_leave(rendezvous: Rendezvous) -> Iterator[None]:
-    try:
-        yield
-    except (Stopped, arrival.RunHasEnded):
-        rendezvous.close()
-        raise
-    except PeerError as error:
-        explained = rendezvous.explain(error)
-        rendezvous.close(explained)
-        raise explained from None
-    except BaseException as error:
-        rendezvous.close(error)
-        raise
-    rendezvous.close()
+        reporter = shutdown.cleanup.enter_context(
+            Reporter(config, clock, run.lineage.run_id, throughput, profiler, start)
+        )
+        shutdown.training_begins(save)
+        try:
+            train(run, reporter, make_crew(run, reporter, requests))
+        except Stopped:
+            with suppress(PeerError):  # The stop is the news.
+                profiler.close()
+            raise
+        profiler.close()

@@ -40,7 +40,7 @@ def load_model(paths: Sequence[str], settings: ModelConfig) -> tuple[ModelPart, 
         return _from_checkpoint(found, settings), found.state
     imported = cocktail_files.find_checkpoint(paths[0]) if paths else None
     if paths and not imported:
-        raise UsageError(f"--checkpoint-path {' '.join(paths)} holds no checkpoint.")
+        raise UsageError(f"--checkpoint-path {' '.join(storage.url for storage in storages)} holds no checkpoint.")
     if imported and not settings.model_name:
         raise UsageError(f"{imported} is CocktailSGD's, and has no config. Give its model with --model-name.")
     model = ModelPart(

@@ -1,10 +1,12 @@
 """One wandb run for the job. It lives on a thread of its own, so that no trouble of wandb's holds up training."""
 
 import logging
+import sys
 from typing import Any
 
 from highball.background import Worker
 from highball.errors import first_line
+from highball.text import without_credentials
 from highball.training.config import Config
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class WandbRun:
         import wandb
 
         job = config.network.job_id
+        sys.argv[:] = map(without_credentials, sys.argv)  # wandb uploads the command line.
 
         def start(**options: Any) -> Any:
             return wandb.init(

@@ -1,8 +1,10 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
+import highball
 from highball.cli.main import COMMANDS, main
 from tests.support.jobs import ROOT, config_of, layout
 
@@ -32,6 +34,11 @@ def test_torchrun_and_slurm_give_the_rank_and_the_address():
     ("flags", "message"),
     [
         ("--totl-steps 3", "Did you mean --total-steps"),
+        ("--learning-rate 3", "Did you mean --lr"),
+        ("--num-train-epochs 3", "is not a flag. See"),
+        ("--batch-size 1000000000", "The limits are 1,048,576 sequences"),
+        ("--lora-rank 1000000000", "--lora-rank is 1000000000, but must be at most"),
+        ("--data-group-size 1000000000", "the limit is 65,536"),
         ("--lr fast", "--lr is 'fast', but must be a number"),
         ("--lr nan", "--lr is nan"),
         ("--batch-size 0", "--batch-size is 0, but must be at least 1"),
@@ -64,6 +71,14 @@ def test_torchrun_and_slurm_give_the_rank_and_the_address():
 def test_a_bad_flag_is_named(capsys, flags, message):
     assert main(["train", "--model-name", "m", "--task-name", "t", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_slurm_allocation_changes_neither_a_config_nor_a_plan(monkeypatch, capsys, models):
+    for name, value in {"SLURM_PROCID": "1", "SLURM_NTASKS": "4"}.items():
+        monkeypatch.setenv(name, value)
+    assert (highball.Config().rank, highball.Config().data_group_size) == (None, 1)
+    assert main(["plan", "--model-name", str(models()), "--seq-length", "16", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["ranks"]) == 1
 
 
 def test_a_bad_variable_is_named(capsys, monkeypatch):

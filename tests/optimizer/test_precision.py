@@ -75,7 +75,7 @@ def test_gradients_whose_sum_is_past_fp16s_range_do_not_overflow(job, corpus, mo
 @pytest.mark.parametrize("flags", [[*layout(2, 1), "--fp16"], layout(1, 2, "cocktail_sgd")], ids=["fp16", "cocktail"])
 def test_a_loss_that_stays_nan_stops_the_run_and_keeps_the_last_good_checkpoint(job, flags):
     saving = ["--total-steps", 40, "--checkpoint-steps", 2, "--keep-checkpoints", 1]
-    fault = partial(faults.keeper, 1, partial(faults.nan_weights, 1, 4))
+    fault = partial(faults.nan_weights, 0, 4)  # The rank that tidies the disk.
     job.run(*flags, *saving, fault=fault).fails(1, "NaN", "10 updates in a row")
     assert list(job.saved()) == [4]
     assert all(parameter.isfinite().all() for parameter in job.exported_model().parameters())

@@ -11,3 +11,8 @@ def test_schedules_match_their_namesakes_in_transformers(ours, theirs, warmup):
     schedule = transformers.get_scheduler(theirs, torch.optim.SGD([torch.zeros(1)], 1.0), warmup, 10)
     expected = [schedule.lr_lambdas[0](update) for update in range(15)]
     assert [rate_factor(ours, update, warmup, 10) for update in range(15)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine"])
+def test_the_rate_stays_at_its_floor_after_the_schedules_end(name):
+    assert [rate_factor(name, update, 0, 5) for update in range(5, 16)] == [0] * 11

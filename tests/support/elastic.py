@@ -1,6 +1,8 @@
 """An elastic job whose replicas are started, and watched, one by one."""
 
 import json
+import os
+import signal
 import time
 from functools import partial
 
@@ -9,6 +11,13 @@ from tests.support import faults
 from tests.support.jobs import layout, wait_until
 
 HEARTBEAT_TIMEOUT = 4
+SLACK = 3  # The tests share their cores; benchmarks.elastic holds the real limits.
+
+
+def stop(*machines):
+    for running in machines:
+        os.kill(running.process.pid, signal.SIGTERM)
+    return [running.wait().fails(1, "stopped by a signal") for running in machines]
 
 
 class Fleet:
@@ -42,6 +51,9 @@ class Fleet:
 
         wait_until(lambda: all(len(times(replica)) >= updates for replica in members), 90)
         return max(times(replica)[0] for replica in members) - since
+
+    def updates_of(self, replica):
+        return [row[2] for row in self.rows() if row[0] == replica * self.stages]
 
     def assert_one_run(self):
         """After any number of transactions, every rank that holds a chunk has the same bits in it."""

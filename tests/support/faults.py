@@ -1,6 +1,7 @@
 """Ways to break a job from inside. Bind the arguments with `functools.partial`, and pass the result as `fault`."""
 
 import ctypes
+import dataclasses
 import errno
 import functools
 import itertools
@@ -23,8 +24,7 @@ from highball.digests import checksum
 from highball.optimizer.rules import Rules
 from highball.optimizer.updater import Updater
 from highball.pipeline_parallel.executor import Executor
-from highball.training import loop
-from highball.training.checkpoint.claim import Claim
+from highball.training import assembly, loop
 from highball.training.checkpoint.saver import Saver
 from highball.training.checkpoint.storage import Storage
 from highball.training.elastic.handover import Newcomer
@@ -78,24 +78,16 @@ def nan_weights(rank, update):
     _before_update(poison, rank, [update])
 
 
-def keeper(rank, *others):
-    """Which rank wins a checkpoint path's lock, and so tidies it, is otherwise a race."""
-    original = Claim._try_lock
-    Claim._try_lock = lambda claim: claim._name.endswith(f" {rank}") and original(claim)
-    for other in others:
-        other()
-
-
 def _on_write(action, step, rank, nth):
-    original, count = Storage.write, itertools.count()
+    original, count = Storage._write, itertools.count()
 
-    def write(storage, name, data):
-        if name.startswith(f"step-{step:09}") and f"rank-{rank:04}" in name and next(count) == nth:
-            original(storage, name, data[: len(data) // 2])
+    def write(storage, path, data):
+        if f"/step-{step:09}" in path and f"rank-{rank:04}" in path and next(count) == nth:
+            original(storage, path, data[: len(data) // 2])
             action()
-        original(storage, name, data)
+        original(storage, path, data)
 
-    Storage.write = write
+    Storage._write = write
 
 
 def killed_while_saving(step, rank, nth):
@@ -243,8 +235,8 @@ def note_shared_models(path, pause=0.0, *others):
         mode, layout = run.mode, run.config.layout
         shared = mode.masters if mode.exact else mode.g
         sums = {chunk.name: checksum(vector.numpy().data) for chunk, vector in shared.items()}
-        verdict = mode.context.consensus.verdict
-        row = [layout.rank, time.time(), run.clock.update, verdict.heeded, verdict.epoch.members, sums]
+        commit = mode.context.consensus.latest
+        row = [layout.rank, time.time(), run.clock.update, commit.applied, commit.quorum.members, sums]
         with open(path, "a") as file:
             file.write(json.dumps(row) + "\n")
 
@@ -271,7 +263,7 @@ def end_slowly_under_a_newcomer(update):
 
     def wait(run):
         membership = run.mode.context.consensus._membership
-        membership.wait_for(lambda: membership.roll.in_role("joining"), "a newcomer", 60)
+        membership.wait_for(lambda: membership.view.in_role("joining"), "a newcomer")
 
     def dawdling(original):
         return lambda *arguments: (time.sleep(2), original(*arguments))[1]
@@ -279,6 +271,25 @@ def end_slowly_under_a_newcomer(update):
     _before_update(wait, 0, [update])
     SteppingAlone.finish = dawdling(SteppingAlone.finish)
     Newcomer._follow = dawdling(Newcomer._follow)
+
+
+def hang_while_joining():
+    Newcomer._follow = lambda newcomer: time.sleep(600)
+
+
+def pretend_precision(precision):
+    """As on a machine where --precision auto picks this one."""
+    original = assembly.settle_hardware
+    assembly.settle_hardware = lambda *arguments: dataclasses.replace(original(*arguments), precision=precision)
+
+
+def slow_rehearsal(seconds):
+    original = Executor.rehearse
+    Executor.rehearse = lambda *arguments: (time.sleep(seconds), original(*arguments))
+
+
+def little_free_space(count):
+    Storage.free_bytes = lambda storage: count
 
 
 def misbehave(rank, update, how):

@@ -16,7 +16,7 @@ import safetensors.torch
 from transformers import AutoModelForCausalLM
 
 from highball.comm.addresses import free_loopback_url
-from highball.training.flags import Parser, build_config
+from highball.training.flags import SLURM, TORCHRUN, Parser, build_config
 
 ROOT = Path(__file__).parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -85,6 +85,7 @@ class Running:
 
     def kill(self):
         with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGSTOP)  # So that no rank sees another die, and saves.
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.join()
 
@@ -105,7 +106,7 @@ def highball(*arguments, **options):
 def config_of(flags, **environ):
     parser = Parser("test", "")
     parser.add_settings()
-    return build_config(parser.parse(flags.split()), environ)
+    return build_config(parser.parse(flags.split()), environ, [TORCHRUN, SLURM])
 
 
 def wait_until(condition, seconds=120):

@@ -12,6 +12,7 @@ import pytest
 from backports import zstd
 
 from highball.errors import UsageError
+from highball.tasks.tokenizer import Tokenizer
 from tests.support import samples
 from tests.support.data import all_tokens, opener
 from tests.support.jobs import highball
@@ -196,3 +197,19 @@ def test_highball_data_prints_the_same_for_the_same_tokens(tmp_path):
 def test_a_missing_file_is_not_looked_up_on_the_hub(tmp_path):
     with pytest.raises(UsageError, match=r"--task-name names data/typo\.jsonl, but no such file"):
         opener("data/typo.jsonl").open(1)
+
+
+def test_a_huge_row_is_tokenized_in_pieces_to_the_same_tokens(hub_model):
+    tokenizer = Tokenizer(hub_model("distilbert/distilgpt2", weights=False))
+    text = "\n".join(samples.prose(15_000))
+    expected = tokenizer.hf(text).input_ids
+    backend, lengths = tokenizer._backend, []
+
+    class Watched:
+        def encode_batch_fast(self, texts, **options):
+            lengths.extend(map(len, texts))
+            return backend.encode_batch_fast(texts, **options)
+
+    tokenizer._backend = Watched()
+    short, long = tokenizer.encode(["short", text])
+    assert long.tolist() == expected and len(short) == 1 and max(lengths) < len(text) / 10

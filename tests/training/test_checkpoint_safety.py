@@ -97,10 +97,12 @@ def test_a_path_that_cannot_be_written_is_refused_before_training(job):
     job.run("--checkpoint-path", job.saved()[4]).fails(2, "one step's folder")
 
 
-def test_a_rank_whose_disk_hangs_is_named(job):
-    job.run(*SHARDED, "--timeout", 5, fault=partial(faults.disk_hangs, 2, 1)).fails(
-        1, "rank 1", "no progress in saving"
-    )
+@pytest.mark.parametrize("flags", [[], SHARDED], ids=["one rank", "sharded"])
+def test_a_save_on_a_disk_that_hangs_has_a_deadline_and_the_run_goes_on(job, flags):
+    hang = partial(faults.disk_hangs, 2, 1 if flags else 0)
+    result = job.run(*flags, "--checkpoint-steps", 2, "--total-steps", 4, "--timeout", 4, fault=hang).ok()
+    assert "step 2 was not saved" in result.stderr and "no answer within 4 s" in result.stderr
+    assert list(job.saved()) == [4]
 
 
 def test_a_newer_format_is_refused_and_not_mistaken_for_damage(job):

@@ -10,19 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.hosts import hosts, why_unavailable
 from tests.support import faults, plain, samples
-from tests.support.elastic import HEARTBEAT_TIMEOUT, Fleet
+from tests.support.elastic import HEARTBEAT_TIMEOUT, SLACK, Fleet, stop
 from tests.support.jobs import ROOT, Running, layout, stored_tensors, wait_until
 from tests.support.wandb_files import read_run, wandb_env
-
-SLACK = 3  # The tests share their cores; benchmarks.elastic holds the real limits.
-
-
-def stop(*machines):
-    for running in machines:
-        os.kill(running.process.pid, signal.SIGTERM)
-    return [running.wait().fails(1, "stopped by a signal") for running in machines]
 
 
 def test_undisturbed_allreduce_follows_a_plain_loop_and_resumes(job, corpus):
@@ -118,26 +109,6 @@ def test_a_pause_does_not_change_the_checkpoint_that_is_being_written(job):
     expected = torch.load(job.folder / f"0-{step}.pt")
     for (_, kind, key), tensor in stored_tensors(checkpoint).items():
         assert torch.equal(tensor, expected[kind, key]), (kind, key)
-
-
-@pytest.mark.skipif(why_unavailable() is not None, reason="needs network namespaces")
-def test_a_cut_link_drops_one_replica_which_rejoins_when_it_is_mended(job):
-    with hosts(3) as machines:
-        url = ["--dist-url", f"tcp://{machines[0].address}:9000"]
-        fleet = Fleet(job, 1, 3, "local", *url, "--sync-steps", 2, "--uneven-steps", "--heartbeat-timeout", 2)
-        running = [fleet.start(replica, host=host) for replica, host in enumerate(machines)]
-        fleet.wait_for_members(0, 1, 2)
-        machines[2].ip("link set eth0 down")
-        assert fleet.wait_for_members(0, 1) < 2 + 2 + SLACK
-        machines[2].ip("link set eth0 up")
-        fleet.wait_for_members(0, 1, 2)
-
-        for here, there in ((1, 2), (2, 1)):  # Both still reach the store, and the newer one must go.
-            machines[here].ip(f"route add blackhole {machines[there].address}")
-        fleet.wait_for_members(0, 1)
-        for machine in running:
-            machine.kill()
-    fleet.assert_one_run()
 
 
 def test_a_store_of_its_own_may_be_restarted_and_only_those_with_the_secret_get_in(job, tmp_path):
@@ -248,7 +219,7 @@ def test_a_newcomer_that_the_runs_end_overtakes_begins_no_run_of_its_own(job):
     assert not job.saved(job.folder / "late")
 
 
-def test_a_latecomer_with_a_newer_checkpoint_is_refused_and_a_lone_rank_starts_itself_over(job):
+def test_a_latecomer_with_another_runs_checkpoint_is_refused_and_a_lone_rank_starts_itself_over(job):
     ahead = Fleet(job.variant("ahead"), 1, 2, "allreduce")
     ahead.job.run("--total-steps", 1).ok()
     (saved,) = ahead.job.saved().values()
@@ -257,7 +228,7 @@ def test_a_latecomer_with_a_newer_checkpoint_is_refused_and_a_lone_rank_starts_i
     fleet = Fleet(job, 1, 2, "allreduce", "--heartbeat-timeout", 2)
     first = fleet.start(0)
     fleet.wait_for_members(0)
-    fleet.start(1, "--checkpoint-path", ahead.job.checkpoints).wait().fails(2, "holds step 90000")
+    fleet.start(1, "--checkpoint-path", ahead.job.checkpoints).wait().fails(2, "holds step 90000 of another run")
 
     def replicas_become(count):
         seen = len(job.records())

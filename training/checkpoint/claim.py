@@ -1,104 +1,102 @@
-"""One job at a time on a checkpoint path. Claiming it also shows which ranks share a disk."""
+"""One live job at a time on a checkpoint path. Claiming the path also shows which ranks share a disk."""
 
 import contextlib
+import fcntl
+import os
 import secrets
-import threading
 import time
 
-from filelock import FileLock, Timeout
-
+from highball.background import Periodic
 from highball.comm.rendezvous import Rendezvous
 from highball.errors import UsageError, first_line
 from highball.training.checkpoint.storage import Storage
 
-_DISK = ".highball-disk"
-_SETTLE_SECONDS = 0.2
+_LOCK = ".highball-lock"
+_OWNER = ".highball-owner"  # It holds the job, a name for the disk, and a value that a lease's holder keeps changing.
 _RENEW_SECONDS = 2.0
 _LAPSE_SECONDS = 10.0
+_LOCK_ATTEMPTS = 5
 
 
 class Claim:
-    """A local folder has a lock that ends with its process. A remote store has a lease, which its holder renews."""
+    """Holds a checkpoint path for `job`, whose other ranks and replicas may hold it too.
 
-    def __init__(self, storage: Storage, rendezvous: Rendezvous, launch: str, shares: bool) -> None:
-        self._storage, self._name = storage, f"{launch} {rendezvous.rank}"
-        # Each elastic replica is a company of its own, and they may share the path.
-        suffix = f"-{rendezvous.first}" if rendezvous.first else ""
-        self._owner_file = f".highball-owner{suffix}"
-        self._lock = FileLock(storage.path(f".highball-lock{suffix}"), thread_local=False) if storage.local else None
-        self._released = threading.Event()
-        self._renewal: threading.Thread | None = None
+    On a local disk every holder keeps a shared lock, which ends with its process. An object store has a lease, which
+    its holders renew. Another job is refused before it has written anything.
+    """
+
+    def __init__(self, storage: Storage, rendezvous: Rendezvous, job: str) -> None:
+        self._storage = storage
+        self._job = job
+        self._lock: int | None = None
+        self._renewal: Periodic | None = None
         try:
-            won = (self._try_lock() if storage.local else self._lease_has_lapsed()) or shares
-            rendezvous.gather("claim/free", None)
-            if won:
-                storage.write(self._owner_file, f"{self._name} 0".encode())
+            free = self._lock_folder() if storage.local else self._wait_for_lease()
+            if free and self._owner()[:1] != [job]:
+                self._write_owner(secrets.token_hex(4))
             rendezvous.gather("claim/written", None)
-            owner = self._owner().split()
+            owner = self._owner()
         except OSError as error:
-            raise UsageError(
-                f"Cannot write to {storage.flag} {storage.url}: {error.strerror or first_line(error)}."
-            ) from None
-        if owner[:1] != [launch]:
+            reason = error.strerror or first_line(error)
+            raise UsageError(f"Cannot write to {storage.flag} {storage.url}: {reason}.") from None
+        if not free or owner[:1] != [job]:
             raise UsageError(f"Another job is using {storage.flag} {storage.url}. Stop it, or use another path.")
-        self.keeper = int(owner[1])  # The one rank that tidies this disk.
-        self._held = self.keeper == rendezvous.rank
-        if self._held and not storage.local:
-            self._renewal = threading.Thread(target=self._renew, name="lease", daemon=True)
-            self._renewal.start()
-
-    def disk_name(self) -> str:
-        try:
-            if _DISK not in self._storage.list():
-                self._storage.write(_DISK, secrets.token_hex(4).encode())
-                time.sleep(_SETTLE_SECONDS)  # If two wrote at once, both then read the later name.
-            return self._storage.read(_DISK).decode(errors="replace")[:8]
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write to {self._storage.flag} {self._storage.url}: {first_line(error)}."
-            ) from None
+        self.disk = owner[1]  # The same for all who hold this path.
+        self.disks: list[str] = rendezvous.gather("claim/disks", self.disk)
+        self.is_keeper = self.disks.index(self.disk) == rendezvous.rank  # The one rank that tidies this disk.
+        if self.is_keeper and not storage.local:
+            self._renewal = Periodic("lease", _RENEW_SECONDS, self._renew)
 
     def check(self) -> None:
-        if not self._storage.local and self._owner().split()[:1] not in ([], self._name.split()[:1]):
+        if not self._storage.local and self._owner()[:1] not in ([], [self._job]):
             raise OSError("another job has taken the path over")
 
-    def release(self) -> None:
-        self._released.set()
+    def release(self, others_remain: bool) -> None:
         if self._renewal:
-            self._renewal.join(_LAPSE_SECONDS)
+            self._renewal.stop(_LAPSE_SECONDS)
             with contextlib.suppress(OSError):  # The lease then lapses by itself.
                 self.check()
-                self._storage.remove(self._owner_file)
-        if self._lock:
-            self._lock.release()
+                if not others_remain:
+                    self._storage.remove(_OWNER)
+        if self._lock is not None:
+            os.close(self._lock)
 
-    def _try_lock(self) -> bool:
-        assert self._lock is not None
-        try:
-            self._lock.acquire(timeout=0)
-        except Timeout:
-            return False
-        return True
+    def _lock_folder(self) -> bool:
+        """Whoever gets the lock alone names the owner. Everyone then shares the lock, and checks that name."""
+        os.makedirs(self._storage.root, exist_ok=True)
+        self._lock = os.open(self._storage.path(_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+        for _ in range(_LOCK_ATTEMPTS):
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._write_owner(secrets.token_hex(4))
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                if self._owner()[:1] == [self._job]:
+                    return True
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+            time.sleep(0.1 + secrets.randbelow(100) / 1000)
+        return False
 
-    def _lease_has_lapsed(self) -> bool:
-        """Machines' clocks differ, so watch whether the lease still changes."""
-        seen, deadline = self._owner(), time.monotonic() + _LAPSE_SECONDS
-        while seen and time.monotonic() < deadline:
+    def _wait_for_lease(self) -> bool:
+        """Machines' clocks differ, so watch whether another job's lease still changes."""
+        first = self._owner()
+        deadline = time.monotonic() + _LAPSE_SECONDS
+        while first and first[0] != self._job and time.monotonic() < deadline:
             time.sleep(0.5)
-            if (now := self._owner()) != seen:
-                return not now
+            if (now := self._owner()) != first:
+                return now[:1] in ([], [self._job])
         return True
 
-    def _owner(self) -> str:
+    def _owner(self) -> list[str]:
         try:
-            return self._storage.read(self._owner_file).decode(errors="replace")
+            return self._storage.read(_OWNER).decode(errors="replace").split()
         except FileNotFoundError:
-            return ""
+            return []
+
+    def _write_owner(self, disk: str) -> None:
+        self._storage.write(_OWNER, f"{self._job} {disk} {secrets.token_hex(4)}".encode())
 
     def _renew(self) -> None:
-        renewals = 0
-        while not self._released.wait(_RENEW_SECONDS):
-            renewals += 1
-            with contextlib.suppress(OSError):  # The next save reports an outage or a takeover.
-                self.check()
-                self._storage.write(self._owner_file, f"{self._name} {renewals}".encode())
+        with contextlib.suppress(OSError):  # The next save reports an outage or a takeover.
+            self.check()
+            self._write_owner(self.disk)

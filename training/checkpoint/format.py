@@ -10,7 +10,7 @@ from highball.errors import UsageError
 VERSION = 2  # 1 had no slices and no 8-bit state, and reads as it is.
 FILE_BYTES = 32 << 20  # Files are read, checked and sent whole, so this bounds the memory that a resume needs.
 MANIFEST, COMPLETE = "manifest.json", "complete"
-CHECKPOINT_NAME = re.compile(r"step-(\d{9,})-([0-9a-f]{16})")
+CHECKPOINT_NAME = re.compile(r"step-(\d{9,})-([0-9a-f]{16})(-emergency)?")
 PART_NAME = re.compile(r"rank-(\d{4,})")
 FILE_NAME = re.compile(r"[a-z_]+-\d{5,}\.safetensors")
 
@@ -21,9 +21,22 @@ class Damaged(Exception):
     """A part of a checkpoint is cut short, changed or incomplete."""
 
 
-def checkpoint_name(step: int, launch: str) -> str:
+def checkpoint_name(step: int, launch: str, emergency: bool = False) -> str:
     """With the launch in its name, no save overwrites another, and parts of two launches never mix."""
-    return f"step-{step:09}-{launch}"
+    return f"step-{step:09}-{launch}" + ("-emergency" if emergency else "")
+
+
+def is_emergency(name: str) -> bool:
+    return name.endswith("-emergency")
+
+
+def launch_of(name: str) -> str:
+    return name.split("-")[2]
+
+
+def order(name: str) -> tuple[int, bool, str]:
+    """Sorts from oldest to newest. At one step, a regular checkpoint comes last, since it resumes exactly."""
+    return step_of(name), not is_emergency(name), launch_of(name)
 
 
 def step_of(name: str) -> int:

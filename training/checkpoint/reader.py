@@ -147,14 +147,16 @@ class Reader:
         if found.lost_replicas():
             self.want(piece._replace(kind=WEIGHTS, replica=None), share * len(found.lost_replicas()))
 
-    def read(self) -> None:
+    def read(self, topic: str = "resume") -> None:
         def order(file: File) -> tuple[bool, bool, File]:
             """Sums must round alike on every rank, whichever copies it reads."""
             kind = self._entry(file)["kind"]
             return kind == WEIGHTS, kind == ERROR, file
 
         with tempfile.TemporaryDirectory(prefix="highball-") as fetched:
-            self._trade([file for file in self._reads if self._found.parts[file[0]].place is None], Path(fetched))
+            self._trade(
+                topic, [file for file in self._reads if self._found.parts[file[0]].place is None], Path(fetched)
+            )
             for file in sorted(self._reads, key=order):
                 tensors = safetensors.torch.load(self._bytes(file, Path(fetched)))
                 for key, take in self._reads.pop(file):
@@ -177,15 +179,15 @@ class Reader:
                 f"{self._found.name}/{format.part_name(file[0])} changed while it was read: {error}"
             ) from None
 
-    def _trade(self, lacking: list[File], fetched: Path) -> None:
+    def _trade(self, topic: str, lacking: list[File], fetched: Path) -> None:
         rendezvous, parts = self._found.rendezvous, self._found.parts
         routes: dict[tuple[int, int], list[File]] = defaultdict(list)
-        for rank, files in enumerate(rendezvous.gather("resume/lacking", lacking)):
+        for rank, files in enumerate(rendezvous.gather(f"{topic}/lacking", lacking)):
             for writer, name in files:
                 routes[parts[writer].holders[rank % len(parts[writer].holders)], rank].append((writer, name))
         if not routes:
             return
-        everyone = build_group(rendezvous, "resume", range(rendezvous.size))
+        everyone = build_group(rendezvous, topic, range(rendezvous.size))
         for (holder, taker), files in routes.items():
             size = byte_size(sum(self._entry(file)["bytes"] for file in files))
             log.info("Rank %d takes %s of the checkpoint from rank %d.", taker, size, holder)
@@ -198,5 +200,5 @@ class Reader:
                     data = torch.empty(self._entry(file)["bytes"], dtype=torch.uint8)
                     everyone.receive(data, holder).wait()
                     (fetched / f"{file[0]}-{file[1]}").write_bytes(data.numpy().data)
-            rendezvous.gather(f"resume/{holder}/{taker}", None)  # The others wait here, where no link times out.
+            rendezvous.gather(f"{topic}/{holder}/{taker}", None)  # The others wait here, where no link times out.
         rendezvous.bytes_sent += everyone.bytes_sent

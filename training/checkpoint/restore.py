@@ -26,7 +26,12 @@ def restore_mode(found: Found, config: Config, mode: Mode, update: int, constant
     # An elastic checkpoint is of one replica, and any number go on from it.
     before = (saved["dp_mode"], saved.get("elastic", False), found.manifest["replicas"])
     same_replicas = before == (config.replicas.dp_mode, config.elastic.elastic, config.company.data_group_size)
-    carries_on = found.compressed and same_replicas and update >= mode.context.exact_updates
+    same_mode = (
+        found.compressed and saved["dp_mode"] == config.replicas.dp_mode and update >= mode.context.exact_updates
+    )
+    carries_on = same_mode and (same_replicas or found.emergency)
+    if found.emergency:
+        replica = 0  # Every replica goes on from the one that was saved.
     if lost:
         log.warning(
             "The own state of replica %s is gone. It restarts from the shared model.", ", ".join(map(str, lost))
@@ -55,12 +60,30 @@ def restore_mode(found: Found, config: Config, mode: Mode, update: int, constant
             reader.want(piece, partly=True)
         elif piece.kind in (RESIDUAL, MODE_STATE):
             if replica not in lost and saved["dp_mode"] == config.replicas.dp_mode:
-                reader.want(piece, partly=True)
+                reader.want(piece._replace(replica=replica), partly=True)
         elif piece.kind in (LOCAL, SNAPSHOT):
-            reader.want(piece._replace(kind=WEIGHTS, replica=None) if replica in lost else piece)
+            reader.want(
+                piece._replace(kind=WEIGHTS, replica=None) if replica in lost else piece._replace(replica=replica)
+            )
         elif piece.kind == ERROR:
-            reader.want(piece, partly=bool(lost))
+            reader.want(piece, partly=bool(lost) or found.emergency)
         elif keeps_moments:
             reader.want(piece._replace(replica=donor if found.compressed else None))
     reader.read()
     mode.updater.restore(state["updater"] | ({} if keeps_moments else {"steps_taken": 0}))
+    if same_mode and not carries_on:
+        _carry_outer_state_over(found, mode, update)
+
+
+def _carry_outer_state_over(found: Found, mode: Mode, update: int) -> None:
+    """For another number of replicas: keep the outer momentum, and give each replica the mean of the residuals."""
+    mode.resume(update)
+    reader = Reader(found)
+    replicas = found.whole_replicas()
+    for piece in mode.pieces():
+        if piece.kind == OUTER_MOMENTUM:
+            reader.want(piece, partly=True)
+        elif piece.kind == RESIDUAL:
+            for replica in replicas:
+                reader.want(piece._replace(replica=replica), 1 / len(replicas), partly=True)
+    reader.read("outer state")

@@ -1,24 +1,31 @@
-"""Saving checkpoints in the background, and removing old ones."""
+"""Writing checkpoints: regular ones in the background with all ranks, and emergency ones with nobody."""
 
 import contextlib
+import json
 import logging
 import posixpath
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from filelock import FileLock
 
 from highball.background import Worker
 from highball.comm.rendezvous import Rendezvous
+from highball.digests import digest_of_json
 from highball.errors import UsageError, first_line
 from highball.logs import ANY_RANK
 from highball.optimizer.chunks import Piece
+from highball.state_lock import STATE_LOCK
+from highball.text import byte_size
 from highball.timeline import span
 from highball.training.checkpoint import format
 from highball.training.checkpoint.claim import Claim
+from highball.training.checkpoint.retention import Retention
+from highball.training.checkpoint.search import run_of
 from highball.training.checkpoint.storage import Storage
 from highball.training.checkpoint.writer import PartWriter
 from highball.training.config import Config
@@ -27,34 +34,51 @@ from highball.training.config_file import as_yaml
 log = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.yaml"
-_SAVING = "saving a checkpoint"
+_RUN_FILE = ".highball-run"
+_UNASKED_SAVES_KEPT = 2
+
+
+class _PartReport(NamedTuple):
+    """What a rank tells the others once it has tried to write its part."""
+
+    trouble: str | None
+    has_copies: bool
+    doubtful: bool
+    is_needed: bool  # The checkpoint is not whole without it.
 
 
 class Saver:
-    def __init__(self, config: Config, rendezvous: Rendezvous, shares: bool = False) -> None:
-        """It `shares` the path if it is joining a live run, which may have left a frozen forerunner there."""
-        self._config, self._rendezvous = config, rendezvous
+    """Holds the checkpoint path for one rank. `job` is the same for all who may share it; by default, this launch."""
+
+    def __init__(self, config: Config, rendezvous: Rendezvous, job: str | None = None) -> None:
+        self._config = config
+        self._rendezvous = rendezvous
+        self._topology = config.company.topology
         path = config.checkpoints.checkpoint_path
-        self.storage = Storage("--checkpoint-path", path) if path else None
+        self.storage = Storage("--checkpoint-path", path, config.network.timeout) if path else None
         self.enabled = self.storage is not None
         self.disk: str | None = None  # The same on the ranks that see one folder.
+        self.saved_step = 0  # Of the newest state that is known to be on disk.
+        self._shared = job is not None
         self._writer: PartWriter | None = None
         self._saving: Future[str | None] | None = None
-        self._step: int | None = None
-        self._saves = 0
-        if self.storage:
-            if format.CHECKPOINT_NAME.fullmatch(posixpath.basename(self.storage.root.rstrip("/"))):
-                raise UsageError(
-                    f"--checkpoint-path {path} is one step's folder. Give that to --load-checkpoint-path, "
-                    "and give --checkpoint-path a folder for the new checkpoints."
-                )
-            self._launch = rendezvous.gather("launch", f"{time.time_ns() // 10**6:012x}{secrets.token_hex(2)}")[0]
-            self._claim = Claim(self.storage, rendezvous, self._launch, shares)
-            self.disk = str(self._claim.keeper)
-            disks = rendezvous.gather("disks", self.disk)
-            peers = config.company.counterparts
-            self._saves_copies = next(rank for rank in peers if disks[rank] == self.disk) == rendezvous.rank
-            self._worker = Worker("saver")
+        self._last_started: int | None = None
+        self._unasked_saves: list[str] = []
+        if self.storage is None:
+            return
+        if format.CHECKPOINT_NAME.fullmatch(posixpath.basename(self.storage.root.rstrip("/"))):
+            raise UsageError(
+                f"--checkpoint-path {self.storage.url} is one step's folder. Give that to --load-checkpoint-path, "
+                "and give --checkpoint-path a folder for the new checkpoints."
+            )
+        self._launch = rendezvous.gather("launch", f"{time.time_ns() // 10**6:012x}{secrets.token_hex(2)}")[0]
+        self._claim = Claim(self.storage, rendezvous, job or self._launch)
+        self._retention = Retention(self.storage, self._shared, config.network.timeout)
+        self.disk = self._claim.disk
+        self._disks = self._claim.disks
+        first_on_disk = next(rank for rank in self._topology.data_ranks if self._disks[rank] == self.disk)
+        self._saves_copies = first_on_disk == rendezvous.rank
+        self._worker = Worker("saver")
 
     def __enter__(self) -> "Saver":
         return self
@@ -62,32 +86,38 @@ class Saver:
     def __exit__(self, *_: object) -> None:
         if self.storage:
             self._worker.close()
-            self._claim.release()
+            self._claim.release(others_remain=self._shared)
+
+    def check_room(self, pieces: Sequence[Piece], planned: int) -> int:
+        """Return a checkpoint's bytes on this disk. Refuse it if one does not fit, and warn if `planned` do not."""
+        assert self.storage is not None
+        sizes = self._rendezvous.gather("sizes", sum(piece.tensor.nbytes for piece in self._own_share(pieces)))
+        size: int = sum(size for size, disk in zip(sizes, self._disks, strict=True) if disk == self.disk)
+        free = self.storage.free_bytes()
+        found = f"A checkpoint takes {byte_size(size)}, and --checkpoint-path {self.storage.url} has"
+        if free < size:
+            raise UsageError(f"{found} only {byte_size(free)} free. Make room, or use another path.")
+        if free < planned * size and self._claim.is_keeper:
+            advice = "Make room, or pass --keep-checkpoints."
+            log.warning("%s %s free, which is too little for %d. %s", found, byte_size(free), planned, advice)
+        return size
 
     def start(
         self, step: int, pieces: Sequence[Piece] | None, state: dict[str, Any], device: torch.device, doubtful: bool
     ) -> None:
-        """Every rank must call this. One whose state is not worth saving passes None, and so voids the checkpoint.
+        """Start a regular save. Every rank must call this.
 
-        No older checkpoint is removed for one that is `doubtful`.
+        A rank whose state is not worth saving passes None, and so voids the checkpoint. No older checkpoint is removed
+        for one that is `doubtful`.
         """
-        if self.wait() is None and step == self._step:
+        if self.wait() is None and self._last_started == step:
             return
-        layout = self._config.company
-        manifest = {
-            "stages": layout.pipeline_group_size,
-            "slices": layout.tensor_group_size,
-            "sharded": self._config.sharding_level > 0,
-            "replicas": layout.data_group_size,
-            "has_copies": self._saves_copies,
-            "has_own_state": any(not piece.copied for piece in pieces or ()),
-            "state": state,
-        }
-        own = [piece for piece in pieces or () if self._saves_copies or not piece.copied]
+        manifest = self._manifest(pieces or (), state, self._saves_copies)
         short_of_memory = self._config.sharding_level or self._config.memory.where != "cuda"
         patience = self._rendezvous.timeout / 4 if short_of_memory else 0
-        self._writer = writer = None if pieces is None else PartWriter(own, device, patience)
-        self._step, self._saves = step, self._saves + 1
+        writer = None if pieces is None else PartWriter(self._own_share(pieces), device, patience)
+        self._writer = writer
+        self._last_started = step
         self._saving = self._worker.submit(lambda: self._save(step, writer, manifest, doubtful))
 
     def release_state(self) -> None:
@@ -96,87 +126,181 @@ class Saver:
             with span("saving"):
                 self._writer.release()
 
-    def disk_name(self) -> str | None:
-        """The same for all ranks that see this folder, whenever they start."""
-        return self._claim.disk_name() if self.storage else None
-
-    def newest_step(self) -> int:
-        """Of the checkpoints on this disk that were once complete."""
-        storage = self.storage
-        names = filter(format.CHECKPOINT_NAME.fullmatch, storage.list()) if storage else ()
-        return max(
-            (format.step_of(name) for name in names if storage and format.COMPLETE in storage.list(name)), default=0
-        )
-
-    def store_config(self, settings: dict[str, Any]) -> None:
-        if self.storage and self._claim.keeper == self._rendezvous.rank:
-            with contextlib.suppress(OSError):  # The first save reports a disk that cannot be written.
-                self.storage.write(CONFIG_FILE, as_yaml(settings).encode())
-
     def wait(self) -> str | None:
         """Wait until every rank has saved. Returns what went wrong, if anything did."""
-        return self._saving.result() if self._saving else None
+        with STATE_LOCK.released():
+            return self._saving.result() if self._saving else None
+
+    def save_alone(
+        self,
+        step: int,
+        pieces: Sequence[Piece],
+        state: dict[str, Any],
+        device: torch.device,
+        occasion: str,
+        on_progress: Callable[[], None],
+    ) -> None:
+        """Write this rank's part of an emergency checkpoint, without a word to any other rank.
+
+        The parts of one `occasion` get the same launch id, by which a resume finds them, even if their steps differ.
+        """
+        assert self.storage is not None
+        storage = self.storage
+        launch = self._launch[:12] + digest_of_json([self._launch, occasion])[:4]
+        name = format.checkpoint_name(step, launch, emergency=True)
+        manifest = self._manifest(pieces, state, has_copies=True)
+        try:
+            with self._turn_among_copies(pieces) as has_copies:
+                if not (has_copies and self._written_parts(name) & set(self._topology.data_ranks)):
+                    self._write_part(name, PartWriter(pieces, device), manifest, on_progress)
+            self.saved_step = step
+            if self._holds_whole_model(self._written_parts(name)):
+                storage.write(f"{name}/{format.COMPLETE}", b"")
+                if self._config.checkpoints.keep_checkpoints:
+                    self._retention.remove_emergency_saves_before(name, state["lineage"]["run_id"])
+        except OSError as error:
+            log.warning("Step %d cannot be saved: %s.", step, self._describe(error), extra=ANY_RANK)
+            return
+        log.info(
+            "Saved this rank's state at step %d to %s, as an emergency checkpoint.", step, storage.url, extra=ANY_RANK
+        )
+
+    def newest_checkpoint(self) -> tuple[int, str] | None:
+        """The step and the run of the newest checkpoint on this disk that has a readable part."""
+        storage = self.storage
+        if storage is None:
+            return None
+        for name in sorted(filter(format.CHECKPOINT_NAME.fullmatch, storage.list()), key=format.order, reverse=True):
+            if run_id := run_of(storage, name, complete_only=not format.is_emergency(name)):
+                return format.step_of(name), run_id
+        return None
+
+    def remember_run(self, run_id: str, settings_digest: str) -> None:
+        """Note which run uses this folder, for a restart that comes before the first checkpoint."""
+        note = {"version": 1, "run": run_id, "settings": settings_digest}
+        self._write_note(_RUN_FILE, json.dumps(note))
+
+    def remembered_run(self, settings_digest: str) -> str | None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            note = json.loads(self.storage.read(_RUN_FILE)) if self.storage else {}
+            return str(note["run"]) if note["settings"] == settings_digest else None
+        return None
+
+    def store_config(self, settings: dict[str, Any]) -> None:
+        self._write_note(CONFIG_FILE, as_yaml(settings))
+
+    def _write_note(self, name: str, text: str) -> None:
+        if self.storage and self._claim.is_keeper:
+            with contextlib.suppress(OSError):  # The first save reports a disk that cannot be written.
+                self.storage.write(name, text.encode())
+
+    def _own_share(self, pieces: Sequence[Piece]) -> list[Piece]:
+        return [piece for piece in pieces if self._saves_copies or not piece.copied]
+
+    def _manifest(self, pieces: Sequence[Piece], state: dict[str, Any], has_copies: bool) -> format.Manifest:
+        return {
+            "stages": self._topology.stages,
+            "slices": self._topology.tensor_size,
+            "sharded": self._config.sharding_level > 0,
+            "replicas": self._topology.replicas,
+            "has_copies": has_copies,
+            "has_own_state": any(not piece.copied for piece in pieces),
+            "state": state,
+        }
+
+    def _write_part(
+        self, name: str, writer: PartWriter, manifest: format.Manifest, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        assert self.storage is not None
+        folder = f"{name}/{format.part_name(self._rendezvous.rank)}"
+        try:
+            self._claim.check()
+            writer.write(self.storage, folder, manifest, on_progress)
+        except OSError as error:
+            if not isinstance(error, TimeoutError):  # Storage that hangs would hang here too.
+                with contextlib.suppress(OSError):
+                    self._retention.remove_part(folder)
+            raise
+        finally:
+            writer.abandon()
+
+    def _describe(self, error: OSError) -> str:
+        assert self.storage is not None
+        rank = self._rendezvous.first + self._rendezvous.rank
+        return f"rank {rank} cannot write to {self.storage.url}: {error.strerror or first_line(error)}"
+
+    @contextlib.contextmanager
+    def _turn_among_copies(self, pieces: Sequence[Piece]) -> Iterator[bool]:
+        """Replicas that hold the same state take turns on a local disk, so that only the first needs to write it."""
+        assert self.storage is not None
+        if not (self.storage.local and self._topology.replicas > 1 and all(piece.copied for piece in pieces)):
+            yield False
+            return
+        with contextlib.ExitStack() as turn:
+            with contextlib.suppress(TimeoutError):  # The holder is frozen.
+                lock = FileLock(self.storage.path(f".highball-saving-{self._topology.position}"))
+                turn.enter_context(lock.acquire(timeout=self._rendezvous.timeout / 2))
+            yield True
+
+    def _written_parts(self, name: str) -> set[int]:
+        assert self.storage is not None
+        parts = filter(None, map(format.PART_NAME.fullmatch, self.storage.list(name)))
+        return {int(part[1]) for part in parts if format.MANIFEST in self.storage.list(f"{name}/{part[0]}")}
+
+    def _holds_whole_model(self, ranks: set[int]) -> bool:
+        if self._config.sharding_level:
+            return len(ranks) == self._topology.world_size
+        return len(set(map(self._topology.position_of, ranks))) == self._topology.replica_size
 
     def _save(self, step: int, writer: PartWriter | None, manifest: format.Manifest, doubtful: bool) -> str | None:
         assert self.storage is not None
-        storage, rendezvous, rank = self.storage, self._rendezvous, self._rendezvous.rank
         name = format.checkpoint_name(step, self._launch)
-        trouble = None if writer else f"rank {rank} has a loss or gradient that is NaN or infinite"
-        try:
-            if writer:
-                self._claim.check()
-                writer.write(storage, f"{name}/{format.part_name(rank)}", manifest, lambda: rendezvous.pulse(_SAVING))
-        except OSError as error:
-            trouble = f"rank {rank} cannot write to {storage.url}: {error.strerror or first_line(error)}"
-            with contextlib.suppress(OSError):  # The failure is reported already.
-                _remove_part(storage, f"{name}/{format.part_name(rank)}")
-        finally:
-            if writer:
-                writer.abandon()
+        trouble = None
+        if writer is None:
+            trouble = f"rank {self._rendezvous.rank} has a loss or gradient that is NaN or infinite"
+        else:
+            try:
+                self._write_part(name, writer, manifest)
+            except OSError as error:
+                trouble = self._describe(error)
         # Every rank must reach the same verdict, so it rests on the reports alone.
-        report = [trouble, self._saves_copies, doubtful, writer is None or manifest["has_own_state"]]
-        troubles, copies, doubts, needed = zip(*rendezvous.gather(f"saved/{self._saves}", report, _SAVING), strict=True)
-        trouble = next(filter(None, troubles), None)
-        width = self._config.layout.width
-        saved = {other % width for other in range(rendezvous.size) if copies[other] and not troubles[other]}
-        whole = trouble is None or (len(saved) == width and not any(needed))
-        if self._claim.keeper == rank:
-            keep = None if trouble or any(doubts) else self._config.checkpoints.keep_checkpoints
+        own = _PartReport(trouble, self._saves_copies, doubtful, writer is None or manifest["has_own_state"])
+        reports = [_PartReport(*report) for report in self._rendezvous.gather_next("saved", own)]
+        trouble = next((report.trouble for report in reports if report.trouble), None)
+        intact_copies = {rank for rank, report in enumerate(reports) if report.has_copies and not report.trouble}
+        dispensable = not any(report.is_needed for report in reports)
+        whole = trouble is None or (dispensable and self._holds_whole_model(intact_copies))
+        displaced_by = None
+        if self._claim.is_keeper:
             try:
                 if whole:
-                    _complete(storage, name, keep)
+                    may_prune = not trouble and not any(report.doubtful for report in reports)
+                    displaced_by = self._complete(name, manifest["state"], may_prune)
                 else:
-                    _remove_checkpoint(storage, name)
+                    self._retention.remove([name])
             except OSError as error:
-                log.warning("Cannot tidy %s: %s.", storage.url, first_line(error), extra=ANY_RANK)
+                log.warning("Cannot tidy %s: %s.", self.storage.url, first_line(error), extra=ANY_RANK)
         if not whole:
             log.warning("The checkpoint at step %d was not saved, and the earlier ones are kept: %s.", step, trouble)
             return trouble
+        self.saved_step = step
         if trouble:
             log.warning("The checkpoint at step %d is whole only with other ranks' parts: %s.", step, trouble)
-        log.info("Saved step %d to %s.", step, storage.url)
+        if displaced_by:
+            log.info("Another replica has saved step %d to %s.", format.step_of(displaced_by), self.storage.url)
+        else:
+            log.info("Saved step %d to %s.", step, self.storage.url)
         return None
 
-
-def _complete(storage: Storage, name: str, keep: int | None) -> None:
-    storage.commit(f"{name}/{format.COMPLETE}", b"")
-    if keep:
-        older = [other for other in storage.list() if format.CHECKPOINT_NAME.fullmatch(other) and other < name]
-        complete = [other for other in older if format.COMPLETE in storage.list(other)]
-        for other in set(older) - set(complete[::-1][: keep - 1]):
-            _remove_checkpoint(storage, other)
-
-
-def _remove_checkpoint(storage: Storage, name: str) -> None:
-    """Only files with the names that we give; a folder that holds anything else stays."""
-    for marker in (format.COMPLETE, f"{format.COMPLETE}.tmp"):
-        storage.remove(f"{name}/{marker}")
-    for part in filter(format.PART_NAME.fullmatch, storage.list(name)):
-        _remove_part(storage, f"{name}/{part}")
-    storage.remove_if_empty(name)
-
-
-def _remove_part(storage: Storage, folder: str) -> None:
-    for file in (format.MANIFEST, f"{format.MANIFEST}.tmp", *filter(format.FILE_NAME.fullmatch, storage.list(folder))):
-        storage.remove(f"{folder}/{file}")
-    storage.remove_if_empty(folder)
+    def _complete(self, name: str, state: dict[str, Any], may_prune: bool) -> str | None:
+        assert self.storage is not None
+        checkpoints = self._config.checkpoints
+        with contextlib.suppress(FileNotFoundError):  # Another replica has already put a newer one in its place.
+            self.storage.commit(f"{name}/{format.COMPLETE}", b"")
+        if may_prune and checkpoints.keep_checkpoints:
+            return self._retention.keep_newest(checkpoints.keep_checkpoints, name, state["lineage"]["run_id"])
+        if may_prune and checkpoints.saves_unasked and name not in self._unasked_saves:
+            self._unasked_saves.append(name)
+            self._retention.remove(self._unasked_saves[:-_UNASKED_SAVES_KEPT])
+            del self._unasked_saves[:-_UNASKED_SAVES_KEPT]
+        return None

@@ -3,12 +3,13 @@
 import contextlib
 import logging
 import posixpath
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from highball.comm.control.topology import this_machine
 from highball.comm.rendezvous import Rendezvous
+from highball.digests import digest_of_json
 from highball.errors import UsageError, first_line
 from highball.training.checkpoint import format
 from highball.training.checkpoint.storage import Storage
@@ -35,7 +36,11 @@ class Found:
 
     @property
     def step(self) -> int:
-        return format.step_of(self.name)
+        return int(self.state["clock"]["step"]) if self.emergency else format.step_of(self.name)
+
+    @property
+    def emergency(self) -> bool:
+        return format.is_emergency(self.name)
 
     @property
     def manifest(self) -> format.Manifest:
@@ -63,6 +68,25 @@ class Found:
     def lost_replicas(self) -> list[int]:
         """Those whose own weights are gone, in a mode where each has its own."""
         return sorted(set(range(self.manifest["replicas"])) - set(self.whole_replicas())) if self.compressed else []
+
+    def keep_one_replica(self) -> None:
+        """Reduce an emergency checkpoint to one replica. Its ranks saved on their own, and may differ in any way.
+
+        The whole replica that got furthest is chosen. Without one, each position takes the part that got furthest.
+        """
+        if not self.parts or self.manifest["sharded"]:
+            return
+        width = self.width
+        whole = self.whole_replicas()
+
+        def progress(rank: int) -> tuple[int, int]:
+            state = self.parts[rank].manifest["state"]
+            return (state["mode"] or {}).get("syncs_applied", 0), state["clock"]["step"]
+
+        ranks = self.ranks_of(max(whole, key=lambda r: min(map(progress, self.ranks_of(r))))) if whole else self.parts
+        self.parts = {rank % width: self.parts[rank] for rank in sorted(ranks, key=progress)}
+        for part in self.parts.values():
+            part.manifest["replicas"] = 1
 
     def gaps(self, model_only: bool) -> list[str]:
         """What nobody holds, and cannot be done without."""
@@ -107,7 +131,7 @@ def find_checkpoint(
     lines = [
         f"step {format.step_of(name)}: {'; '.join(why)}"
         for name, why in passed_over.items()
-        if not chosen or name > chosen.name
+        if not chosen or format.order(name) > format.order(chosen.name)
     ]
     if chosen is None and existed:
         where = ", ".join(storage.url for storage in storages)
@@ -125,7 +149,7 @@ class _Search:
     def __init__(self, storages: Sequence[Storage], rendezvous: Rendezvous, disk: str | None) -> None:
         self._rendezvous = rendezvous
         self._topic = "search/own" if disk else "search/other"
-        self._disk = disk or f"{socket.gethostname()} {[storage.root for storage in storages]}"
+        self._disk = disk or digest_of_json([this_machine().network, [storage.describe("") for storage in storages]])
         self._folders: dict[str, list[tuple[Storage, str]]] = {}
         for storage in storages:
             itself = posixpath.basename(storage.root.rstrip("/"))
@@ -139,9 +163,9 @@ class _Search:
     def refuse_mixed_runs(self) -> None:
         """A borrowed machine may hold another run under the same path, which must not take this one's place."""
         mine: dict[str, str] = {}
-        for name in sorted(self._folders, reverse=True):
+        for name in sorted(self._folders, key=format.order, reverse=True):
             for storage, folder in self._folders[name]:
-                if storage.url not in mine and (run := _run_of(storage, folder)):
+                if storage.url not in mine and (run := run_of(storage, folder)):
                     mine[storage.url] = run
         everyones = self._rendezvous.gather(f"{self._topic}/runs", mine)
         places = {run: f"{url} on rank {rank}" for rank, runs in enumerate(everyones) for url, run in runs.items()}
@@ -153,7 +177,14 @@ class _Search:
 
     def names(self) -> list[str]:
         listed = self._rendezvous.gather(f"{self._topic}/names", list(self._folders))
-        return sorted({name for names in listed for name in names}, reverse=True)
+        newest_first = sorted({name for names in listed for name in names}, key=format.order, reverse=True)
+        # Ranks may be at different steps in an emergency. Their folders form one checkpoint, under the highest step.
+        leading: dict[str, str] = {}
+        for name in filter(format.is_emergency, list(newest_first)):
+            if (first := leading.setdefault(format.launch_of(name), name)) != name:
+                self._folders.setdefault(first, []).extend(self._folders.pop(name, []))
+                newest_first.remove(name)
+        return newest_first
 
     def inspect(self, name: str) -> Found:
         rendezvous = self._rendezvous
@@ -181,15 +212,18 @@ class _Search:
                 part.holders += sharers(rank, writer)
                 if rendezvous.rank in sharers(rank, writer):
                     part.place = places[writer][copy]
+        if found.emergency:
+            found.keep_one_replica()
         return found
 
 
-def _run_of(storage: Storage, folder: str) -> str | None:
+def run_of(storage: Storage, folder: str, complete_only: bool = True) -> str | None:
+    """The id of the run that wrote this checkpoint, if any of its manifests can be read."""
     entries = storage.list(folder)
-    for part in filter(format.PART_NAME.fullmatch, entries if format.COMPLETE in entries else ()):
+    for part in filter(format.PART_NAME.fullmatch, entries if format.COMPLETE in entries or not complete_only else ()):
         file = f"{folder}/{part}/{format.MANIFEST}"
         with contextlib.suppress(OSError, format.Damaged):  # The search that follows reports these.
-            return str(format.decode_manifest(storage.read(file), storage.path(file))["state"]["lineage"]["run_id"])
+            return str(format.decode_manifest(storage.read(file), storage.describe(file))["state"]["lineage"]["run_id"])
     return None
 
 
@@ -199,20 +233,20 @@ def _check(copies: list[tuple[Storage, str]]) -> tuple[int | None, Any]:
     for number, (storage, folder) in enumerate(copies):
         file = f"{folder}/{format.MANIFEST}"
         try:
-            manifest = format.decode_manifest(storage.read(file), storage.path(file))
+            manifest = format.decode_manifest(storage.read(file), storage.describe(file))
             for name, entry in manifest["files"].items():
                 file = f"{folder}/{name}"
                 if not format.FILE_NAME.fullmatch(name):
-                    raise format.Damaged(f"{storage.path(folder)} lists the strange file {name!r}")
-                format.verified(storage.read(file), entry, storage.path(file))
+                    raise format.Damaged(f"{storage.describe(folder)} lists the strange file {name!r}")
+                format.verified(storage.read(file), entry, storage.describe(file))
             return number, manifest
         except format.Damaged as damage:
             trouble = str(damage)
         except FileNotFoundError:
-            trouble = f"{storage.path(file)} is missing"
+            trouble = f"{storage.describe(file)} is missing"
         except OSError as error:
             # An outage is no damage: going back to an older checkpoint would throw work away.
-            if not storage.local or isinstance(error, PermissionError):
-                raise UsageError(f"Cannot read {storage.path(file)}: {first_line(error)}") from None
-            trouble = f"{storage.path(file)} cannot be read ({error.strerror})"
+            if not storage.local or isinstance(error, PermissionError | TimeoutError):
+                raise UsageError(f"Cannot read {storage.describe(file)}: {first_line(error)}") from None
+            trouble = f"{storage.describe(file)} cannot be read ({error.strerror})"
     return None, trouble

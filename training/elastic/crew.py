@@ -3,17 +3,19 @@
 import logging
 import time
 
-from highball.comm.elastic.membership import Membership
-from highball.comm.elastic.voting import Verdict, Voting
+from highball.comm.membership.commit import CommitProtocol, CommitResult
+from highball.comm.membership.membership import Membership
+from highball.comm.membership.messages import Quorum
 from highball.comm.rendezvous import Rendezvous
 from highball.data_parallel.stepping_alone import Replay, SteppingAlone
+from highball.text import some_of
 from highball.timeline import span
 from highball.training.crew import Crew
 from highball.training.elastic.handover import bulletin, start_serving
 from highball.training.elastic.parcels import Sender
 from highball.training.reporter import Reporter
 from highball.training.run import Run
-from highball.training.stopping import Stopper
+from highball.training.stopping import Requests
 
 log = logging.getLogger(__name__)
 
@@ -25,22 +27,24 @@ class ElasticCrew(Crew):
         self,
         run: Run,
         reporter: Reporter,
-        stopper: Stopper,
+        requests: Requests,
         membership: Membership,
         rendezvous: Rendezvous,
-        voting: Voting,
-        donors: dict[int, int],
+        commits: CommitProtocol,
+        sources: dict[int, int],
     ) -> None:
         self._duties: set[str] = set()
-        super().__init__(run, reporter, stopper)
-        self._membership, self._voting, self._replica = membership, voting, membership.layout.replica
+        super().__init__(run, reporter, requests)
+        self._membership, self._voting, self._replica = membership, commits, membership.topology.replica
         self._rendezvous = rendezvous
-        self._donors = donors  # By attempt to join.
+        self._donors = sources  # By attempt to join.
         self._senders: dict[int, Sender] = {}
         self._replays: list[Replay] = []
-        self._known: Verdict | None = None
+        self._known: CommitResult | None = None
         self._saved_at = run.clock.step
         self._short = False
+        self._ever_members: set[int] = set()
+        membership.post(step=run.clock.step)
         if isinstance(run.mode, SteppingAlone):
             run.mode.on_applied = self._replays.append
 
@@ -53,20 +57,21 @@ class ElasticCrew(Crew):
         while super().may_go_on():
             verdict = self._take_stock()
             self._serve(verdict)
-            self._short, was_short = len(verdict.epoch.members) < self._membership.config.least, self._short
+            self._short, was_short = len(verdict.quorum.members) < self._membership.config.least, self._short
             if self._short and not was_short:
                 log.warning("Only %d of --min-replicas %d are here, so training waits.", *self._counts(verdict))
             # Exact replicas hold still for a newcomer: to replay an update would cost as much as the update.
-            if not self._short and not (self._run.mode.exact and any(verdict.wants)):
+            if not self._short and not (self._run.mode.exact and any(verdict.join_attempts)):
                 return True
             self._run.saver.release_state()
             self._run.mode.settle()
-            if self._voting.verdict is verdict:
+            if self._voting.latest is verdict:
                 self._pause()
         return False
 
     def updated(self) -> None:
         """What follows may wait for a sync, and that for a newcomer, who waits for this news."""
+        self._membership.status.step = self._run.clock.step
         if self._run.clock.done:
             self._membership.post(ending=True)
             for sender in self._senders.values():
@@ -81,14 +86,16 @@ class ElasticCrew(Crew):
     def save_last(self) -> None:
         """If the replica that saves is lost meanwhile, the next one takes over."""
         while True:
-            before = self._take_stock().epoch.token
+            before = self._take_stock().quorum.token
             super().save_last()
-            self._voting.pass_round()
-            if self._take_stock().epoch.token == before:
-                return
+            self._voting.barrier()
+            if self._take_stock().quorum.token == before:
+                break
+        if absent := [str(r) for r in range(self._membership.topology.replicas) if r not in self._ever_members]:
+            log.warning("These replicas never trained with this one: %s.", some_of(absent, 8))
 
-    def _counts(self, verdict: Verdict) -> tuple[int, int]:
-        return len(verdict.epoch.members), self._membership.config.least
+    def _counts(self, verdict: CommitResult) -> tuple[int, int]:
+        return len(verdict.quorum.members), self._membership.config.least
 
     def _pause(self) -> None:
         if self._short and self._saved_at != self._run.clock.step:
@@ -96,47 +103,57 @@ class ElasticCrew(Crew):
             self.save()
         with span("waiting on sync"):
             time.sleep(_PAUSE_SECONDS)
-        self._voting.pass_round()
+        self._voting.barrier()
 
-    def _take_stock(self) -> Verdict:
-        verdict, known = self._voting.verdict, self._known
+    def _take_stock(self) -> CommitResult:
+        verdict, known = self._voting.latest, self._known
         assert verdict is not None
         self._known = verdict
-        if known is None or verdict.epoch.token != known.epoch.token:
+        if known is None or verdict.quorum.token != known.quorum.token:
             self._duties = self._duties_in(verdict)
             self._reporter.assume(self._duties)
-            self._report_changes(known.epoch.members if known else verdict.epoch.members, verdict.epoch.members)
+            self._report_changes(known.quorum if known else None, verdict.quorum)
         if verdict is not known:
             for replica in verdict.left_out:
                 self._reporter.note("left_out", {"replica": replica})
         return verdict
 
-    def _report_changes(self, before: list[int], now: list[int]) -> None:
-        changes = [("leave", "left", set(before) - set(now)), ("join", "joined", set(now) - set(before))]
-        for event, verb, replicas in changes:
-            for replica in sorted(replicas):
-                log.info("Replica %d %s at step %d, which makes %d.", replica, verb, self._run.clock.step, len(now))
-                self._reporter.note(event, {"replica": replica, "replicas": len(now)})
+    def _report_changes(self, before: Quorum | None, now: Quorum) -> None:
+        step = self._run.clock.step
+        self._ever_members.update(now.members)
+        if before and set(before.members) == set(now.members):
+            return
+        for replica in sorted(set(before.members) - set(now.members)) if before else ():
+            log.info("Replica %d left at step %d, because %s.", replica, step, now.dropped.get(replica, "it was lost"))
+            self._reporter.note("leave", {"replica": replica, "replicas": len(now.members)})
+        for replica in sorted(set(now.members) - set(before.members)) if before else ():
+            log.info("Replica %d joined at step %d.", replica, step)
+            self._reporter.note("join", {"replica": replica, "replicas": len(now.members)})
+        members = {*now.members, self._replica}
+        missing = [str(replica) for replica in range(self._membership.topology.replicas) if replica not in members]
+        absence = f" Missing: {some_of(missing, 8)}, which can join at any time." if missing else ""
+        log.info("Replicas in the run: %s.%s", ", ".join(map(str, sorted(members))), absence)
 
-    def _duties_in(self, verdict: Verdict) -> set[str]:
-        epoch, width = verdict.epoch, self._membership.layout.width
-
-        def held(replica: int, name: str) -> set[tuple[int, str]]:
-            lanes = range(width if name == "disk" else 1)
-            return {(lane, epoch.ranks[str(replica * width + lane)][1]["duties"][name]) for lane in lanes}
-
-        if self._replica not in epoch.members:  # It has only just been admitted.
+    def _duties_in(self, verdict: CommitResult) -> set[str]:
+        """Of the ranks that share an output, the longest serving writes it. A disk is written by whole replicas."""
+        quorum, topology = verdict.quorum, self._membership.topology
+        if self._replica not in quorum.members:  # It has only just been admitted.
             return set()
-        seniors = epoch.members[: epoch.members.index(self._replica)]
-        return {
-            name
-            for name in self._membership.status.about["duties"]
-            if held(self._replica, name).difference(*(held(senior, name) for senior in seniors))
-        }
+        by_seniority = [rank for replica in quorum.members for rank in topology.ranks_of(replica)]
+        seniors = [quorum.ranks[rank].info.outputs for rank in by_seniority[: by_seniority.index(topology.rank)]]
+        own = self._membership.status.info.outputs
+        duties = {kind for kind in own.keys() - {"disk"} if all(other.get(kind) != own[kind] for other in seniors)}
 
-    def _serve(self, verdict: Verdict) -> None:
-        members = verdict.epoch.members
-        wanted = {attempt: replica for replica, attempt in enumerate(verdict.wants) if attempt}
+        def disks(replica: int) -> set[tuple[int, str | None]]:
+            return set(enumerate(quorum.ranks[rank].info.outputs.get("disk") for rank in topology.ranks_of(replica)))
+
+        if disks(self._replica).difference(*map(disks, quorum.members[: quorum.members.index(self._replica)])):
+            duties.add("disk")
+        return duties
+
+    def _serve(self, verdict: CommitResult) -> None:
+        members = verdict.quorum.members
+        wanted = {attempt: replica for replica, attempt in enumerate(verdict.join_attempts) if attempt}
         self._donors = {
             attempt: donor for attempt, donor in self._donors.items() if attempt in wanted and donor in members
         }
@@ -146,12 +163,14 @@ class ElasticCrew(Crew):
         for attempt in wanted.keys() - self._donors.keys():
             self._donors[attempt] = members[-1 - wanted[attempt] % len(members)]
             if self._donors[attempt] == self._replica:
-                self._senders[attempt] = start_serving(self._run, self._membership, wanted[attempt], attempt)
+                self._senders[attempt] = start_serving(
+                    self._run, self._membership, wanted[attempt], attempt, self._voting.has_stalled
+                )
         self._tell(verdict, served)
         if list(self._senders) != self._membership.status.serving:
             self._membership.post(serving=list(self._senders))
 
-    def _tell(self, verdict: Verdict, served: list[Sender]) -> None:
+    def _tell(self, verdict: CommitResult, served: list[Sender]) -> None:
         """Only those that were `served` before these syncs lack them."""
         for sender in self._senders.values():
             sender.put(bulletin(self._run, verdict, self._donors, self._replays if sender in served else []))

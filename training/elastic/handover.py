@@ -1,20 +1,21 @@
 """Bringing a newcomer up to date. It gets a snapshot of the shared state while the others train on, and then replays
 the syncs that it has missed, which are small. Each rank is served by its counterpart in one donor replica."""
 
-import dataclasses
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from highball.comm.elastic.membership import Membership
-from highball.comm.elastic.roll import JOINING, MEMBER, READY, Epoch
-from highball.comm.elastic.voting import Verdict, open_group
 from highball.comm.group import Group
+from highball.comm.membership.commit import CommitResult, open_group
+from highball.comm.membership.membership import Membership
+from highball.comm.membership.messages import Role
+from highball.comm.messages import from_json, to_json
 from highball.comm.rendezvous import Rendezvous
 from highball.data_parallel.mode import ERROR, LOCAL, RESIDUAL, SNAPSHOT
 from highball.data_parallel.stepping_alone import Replay, SteppingAlone
-from highball.errors import PeerError, UsageError
+from highball.errors import PeerError
 from highball.optimizer.chunks import Piece
 from highball.training.elastic.parcels import Item, Receiver, Sender
 from highball.training.run import Run
@@ -28,14 +29,14 @@ def shared_pieces(run: Run) -> list[Piece]:
 
 
 def _pair(membership: Membership, attempt: int, donor: int, newcomer: int) -> Group:
-    width = membership.layout.width
-    lane = membership.rank % width
-    return open_group(
-        membership, f"join/{attempt}/{donor}/{lane}", "handover", [donor * width + lane, newcomer * width + lane]
-    )
+    topology = membership.topology
+    ranks = [topology.rank_at(replica, topology.position) for replica in (donor, newcomer)]
+    return open_group(membership, "state transfer", f"join/{newcomer}", str(attempt), ranks, lambda: False)
 
 
-def start_serving(run: Run, membership: Membership, newcomer: int, attempt: int) -> Sender:
+def start_serving(
+    run: Run, membership: Membership, newcomer: int, attempt: int, has_stalled: Callable[[int], bool]
+) -> Sender:
     facts = {
         "step": run.clock.step,
         "update": run.clock.update,
@@ -45,19 +46,21 @@ def start_serving(run: Run, membership: Membership, newcomer: int, attempt: int)
     }
     snapshot = [piece.tensor.to("cpu", copy=True) for piece in shared_pieces(run)]
     return Sender(
-        lambda: _pair(membership, attempt, membership.layout.replica, newcomer),
+        lambda: _pair(membership, attempt, membership.topology.replica, newcomer),
         (facts, snapshot),
-        lambda: newcomer in membership.roll.in_role(JOINING, READY, MEMBER),
+        lambda: (
+            newcomer in membership.view.in_role(Role.JOINING, Role.READY, Role.MEMBER) and not has_stalled(newcomer)
+        ),
     )
 
 
-def bulletin(run: Run, verdict: Verdict, donors: dict[int, int], replays: list[Replay]) -> Item:
+def bulletin(run: Run, verdict: CommitResult, donors: dict[int, int], replays: list[Replay]) -> Item:
     """Where the run stands between two updates, and the syncs since the last bulletin."""
     clock = run.clock
     facts = {
         "clock": [clock.step, clock.update, clock.tokens],
         "mode": run.mode.state(),
-        "verdict": [dataclasses.asdict(verdict.epoch), *verdict[1:]],
+        "verdict": to_json(verdict),
         "donors": list(donors.items()),
         "replays": [facts for facts, _ in replays],
     }
@@ -65,54 +68,49 @@ def bulletin(run: Run, verdict: Verdict, donors: dict[int, int], replays: list[R
 
 
 class Newcomer:
-    def __init__(
-        self, run: Run, membership: Membership, rendezvous: Rendezvous, attempt: int, donor: int, saved_step: int
-    ) -> None:
-        """`saved_step` is that of its newest checkpoint when it asked to join."""
-        self._saved_step = saved_step
+    def __init__(self, run: Run, membership: Membership, rendezvous: Rendezvous, attempt: int, donor: int) -> None:
         self._run, self._membership, self._rendezvous, self._donor = run, membership, rendezvous, donor
-        self._group = _pair(membership, attempt, donor, membership.layout.replica)
+        self._group = _pair(membership, attempt, donor, membership.topology.replica)
         state_bytes = sum(chunk.length for chunk in run.model.weights.chunks) * 24
-        self._receiver = Receiver(self._group, 4 * state_bytes + (256 << 20))
+        self._receiver = Receiver(self._group, 4 * state_bytes + (256 << 20), self._note_progress)
         self._unread: deque[Item] = deque()
         self._parcels = self._followed = 0
         self._latest: dict[str, Any] = {}
 
-    def catch_up(self) -> tuple[Verdict, dict[int, int]]:
+    def catch_up(self) -> tuple[CommitResult, dict[int, int]]:
         """Returns once this replica is a member, and stands where the others do."""
         run, membership = self._run, self._membership
         facts = self._receiver.first(self._targets)
         run.mode.updater.restore(facts["updater"])
         run.data.train.seek(facts["data"])
         run.clock.update = facts["update"]
-        while not (membership.epoch and self._latest and self._latest["verdict"][2] >= membership.epoch.committed):
+        while not (
+            membership.quorum and self._latest and self._latest["verdict"]["applied"] >= membership.quorum.committed
+        ):
             self._follow()
             if self._parcels >= _PARCELS_BEFORE_READY and not self._unread:
                 with membership.changed:
-                    if not membership.epoch and membership.status.role != READY:
-                        membership.post(role=READY, donor=self._donor)
+                    if not membership.quorum and membership.status.role != Role.READY:
+                        membership.post(role=Role.READY, source=self._donor)
         furthest = max(self._rendezvous.gather("caught up", self._followed))
         while self._followed < furthest:
             self._follow()
         self._group.abort()
         run.mode.fall_in(self._latest["mode"])
         run.mode.publish()
-        epoch, *rest = self._latest["verdict"]
-        return Verdict(Epoch(**epoch), *rest), dict(self._latest["donors"])
+        return from_json(CommitResult, self._latest["verdict"]), dict(self._latest["donors"])
 
     def _targets(self, facts: dict[str, Any]) -> list[Tensor]:
         run = self._run
-        # A replica may be up to a round ahead of the others when it leaves.
-        if self._saved_step > facts["step"] + (run.mode.context.rule.sync_steps + 2) * run.clock.accumulation:
-            raise UsageError(
-                f"--checkpoint-path holds step {self._saved_step}, but the other replicas are at step {facts['step']}. "
-                "To go on from here, stop them and start this replica first. To join them, move the checkpoint away."
-            )
         run.mode.prepare_resume(facts["mode"])
         return [piece.tensor for piece in shared_pieces(run)]
 
+    def _note_progress(self) -> None:
+        self._membership.status.join_progress += 1
+
     def _follow(self) -> None:
         run = self._run
+        self._note_progress()
         if not self._unread:
             self._unread.extend(self._receiver.parcel(0.02))
             self._parcels += bool(self._unread)

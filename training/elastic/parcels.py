@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from highball.background import Worker
+from highball.background import Task
+from highball.comm.gloo import PIECE_BYTES
 from highball.comm.group import Group
 from highball.errors import PeerError
+from highball.state_lock import STATE_LOCK
 
 MAX_JSON_BYTES = 64 << 20
 Item = tuple[Any, list[Tensor]]
@@ -28,13 +30,12 @@ class Sender:
         self._backlog = 0
         self._group: Group | None = None
         self._closed = False
-        worker = Worker("handover")
-        worker.submit(lambda held=[first]: self._run(connect, held))  # type: ignore[misc]
-        worker.close()
+        held = [first]
+        Task("state transfer", lambda: self._run(connect, held))
 
     def put(self, item: Item) -> None:
         """This waits once the backlog is as large as the first item: the link is then too slow to catch up over."""
-        with self._changed:
+        with STATE_LOCK.released(), self._changed:
             while not self._closed and self._backlog > max(self._first_bytes, 64 << 20):
                 if self._listening():
                     self._changed.wait(0.2)
@@ -79,7 +80,8 @@ def _send(group: Group, items: Sequence[Item], joined: bool) -> None:
 
 
 class Receiver:
-    def __init__(self, group: Group, most_bytes: int) -> None:
+    def __init__(self, group: Group, most_bytes: int, on_progress: Callable[[], None]) -> None:
+        self._on_progress = on_progress
         self._group, self._most_bytes = group, most_bytes
         self._parcels: queue.SimpleQueue[list[Item] | PeerError] = queue.SimpleQueue()
 
@@ -90,11 +92,13 @@ class Receiver:
         if sizes != [target.nbytes for target in targets]:
             raise PeerError(f"The state that rank {self._peer} offers does not have this model's sizes.")
         hosts = [target.cpu() for target in targets]
-        for transfer in [self._group.receive(host, self._group.peers[0]) for host in hosts]:
+        parts = [part for host in hosts for part in host.view(torch.uint8).split(PIECE_BYTES)]
+        for transfer in [self._group.receive(part, self._group.peers[0]) for part in parts]:
             transfer.wait()
+            self._on_progress()
         for target, host in zip(targets, hosts, strict=True):
             target.copy_(host)
-        threading.Thread(target=self._run, name="handover", daemon=True).start()
+        Task("state transfer", self._run)
         return facts
 
     def parcel(self, seconds: float) -> list[Item]:

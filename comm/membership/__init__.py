@@ -1,0 +1,1 @@
+"""Replicas that come and go: heartbeats, a numbered quorum, and a commit vote on every sync."""
