@@ -1,16 +1,16 @@
-"""Four elastic replicas of `tiny`, each on a host of its own: how soon they recover, and a long soak under churn."""
+"""Elastic replicas on machines of their own, under real faults: recovery, a long soak, and the README's job."""
 
 import argparse
 import contextlib
 import json
 import os
 import random
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,45 +18,90 @@ import psutil
 
 from benchmarks import common
 from benchmarks.convergence import WORKLOAD
-from benchmarks.hosts import Host, hosts
+from benchmarks.hosts import Fault, Host, hosts
 
-REPLICAS, HEARTBEAT_TIMEOUT = 4, 3
-_SOAK_UPDATE_SECONDS, _SOAK_EVENT_SECONDS = 0.4, 10
+REPLICAS = 4
+HEARTBEAT_TIMEOUT = 3
+_SOAK_UPDATE_SECONDS = 0.4
+_SOAK_EVENT_SECONDS = 10
+_SOAK_TIMEOUT = 20  # The flag. Outages of the store last longer.
+_MID_MESSAGE = 5000  # Bytes. A sync's message has several times as many.
+_DILOCO = "diloco --sync-steps 2 --sync-fragments 1 --quant-bits 8"
+_CUT_PATH = "one path cut"
+_COUNT_KEYS = "import sys, torch.distributed as d; print(d.TCPStore(sys.argv[1], 9000).num_keys())"
+
+Note = dict[str, Any]
 
 
 class Fleet:
-    def __init__(self, machines: list[Host], launchers: list[subprocess.Popen[bytes]], folder: Path) -> None:
-        self.machines, self.launchers, self._folder = machines, launchers, folder
-        self._notes = (folder / "notes").open()
-        self._models: dict[int, str] = {}
+    """Starts each machine's command, and checks the notes that the replicas write after every update."""
+
+    def __init__(self, machines: list[Host], commands: list[list[str]], folder: Path) -> None:
+        self.machines = machines
+        self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.compared = 0
+        self.latest: dict[int, Note] = {}
+        self.falls: list[str] = []
+        self._commands = commands
+        self._folder = folder
+        self._models: dict[tuple[str, int], str] = {}
+        (folder / "notes").touch()
+        self._notes = (folder / "notes").open()
 
-    def rank(self, replica: int) -> psutil.Process:
-        return next(
-            p for p in psutil.Process(self.launchers[replica].pid).children() if p.status() != psutil.STATUS_ZOMBIE
-        )
+    def start(self, number: int) -> None:
+        if number in self.processes:
+            self.processes[number].wait()
+        variables = {"OMP_NUM_THREADS": "1", "HIGHBALL_CACHE": str(self._folder.parent), "HIGHBALL_SECRET": "soak"}
+        with open(self._folder / f"log-{number}", "a") as log:
+            self.processes[number] = subprocess.Popen(
+                self._commands[number], env=os.environ | variables, cwd=common.ROOT, stdout=log, stderr=log
+            )
 
-    def read(self) -> list[list[Any]]:
-        rows = [json.loads(line) for line in self._notes.readlines()]
-        for _, _, transactions, _, model in rows:
-            self.compared += transactions in self._models
-            if self._models.setdefault(transactions, model) != model:
-                sys.exit(f"The shared model differs between members after {transactions} transactions.")
-        return rows
+    def bring_back(self, number: int, fault: object) -> None:
+        self.machines[number].heal()
+        if fault in (Fault.KILL, Fault.POWER_OFF):
+            self.start(number)
 
-    def seconds_until(self, members: set[int], since: float) -> float:
-        """Until each of them has finished an update in just that company."""
-        waiting, latest = set(members), since
+    def logs(self) -> str:
+        return "\n".join(f"--- {log.name}\n{log.read_text()[-2500:]}" for log in sorted(self._folder.glob("log-*")))
+
+    def read(self) -> list[Note]:
+        notes = [json.loads(line) for line in self._notes.readlines()]
+        for note in notes:
+            key = (note["history"], note["syncs"])
+            self.compared += key in self._models
+            if self._models.setdefault(key, note["model"]) != note["model"]:
+                sys.exit(f"The global model differs between members after {note['syncs']} syncs.")
+            before = self.latest.get(note["rank"], note)
+            if note["step"] < before["step"] or note["syncs"] < before["syncs"]:
+                self.falls.append(f"rank {note['rank']} from step {before['step']} to {note['step']}")
+            self.latest[note["rank"]] = note
+        return notes
+
+    def seconds_until(self, members: set[int], since: float, patience: float = 120) -> float:
+        """Until each of these replicas has finished an update with just these members."""
+        waiting = set(members)
+        latest = since
         while waiting:
-            for rank, when, _, company, _ in self.read():
-                if when > since and set(company) == members and rank in waiting:
-                    waiting.remove(rank)
-                    latest = when
-            if time.time() - since > 120:
-                log = (self._folder / "log").read_text()
-                sys.exit(f"A hang: replicas {waiting} never trained as {members}.\n{log[-5000:]}")
+            for note in self.read():
+                if note["time"] > since and set(note["members"]) == members and note["rank"] in waiting:
+                    waiting.remove(note["rank"])
+                    latest = note["time"]
+            if time.time() - since > patience:
+                sys.exit(f"A hang: replicas {waiting} never trained as {members}.\n{self.logs()}")
             time.sleep(0.05)
         return latest - since
+
+    def wait_until(self, condition: Callable[[], object], what: str, patience: float = 600) -> None:
+        deadline = time.time() + patience
+        while self.read() or not condition():
+            if time.time() > deadline:
+                sys.exit(f"A hang while waiting for {what}.\n{self.logs()}")
+            time.sleep(0.1)
+
+
+def replica_command(host: Host, folder: Path, pace: float, flags: list[object]) -> list[str]:
+    return host.command(sys.executable, "-m", "benchmarks.elastic_host", folder / "notes", pace, "--elastic", *flags)
 
 
 def training_flags(corpus: Path, mode: str, updates: int) -> list[object]:
@@ -66,122 +111,158 @@ def training_flags(corpus: Path, mode: str, updates: int) -> list[object]:
 
 
 @contextlib.contextmanager
-def fleet_of(flags: list[object], pace: float, folder: Path) -> Iterator[Fleet]:
+def fleet_of(flags: list[object], pace: float, folder: Path, mbit: float | None = None) -> Iterator[Fleet]:
+    """The replicas are machines 0 to 3, and `highball store` is on machine 4."""
     folder.mkdir()
-    (folder / "notes").touch()
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "HIGHBALL_CACHE": str(folder.parent), "HIGHBALL_SECRET": "soak"}
-    with hosts(REPLICAS + 1) as (*machines, store), open(folder / "log", "w") as log, contextlib.ExitStack() as ends:
-        url = ["--dist-url", f"tcp://{store.address}:9000"]
-        commands = [store.command(*common.HIGHBALL, "store", *url)]
-        for replica, host in enumerate(machines):
-            own = ["--elastic", "--heartbeat-timeout", HEARTBEAT_TIMEOUT, "--max-restarts", 1000, "--rank", replica]
-            own += ["--metrics-file", folder / f"metrics-{replica}.jsonl", "--min-replicas", 2, *url]
-            commands.append(
-                host.command(sys.executable, "-m", "benchmarks.elastic_host", folder / "notes", pace, *flags, *own)
-            )
-        processes = []
-        for command in commands:
-            processes.append(
-                subprocess.Popen(command, env=environment, cwd=common.ROOT, stdout=log, stderr=log, process_group=0)
-            )
-            ends.callback(_end, processes[-1])
-        fleet = Fleet(machines, processes[1:], folder)
+    with hosts(REPLICAS + 1, mbit) as machines:
+        url = ["--dist-url", f"tcp://{machines[-1].address}:9000"]
+        commands = []
+        for replica, host in enumerate(machines[:-1]):
+            own = ["--heartbeat-timeout", HEARTBEAT_TIMEOUT, "--rank", replica, "--min-replicas", 2, *url]
+            own += ["--metrics-file", folder / f"metrics-{replica}.jsonl", "--max-restarts", 0]
+            own += ["--checkpoint-path", folder / f"disk-{replica}", "--keep-checkpoints", 1]
+            commands.append(replica_command(host, folder, pace, [*flags, *own]))
+        fleet = Fleet(machines, [*commands, machines[-1].command(*common.HIGHBALL, "store", *url)], folder)
+        for number in reversed(range(REPLICAS + 1)):
+            fleet.start(number)
         fleet.seconds_until(set(range(REPLICAS)), time.time())
         yield fleet
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-
-
 def recovery(corpus: Path, scratch: Path, trials: int) -> None:
-    generator, everyone = random.Random(0), set(range(REPLICAS))
-    seconds: dict[str, list[float]] = {"SIGKILL": [], "SIGSTOP": [], "a cut link": []}
-    compared = 0
-    for mode in ("allreduce", "cocktail_sgd", "diloco --sync-steps 8"):
-        with fleet_of(training_flags(corpus, mode, 10**6), 0, scratch / mode.split()[0]) as fleet:
-            for fault in ["SIGKILL"] * trials + ["SIGSTOP", "a cut link"]:
-                time.sleep(generator.random())
+    generator = random.Random(0)
+    everyone = set(range(REPLICAS))
+    faults = [Fault.KILL, Fault.DROP, Fault.UNPLUG, Fault.FREEZE]
+    seconds: dict[Fault, list[float]] = {fault: [] for fault in faults}
+    for mode in ("allreduce", _DILOCO):
+        with fleet_of(training_flags(corpus, mode, 10**6), 0.02, scratch / mode.split()[0]) as fleet:
+            for fault in faults * trials:
                 victim = generator.randrange(REPLICAS)
-                rank = fleet.rank(victim)
-                launcher = fleet.launchers[victim]
-                since = time.time()
-                launcher.send_signal(signal.SIGSTOP)  # So that it starts nothing again yet.
-                if fault == "a cut link":
-                    fleet.machines[victim].ip("link set eth0 down")
-                else:
-                    rank.send_signal(signal.Signals[fault])
-                seconds[fault].append(fleet.seconds_until(everyone - {victim}, since))
-                fleet.machines[victim].ip("link set eth0 up")
-                os.killpg(launcher.pid, signal.SIGCONT)
+                struck = fleet.machines[victim].inflict(fault, generator.randrange(_MID_MESSAGE, 20 * _MID_MESSAGE))
+                seconds[fault].append(fleet.seconds_until(everyone - {victim}, struck))
+                fleet.bring_back(victim, fault)
                 back = fleet.seconds_until(everyone, time.time())
                 print(f"{mode}, {fault}: {seconds[fault][-1]:.2f} s, and back in {back:.1f} s", file=sys.stderr)
-            compared += fleet.compared
-    common.print_table(
-        ["fault", "seconds until the survivors have trained"], [[f, common.spread(s)] for f, s in seconds.items()]
-    )
-    limits = {fault: 2 + HEARTBEAT_TIMEOUT * (fault != "SIGKILL") for fault in seconds}
-    common.print_targets([common.target_row(f"the longest after {f}", [max(s)], limits[f]) for f, s in seconds.items()])
-    print(f"\nThe shared model was the same in all {compared:,} comparisons.")
+    rows = [[fault, common.spread(times)] for fault, times in seconds.items()]
+    common.print_table(["fault, in mid-message", "seconds until the survivors have trained"], rows)
+    limits = {fault: 2 + HEARTBEAT_TIMEOUT * (fault != Fault.KILL) for fault in faults}
+    common.print_targets([common.target_row(f"the longest, {f}", [max(s)], limits[f]) for f, s in seconds.items()])
+
+
+def _strike(fleet: Fleet, generator: random.Random, victim: int) -> str:
+    """Inflict one fault, let it last for a while, and mend it."""
+    machine = fleet.machines[victim]
+    is_store = victim == REPLICAS
+    fault = generator.choice([*Fault] if is_store else [*Fault, _CUT_PATH])
+    point = None if is_store else generator.randrange(_MID_MESSAGE, 20 * _MID_MESSAGE)
+    if isinstance(fault, Fault):
+        machine.inflict(fault, point)
+    else:
+        other = generator.choice([number for number in range(REPLICAS - 1) if number != victim])
+        machine.inflict(Fault.DROP, point, towards=[fleet.machines[other]])
+    outlasts_timeout = is_store and generator.random() < 0.15
+    time.sleep(_SOAK_TIMEOUT + 2 if outlasts_timeout else generator.uniform(0.5, 2 * HEARTBEAT_TIMEOUT))
+    fleet.bring_back(victim, fault)
+    return f"{fault}, at {'the store' if is_store else 'a replica'}"
 
 
 def soak(corpus: Path, scratch: Path, minutes: float) -> None:
     """The last replica is spared, so that growth can show in it. Updates are paced, to make the run last."""
     generator = random.Random(0)
-    updates = round(minutes * 60 / _SOAK_UPDATE_SECONDS)
-    folder = scratch / "soak"
-    metrics = folder / f"metrics-{REPLICAS - 1}.jsonl"
-    absent = set[int]()
+    flags = [*training_flags(corpus, _DILOCO, 10**6), "--timeout", _SOAK_TIMEOUT, "--checkpoint-minutes", 1]
+    events = Counter[str]()
     usage = []
-    events = 0
-    with fleet_of(training_flags(corpus, "cocktail_sgd", updates), _SOAK_UPDATE_SECONDS, folder) as fleet:
-        spared, started = fleet.rank(REPLICAS - 1), time.time()
-        while len(common.records(metrics)) < updates - 2 * _SOAK_EVENT_SECONDS / _SOAK_UPDATE_SECONDS:
-            due = time.time() + _SOAK_EVENT_SECONDS * generator.uniform(0.7, 1.3)
-            replica = generator.choice(
-                sorted(absent) if len(absent) == 2 or (absent and generator.random() < 0.7) else range(REPLICAS - 1)
-            )
-            fleet.launchers[replica].send_signal(signal.SIGCONT if replica in absent else signal.SIGSTOP)
-            if replica not in absent:
-                fleet.rank(replica).kill()
-            absent, events = absent ^ {replica}, events + 1
-            fleet.seconds_until(set(range(REPLICAS)) - absent, time.time())
-            time.sleep(max(0, due - time.time()))
-            usage += [] if absent else [(spared.memory_info().rss / 1e6, spared.num_threads(), spared.num_fds())]
-        if fleet.launchers[-1].wait(300):
-            sys.exit((folder / "log").read_text()[-5000:])
-        fleet.read()
-    print(f"\n{events} kills and joins in {(time.time() - started) / 60:.1f} min.")
-    print(f"The shared model was the same in all {fleet.compared:,} comparisons.")
-    quarter = max(1, len(usage) // 4)
-    rows = [
-        [name, common.spread(column[:quarter], ".0f"), common.spread(column[-quarter:], ".0f")]
-        for name, column in zip(("resident MB", "threads", "descriptors"), zip(*usage, strict=True), strict=True)
-    ]
-    common.print_table(["the spared replica, with all present", "first quarter", "last quarter"], rows)
-    calm, tokens = scratch / "calm.jsonl", common.records(metrics)[-1]["tokens"]
-    flags = training_flags(corpus, "cocktail_sgd", round(tokens / (REPLICAS * 8 * 64)))
-    common.run_quietly([*common.HIGHBALL, "train", *flags, "--metrics-file", calm, "--cache-dir", scratch])
-    losses = [common.records(path, "valid")[-1]["valid.loss"] for path in (metrics, calm)]
-    print(f"\nHeld-out loss on {tokens:,} tokens: {losses[0]:.4f}, and {losses[1]:.4f} undisturbed.")
-    common.print_targets([common.target_row("loss under churn / undisturbed", [losses[0] / losses[1]], 1.03)])
+    keys = []
+    with fleet_of(flags, _SOAK_UPDATE_SECONDS, scratch / "soak") as fleet:
+        (spared,) = psutil.Process(fleet.processes[REPLICAS - 1].pid).children()
+        started = time.time()
+        while time.time() - started < 60 * minutes:
+            fleet.wait_until(lambda: time.time() - fleet.latest[REPLICAS - 1]["time"] < 1, "training", 120)
+            # A replica that is not training sends nothing that a fault could interrupt.
+            training = [rank for rank in fleet.latest[REPLICAS - 1]["members"] if rank != REPLICAS - 1]
+            training = [rank for rank in training if time.time() - fleet.latest[rank]["time"] < 1]
+            victim = generator.choice([*training, REPLICAS]) if len(training) == REPLICAS - 1 else None
+            victim = generator.choice(training) if len(training) == REPLICAS - 2 else victim
+            if victim is None or (len(training) < REPLICAS - 1 and time.time() < started + events.total() * 10.5):
+                time.sleep(0.5)
+                continue
+            events[_strike(fleet, generator, victim)] += 1
+            time.sleep(max(1, started + events.total() * _SOAK_EVENT_SECONDS - time.time()))
+            usage.append((spared.memory_info().rss / 1e6, spared.num_threads(), spared.num_fds()))
+            if events.total() % 10 == 0:
+                fleet.seconds_until(set(range(REPLICAS)), time.time())
+                store = fleet.machines[-1]
+                keys.append(int(common.run_quietly(store.command(sys.executable, "-c", _COUNT_KEYS, store.address))))
+        fleet.seconds_until(set(range(REPLICAS)), time.time())
+        ended = [number for number, process in fleet.processes.items() if process.poll() is not None]
+    print(f"\n{events.total()} faults in {(time.time() - started) / 60:.1f} min, over {fleet.latest[0]['step']} steps.")
+    common.print_table(["fault", "times"], sorted(events.items()))
+    print(f"\nThe global model was the same in all {fleet.compared:,} comparisons.")
+    columns = dict(zip(("resident MB", "threads", "descriptors"), zip(*usage, strict=True), strict=True))
+    rows = []
+    for name, column in (columns | {"store keys": tuple(keys)}).items():
+        quarter = max(1, len(column) // 4)
+        rows.append([name, common.spread(column[:quarter], ".0f"), common.spread(column[-quarter:], ".0f")])
+    common.print_table(["the spared replica, and the store", "first quarter", "last quarter"], rows)
+    if fleet.falls or ended:
+        sys.exit(f"The step fell: {fleet.falls}. Machines that gave up: {ended}.\n{fleet.logs()}")
+    print("\nThe step never fell, and no machine gave up.")
+
+
+def readme_job(corpus: Path, scratch: Path) -> None:
+    """The README's two machines fine-tune a Hub model over 20 Mbit/s. Each in turn is cut off and killed."""
+    from huggingface_hub import snapshot_download
+
+    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    folder = scratch / "readme"
+    folder.mkdir()
+    flags = ["--model-name", model, "--task-name", corpus / "valid.jsonl", "--lora-rank", 8, "--data-group-size", 2]
+    flags += ["--dp-mode", "diloco", "--link-mbit", 20, "--seq-length", 128, "--batch-size", 2, "--lr", 1e-3]
+    flags += ["--total-steps", 100, "--compile", "false", "--evaluation-data", corpus / "valid.jsonl"]
+    with hosts(2, mbit=20) as machines:
+        commands = []
+        for rank, host in enumerate(machines):
+            own = ["--rank", rank, "--dist-url", f"tcp://{machines[0].address}:9000"]
+            own += ["--checkpoint-path", folder / f"disk-{rank}", "--metrics-file", folder / f"metrics-{rank}.jsonl"]
+            commands.append(replica_command(host, folder, 0, [*flags, *own]))
+        fleet = Fleet(machines, commands, folder)
+        for rank in range(2):
+            fleet.start(rank)
+        for victim in range(2):
+            fleet.seconds_until({0, 1}, time.time(), patience=600)
+            goal = fleet.latest[1]["step"] + 8
+            fleet.wait_until(lambda goal=goal: fleet.latest[1]["step"] >= goal, "training")  # type: ignore[misc]
+            machines[victim].inflict(Fault.POWER_OFF, _MID_MESSAGE)
+            time.sleep(20)
+            fleet.read()
+            print(f"Machine {victim} was cut off and killed at step {fleet.latest[victim]['step']}.")
+            fleet.bring_back(victim, Fault.POWER_OFF)
+        fleet.wait_until(lambda: all(p.poll() is not None for p in fleet.processes.values()), "the end", 1800)
+    if fleet.falls or any(process.returncode for process in fleet.processes.values()):
+        sys.exit(f"The step fell, or a machine failed: {fleet.falls}\n{fleet.logs()}")
+    survivor = common.records(folder / "metrics-1.jsonl") + common.records(folder / "metrics-0.jsonl")
+    losses = [record["loss"] for record in sorted(survivor, key=lambda record: record["step"])]
+    print(f"Both finished step {fleet.latest[0]['step']} after {fleet.latest[0]['syncs']} syncs. No step or sync fell.")
+    print(f"The global model was the same in all {fleet.compared} comparisons.")
+    print(f"The training loss went from {sum(losses[:10]) / 10:.3f} to {sum(losses[-10:]) / 10:.3f}.")
 
 
 def main() -> None:
+    parts = ["recovery", "soak", "readme"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=("recovery", "soak"), default=["recovery", "soak"])
-    parser.add_argument("--kills", type=int, default=5, help="For each mode.")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--trials", type=int, default=3, help="Of each fault, for each mode.")
     parser.add_argument("--minutes", type=float, default=20)
     common.add_corpus_flag(parser)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         corpus = common.corpus_or_default(flags.corpus, Path(scratch))
         if "recovery" in flags.parts:
-            recovery(corpus, Path(scratch), flags.kills)
+            recovery(corpus, Path(scratch), flags.trials)
         if "soak" in flags.parts:
             soak(corpus, Path(scratch), flags.minutes)
+        if "readme" in flags.parts:
+            readme_job(corpus, Path(scratch))
 
 
 if __name__ == "__main__":

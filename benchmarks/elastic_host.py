@@ -1,4 +1,4 @@
-"""`highball train`, with a note after every update: the time, the members, and a checksum of the shared model.
+"""`highball train`, with a note after every update: the time, the members, and a checksum of the global model.
 
 The first two arguments are the file for the notes, and the least seconds that an update is to take.
 """
@@ -18,13 +18,20 @@ _update = loop.update
 def update(run: Any, reporter: Any) -> None:
     started = time.monotonic()
     _update(run, reporter)
-    mode, verdict = run.mode, run.mode.context.consensus.latest
-    sums = [checksum(vector.numpy().data) for vector in (mode.masters if mode.exact else mode.g).values()]
+    mode = run.mode
+    commit = mode.context.consensus.latest
+    weights = mode.masters if mode.exact else mode.g
+    note = {
+        "rank": run.config.layout.rank,
+        "time": time.time(),
+        "step": run.clock.step,
+        "syncs": run.clock.update if mode.exact else mode.state()["syncs_applied"],
+        "members": commit.quorum.members,
+        "history": commit.quorum.first_token,
+        "model": "".join(checksum(vector.numpy().data) for vector in weights.values()),
+    }
     with open(sys.argv[1], "a") as notes:
-        print(
-            json.dumps([run.config.layout.rank, time.time(), verdict.applied, verdict.quorum.members, "".join(sums)]),
-            file=notes,
-        )
+        print(json.dumps(note), file=notes)
     time.sleep(max(0, float(sys.argv[2]) - (time.monotonic() - started)))
 
 
