@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from benchmarks import common
-from highball.comm.codec import fused, reference
-from highball.comm.codec.format import Format
-from highball.comm.codec.mask import choose_mask
+from highball.comm.compression import fused, reference
+from highball.comm.compression.format import Format
+from highball.comm.compression.mask import choose_mask
 
 LENGTH = 3_545_856
 SETTINGS = {

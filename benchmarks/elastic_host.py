@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 from highball.cli.main import main
-from highball.digests import checksum
-from highball.training import loop
+from highball.common.digests import checksum
+from highball.training import trainer as loop
 
 _update = loop.update
 
@@ -24,8 +24,8 @@ def update(run: Any, reporter: Any) -> None:
     note = {
         "rank": run.config.layout.rank,
         "time": time.time(),
-        "step": run.clock.step,
-        "syncs": run.clock.update if mode.exact else mode.state()["syncs_applied"],
+        "step": run.progress.step,
+        "syncs": run.progress.update if mode.exact else mode.state()["syncs_applied"],
         "members": commit.quorum.members,
         "history": commit.quorum.first_token,
         "model": "".join(checksum(vector.numpy().data) for vector in weights.values()),

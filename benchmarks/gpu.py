@@ -13,10 +13,10 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config
 
 from benchmarks import common
-from highball.comm.codec import reference
-from highball.comm.codec.format import Format
-from highball.comm.codec.kernels import kernels_for
-from highball.comm.codec.mask import choose_mask
+from highball.comm.compression import reference
+from highball.comm.compression.format import Format
+from highball.comm.compression.kernels import kernels_for
+from highball.comm.compression.mask import choose_mask
 from highball.modules.h3 import H3Config
 
 SECTOR_BYTES = 32  # A GPU reads and writes its memory in these.

@@ -38,7 +38,7 @@ def main() -> None:
     quiet_libraries()
     context = multiprocessing.get_context("forkserver")
     generator = random.Random(flags.seed)
-    context.set_forkserver_preload(["highball.training.startup", "highball.comm.codec.fused", "torch._dynamo"])
+    context.set_forkserver_preload(["highball.training.startup", "highball.comm.compression.fused", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         GPT2Config(

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks import common
 from benchmarks.memory import Peak
 from highball.modules.config import ModelConfig
-from highball.training.model import ModelPart, Share, open_model
+from highball.training.model.part import ModelPart, ModelShare, open_model
 
 
 def load(folder: str, stages: int, index: int) -> tuple[int, int]:
@@ -18,7 +18,7 @@ def load(folder: str, stages: int, index: int) -> tuple[int, int]:
     architecture, tokenizer = open_model(settings)
     AutoModelForCausalLM._model_mapping[type(architecture)]  # Imports the family's code.
     with Peak() as peak:
-        part = ModelPart(architecture, tokenizer, settings, 512, Share(stages, index))
+        part = ModelPart(architecture, tokenizer, settings, 512, ModelShare(stages, index))
         part.allocate().fill(0)
     return peak.above_start, sum(chunk.master.nbytes for chunk in part.weights.chunks)
 

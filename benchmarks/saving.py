@@ -15,10 +15,10 @@ import torch
 from transformers import GPT2Config
 
 from benchmarks import common
-from highball.comm.rendezvous import Rendezvous
-from highball.training import loop
+from highball.comm.control.rendezvous import Rendezvous
+from highball.training import trainer as loop
 from highball.training.assembly import Company, assemble
-from highball.training.flags import Parser, build_config
+from highball.training.config.flags import Parser, build_config
 
 _FLAGS = """--load-pretrained-model false --tokenizer-name bytes --seq-length 128 --batch-size 4 --micro-batch-size 4
     --total-steps 1000 --compile false --precision bf16 --use-cuda false --keep-checkpoints 1"""
@@ -67,7 +67,10 @@ def main() -> None:
             return time.perf_counter() - started
 
         def torch_save() -> float:
-            state = {f"{piece.kind}/{piece.name}": piece.tensor for piece in run.mode.pieces()}
+            state = {
+                f"{tensor_shard.kind}/{tensor_shard.name}": tensor_shard.tensor
+                for tensor_shard in run.mode.tensor_shards()
+            }
             started = time.perf_counter()
             with open(Path(scratch, "state.pt"), "wb") as file:
                 torch.save(state, file)

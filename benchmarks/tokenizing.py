@@ -9,9 +9,9 @@ from pathlib import Path
 
 from benchmarks import common
 from benchmarks.memory import Peak
-from highball.tasks.config import DataConfig
-from highball.tasks.data import DataOpener
-from highball.tasks.tokenizer import Tokenizer
+from highball.data.config import DataConfig
+from highball.data.data import DataOpener
+from highball.data.tokenizer import Tokenizer
 
 
 def open_data(path: Path, tokenizer_name: str, cache: str) -> tuple[float, int]:

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from highball.comm.control.topology import Topology
-from highball.errors import UsageError
-from highball.settings import Settings, flag
+from highball.common.errors import UsageError
+from highball.common.settings import Settings, flag
 
 MAX_RANKS = 1 << 16
 BACKENDS = ["gloo", "nccl", "cupy_nccl"]  # `register_backend` adds to it.
@@ -39,43 +39,18 @@ class LayoutConfig(Settings):
 
     @property
     def product(self) -> str:
-        slices = f" × --tensor-group-size {self.tensor_group_size}" if self.tensor_group_size > 1 else ""
-        return f"--pipeline-group-size {self.pipeline_group_size} × --data-group-size {self.data_group_size}{slices}"
+        tensor_size = f" × --tensor-group-size {self.tensor_group_size}" if self.tensor_group_size > 1 else ""
+        return (
+            f"--pipeline-group-size {self.pipeline_group_size} × --data-group-size {self.data_group_size}{tensor_size}"
+        )
 
     @property
     def topology(self) -> Topology:
         return Topology(self.pipeline_group_size, self.data_group_size, self.tensor_group_size, self.rank or 0)
 
     @property
-    def width(self) -> int:
-        """The ranks of one replica."""
-        return self.pipeline_group_size * self.tensor_group_size
-
-    @property
     def ranks(self) -> int:
-        return self.width * self.data_group_size
-
-    @property
-    def slice(self) -> int:
-        return (self.rank or 0) % self.tensor_group_size
-
-    @property
-    def stage(self) -> int:
-        return (self.rank or 0) % self.width // self.tensor_group_size
-
-    @property
-    def replica(self) -> int:
-        return (self.rank or 0) // self.width
-
-    @property
-    def siblings(self) -> range:
-        """The ranks of this replica."""
-        return range(self.replica * self.width, (self.replica + 1) * self.width)
-
-    @property
-    def counterparts(self) -> range:
-        """The ranks that hold this rank's part of the model, by replica."""
-        return range((self.rank or 0) % self.width, self.ranks, self.width)
+        return self.topology.world_size
 
 
 @dataclass(frozen=True)

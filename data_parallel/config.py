@@ -2,8 +2,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from highball.errors import UsageError
-from highball.settings import Settings, flag
+from highball.common.errors import UsageError
+from highball.common.settings import Settings, flag
 
 SHARDED_MODES = {"sharded_ps": 1, "zero1": 1, "zero2": 2, "zero3": 3}
 EXACT_MODES = ("allreduce", *SHARDED_MODES)

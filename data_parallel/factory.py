@@ -1,12 +1,12 @@
 from collections.abc import Callable
 
-from highball.data_parallel.allreduce import AllReduce
-from highball.data_parallel.cocktail_sgd import CocktailSGD
 from highball.data_parallel.config import SHARDED_MODES
-from highball.data_parallel.diloco import DiLoCo
+from highball.data_parallel.gradient.allreduce import AllReduce
+from highball.data_parallel.gradient.zero import Zero
 from highball.data_parallel.mode import Context, Mode
-from highball.data_parallel.sparseloco import SparseLoCo
-from highball.data_parallel.zero import Zero
+from highball.data_parallel.outer.cocktail_sgd import CocktailSGD
+from highball.data_parallel.outer.diloco import DiLoCo
+from highball.data_parallel.outer.sparseloco import SparseLoCo
 
 MODES: dict[str, Callable[[Context], Mode]] = {
     "allreduce": AllReduce,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from highball.comm.codec.format import UNQUANTIZED, Format
+from highball.comm.compression.format import UNQUANTIZED, Format
 
 _HEADER = struct.Struct("<IQdfff")  # The sync's number, the message's length, and a Tally.
 HEADER_BYTES = _HEADER.size

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from highball.comm.consensus import Consensus
-from highball.comm.topology import Groups
+from highball.comm.membership.transactions import Transactions
+from highball.comm.transport.groups import Groups
 from highball.data_parallel.config import SyncRule
-from highball.optimizer.chunks import Chunk, Piece
+from highball.optimizer.chunks import Chunk
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.flat import FlatWeights
 from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.offload import Cache
-from highball.optimizer.updater import Step, Updater
+from highball.optimizer.stateful import TensorShard
+from highball.optimizer.step import OptimizerStep, StepResult
 
 # Kinds of piece.
 WEIGHTS = "weights"  # The model that all replicas share.
@@ -33,7 +34,7 @@ SNAPSHOT = "snapshot"  # A replica's weights when the sync in flight began.
 class Context:
     weights: FlatWeights
     groups: Groups
-    consensus: Consensus
+    consensus: Transactions
     scale: LossScale
     optimizer: OptimizerConfig
     rule: SyncRule
@@ -47,8 +48,12 @@ class Context:
     cache: Cache | None = None
 
 
-def copies(kind: str, vector: Mapping[Chunk, Tensor]) -> list[Piece]:
-    return [piece for chunk, flat in vector.items() for piece in chunk.whole().pieces(kind, flat, copied=True)]
+def copies(kind: str, vector: Mapping[Chunk, Tensor]) -> list[TensorShard]:
+    return [
+        tensor_shard
+        for chunk, flat in vector.items()
+        for tensor_shard in chunk.whole().tensor_shards(kind, flat, copied=True)
+    ]
 
 
 class Shared(NamedTuple):
@@ -59,14 +64,16 @@ class Shared(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    step: Step
+    step: StepResult
     shared: Future[Shared]  # A sync in the background resolves this later; logging never waits for it.
 
 
 class Mode(ABC):
     def __init__(self, context: Context) -> None:
         self.context, self.groups, self.chunks = context, context.groups, context.weights.chunks
-        self.updater = Updater(context.optimizer, context.total_updates, context.scale, context.groups, self.chunks)
+        self.updater = OptimizerStep(
+            context.optimizer, context.total_updates, context.scale, context.groups, self.chunks
+        )
         self._bytes_before = 0
 
     @property
@@ -116,7 +123,7 @@ class Mode(ABC):
         return 0
 
     @abstractmethod
-    def pieces(self) -> list[Piece]:
+    def tensor_shards(self) -> list[TensorShard]:
         """Live views of every tensor of the state. A checkpoint reads them, and a resume writes into them."""
 
     def state(self) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ from collections import deque
 
 import torch
 
-from highball.comm.topology import Groups
+from highball.comm.transport.groups import Groups
 from highball.data_parallel.messages import Tally
 
 _ALIKE = 0.9  # A replica this close to the fastest sits nothing out: the difference is mostly noise.

@@ -1,7 +1,7 @@
 """Print flags.md from the config dataclasses."""
 
-from highball.settings import flag_name
-from highball.training.flags import describe, placeholder, sections, typed_fields
+from highball.common.settings import flag_name
+from highball.training.config.flags import describe, placeholder, sections, typed_fields
 
 print("""# Flags
 

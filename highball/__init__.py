@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from highball.cli.api import Config, register_backend, register_mode, train
-    from highball.comm.group import Group, Transport, Work
-    from highball.data_parallel.custom import GradientMode
-    from highball.errors import HighballError, UsageError
+    from highball.comm.transport.group import Group, Transport, Work
+    from highball.common.errors import HighballError, UsageError
+    from highball.data_parallel.gradient.custom import GradientMode
 
 __version__ = "0.2.0"
 __all__ = [
@@ -27,9 +27,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GradientMode": "data_parallel.custom",
-    **dict.fromkeys(("Group", "Transport", "Work"), "comm.group"),
-    **dict.fromkeys(("HighballError", "UsageError"), "errors"),
+    "GradientMode": "data_parallel.gradient.custom",
+    **dict.fromkeys(("Group", "Transport", "Work"), "comm.transport.group"),
+    **dict.fromkeys(("HighballError", "UsageError"), "common.errors"),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from highball.errors import UsageError, first_line
+from highball.common.errors import UsageError, first_line
 from highball.modules.config import ModelConfig
 from highball.modules.h3 import H3Config, H3ForCausalLM
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from highball.modules.survey import FRONT, Survey
+from highball.modules.probe import FRONT, ModelProbe
 
 
 class _Milestone(torch.autograd.Function):
@@ -26,14 +26,14 @@ class _Milestone(torch.autograd.Function):
 
 
 class BlockRunner:
-    def __init__(self, survey: Survey, layers: range) -> None:
+    def __init__(self, probe: ModelProbe, layers: range) -> None:
         self.recompute = False
         self.listener: Callable[[int], None] | None = None
-        self._survey, self._first = survey, layers.start == 0
+        self._probe, self._first = probe, layers.start == 0
         self._place: int | None = None
         self._numbers: dict[nn.Module, int] = {}  # One module may stand at several places of the list.
         for number in layers:
-            self._numbers.setdefault(survey.blocks[number], number)
+            self._numbers.setdefault(probe.blocks[number], number)
         self._eager = {block: block.forward for block in self._numbers}
         self._forwards = dict(self._eager)
         for block in self._numbers:
@@ -41,10 +41,10 @@ class BlockRunner:
 
     def route(self) -> list[int]:
         """The places of a forward pass."""
-        survey, places = self._survey, [FRONT] if self._first else []
-        for block in (survey.blocks[number] for number in survey.calls):
+        probe, places = self._probe, [FRONT] if self._first else []
+        for block in (probe.blocks[number] for number in probe.calls):
             if block in self._numbers:
-                places += [self._numbers[block], *([survey.back] if block is survey.blocks[-1] else [])]
+                places += [self._numbers[block], *([probe.back] if block is probe.blocks[-1] else [])]
         return places
 
     def compile(self, enabled: bool = True) -> None:
@@ -74,8 +74,8 @@ class BlockRunner:
             output = checkpoint(forward, *inputs, use_reentrant=False)  # It replays the generators' state.
         else:
             output = forward(*inputs)
-        if block is not self._survey.blocks[-1]:
+        if block is not self._probe.blocks[-1]:
             return output
         if isinstance(output, Tensor):
-            return self.move(self._survey.back, output)
-        return (self.move(self._survey.back, output[0]), *output[1:])
+            return self.move(self._probe.back, output)
+        return (self.move(self._probe.back, output[0]), *output[1:])

@@ -8,19 +8,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from highball.errors import UsageError
+from highball.common.errors import UsageError
 from highball.modules.config import ModelConfig
-from highball.modules.cut import choose_cut
 from highball.modules.lora import add_adapters
+from highball.modules.partition import choose_cut
+from highball.modules.probe import FRONT, ModelProbe, probe_model
 from highball.modules.skeleton import build_skeleton
 from highball.modules.stage import Stage
-from highball.modules.survey import FRONT, Survey, take_survey
 
 TIED = "tied"
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelSummary:
     """Facts about the whole model, the same on every rank."""
 
     cut: list[int]
@@ -31,55 +31,55 @@ class Outline:
     block_costs: list[float]  # Multiply-adds for each token of a forward pass.
     head_cost: float
 
-    def flops_of(self, layers: range, slices: int) -> float:
+    def flops_of(self, layers: range, tensor_size: int) -> float:
         """For each token, of the rank that holds a slice of these blocks."""
         head = self.head_cost if layers.stop == sum(self.cut) else 0
-        own = sum(self.block_costs[layers.start : layers.stop]) / slices + head
+        own = sum(self.block_costs[layers.start : layers.stop]) / tensor_size + head
         return self.flops_per_token * own / (sum(self.block_costs) + self.head_cost)
 
 
 def build_stage(
     config: PreTrainedConfig, settings: ModelConfig, seq_length: int, stages: int = 1, index: int = 0
-) -> tuple[Stage, Outline]:
+) -> tuple[Stage, ModelSummary]:
     config = copy.deepcopy(config)
     untied = settings.untie_embeddings and getattr(config, "tie_word_embeddings", False)
     if untied:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     model = build_skeleton(config, partial(add_adapters, settings=settings) if settings.lora_rank else None)
-    survey = take_survey(model, seq_length)
-    block_costs = [_block_cost(block, config.get_text_config(), seq_length) for block in survey.blocks]
+    probe = probe_model(model, seq_length)
+    block_costs = [_block_cost(block, config.get_text_config(), seq_length) for block in probe.blocks]
     head_cost = model.get_output_embeddings().weight.numel()
     cut = choose_cut(settings, stages, block_costs, head_cost, config.model_type)
     for parameter in model.parameters():
-        if parameter not in survey.places:
+        if parameter not in probe.places:
             parameter.requires_grad_(False)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    outline = Outline(
+    summary = ModelSummary(
         cut=cut,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         trainable=sum(parameter.numel() for parameter in trainable),
-        tied=sum(parameter.numel() for parameter in trainable if stages > 1 and chunk_name(survey, parameter) == TIED),
+        tied=sum(parameter.numel() for parameter in trainable if stages > 1 and chunk_name(probe, parameter) == TIED),
         flops_per_token=(4 if settings.lora_rank else 6) * (sum(block_costs) + head_cost),
         block_costs=block_costs,
         head_cost=head_cost,
     )
-    stage = Stage(model, survey, range(sum(cut[:index]), sum(cut[: index + 1])), untied)
+    stage = Stage(model, probe, range(sum(cut[:index]), sum(cut[: index + 1])), untied)
     if not any(parameter.requires_grad for parameter in stage.parameters().values()):
         raise nothing_to_train(index)
-    return stage, outline
+    return stage, summary
 
 
 def nothing_to_train(stage: int) -> UsageError:
     return UsageError(f"--lora-targets leaves stage {stage} with nothing to train. Name layers of every block.")
 
 
-def chunk_name(survey: Survey, parameter: Tensor) -> str:
-    places = survey.places[parameter]
-    if places == {FRONT, survey.back}:
+def chunk_name(probe: ModelProbe, parameter: Tensor) -> str:
+    places = probe.places[parameter]
+    if places == {FRONT, probe.back}:
         return TIED
     if len(places) > 1:
         return "shared"
-    return {FRONT: "embeddings", survey.back: "head"}.get(min(places), f"block.{min(places)}")
+    return {FRONT: "embeddings", probe.back: "head"}.get(min(places), f"block.{min(places)}")
 
 
 def castable_parameters(stage: Stage) -> set[Tensor]:
@@ -93,7 +93,7 @@ def castable_parameters(stage: Stage) -> set[Tensor]:
 
 
 def lookup_tables(stage: Stage) -> list[nn.Embedding]:
-    in_blocks = set(stage.survey.blocks.modules())
+    in_blocks = set(stage.probe.blocks.modules())
     return [m for m in stage.model.modules() if isinstance(m, nn.Embedding) and m not in in_blocks]
 
 

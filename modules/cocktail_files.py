@@ -6,8 +6,8 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from highball.errors import UsageError
-from highball.modules.survey import find_blocks
+from highball.common.errors import UsageError
+from highball.modules.probe import find_blocks
 from highball.modules.weight_files import WeightFiles, keys_in
 
 _EMBEDDINGS, _HEAD = "pytorch_embs.pt", "pytorch_lm_head.pt"

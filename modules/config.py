@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
-from highball.errors import UsageError
-from highball.settings import Settings, flag
+from highball.common.errors import UsageError
+from highball.common.settings import Settings, flag
 
 
 def _numbers(flag_name: str, text: str) -> list[int]:

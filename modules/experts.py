@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from highball.modules.survey import unsupported
+from highball.modules.probe import unsupported
 
 
 class RouterLoss:

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from highball.modules.probe import FRONT
 from highball.modules.skeleton import CheapProducts, is_phantom, probing
-from highball.modules.slice_plan import COLUMN, ROW, SlicePlan
 from highball.modules.stage import Stage
-from highball.modules.survey import FRONT
+from highball.modules.tensor_parallel_plan import COLUMN, ROW, TensorParallelPlan
 
 _LENGTH = 8
 Site = tuple[int, bool]  # A place, and whether tensor parallelism divides what is kept there.
@@ -25,14 +25,17 @@ class Footprint(NamedTuple):
     quadratic: dict[Site, float]  # The scores of an attention that is not fused.
     ends_in_sum: bool  # A block keeps nothing after its last split layer, so recomputing stops short of that sum.
 
-    def at(self, place: int, length: int, slices: int) -> float:
+    def at(self, place: int, length: int, tensor_size: int) -> float:
         return sum(
-            (self.linear.get(site, 0) * length + self.quadratic.get(site, 0) * length**2) / (slices if site[1] else 1)
+            (self.linear.get(site, 0) * length + self.quadratic.get(site, 0) * length**2)
+            / (tensor_size if site[1] else 1)
             for site in ((place, False), (place, True))
         )
 
 
-def measure_footprint(stage: Stage, plan: SlicePlan | None, dtype: torch.dtype, fused_attention: bool) -> Footprint:
+def measure_footprint(
+    stage: Stage, plan: TensorParallelPlan | None, dtype: torch.dtype, fused_attention: bool
+) -> Footprint:
     """`stage` must be the whole model, still as phantoms."""
     (short, _), (long, ends_in_sum) = (_kept(stage, plan, dtype, length) for length in (_LENGTH, 2 * _LENGTH))
     squares = {site: max(0, long[site] - 2 * short[site]) / (2 * _LENGTH**2) for site in long}
@@ -63,7 +66,7 @@ class _SizedProducts(CheapProducts):
         return super().__torch_function__(function, types, args, kwargs)
 
 
-def _kept(stage: Stage, plan: SlicePlan | None, dtype: torch.dtype, length: int) -> tuple[Counter[Site], bool]:
+def _kept(stage: Stage, plan: TensorParallelPlan | None, dtype: torch.dtype, length: int) -> tuple[Counter[Site], bool]:
     kept = Counter[Site]()
     held = {p.untyped_storage().data_ptr(): p.data for p in stage.model.parameters()}
     now = {"place": FRONT, "split": False, "just summed": False, "ends in sum": False}

@@ -13,15 +13,15 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from highball.comm.codec.mask import key_of
-from highball.errors import UsageError
+from highball.comm.compression.mask import key_of
+from highball.common.errors import UsageError
+from highball.common.text import some_of
 from highball.modules.cocktail_files import is_layer_folder, open_layer_folder
 from highball.modules.config import ModelConfig
 from highball.modules.lora import base_name, initialize_adapter, is_adapter
+from highball.modules.probe import find_blocks, unsupported
 from highball.modules.stage import Stage
-from highball.modules.survey import find_blocks, unsupported
 from highball.modules.weight_files import WeightFiles, check_shape, open_hub_files
-from highball.text import some_of
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +58,9 @@ def move_frozen(
     for parameter in stage.model.parameters():
         if not stage.holds(parameter):
             parameter.data = torch.zeros((), device=device).expand(parameter.shape)
-        elif parameter in loose and parameter in stage.survey.places:
+        elif parameter in loose and parameter in stage.probe.places:
             parameter.data = parameter.data.to(device, dtype if parameter in castable else None)
-    elsewhere = {module for block in stage.survey.blocks if block not in stage.blocks for module in block.modules()}
+    elsewhere = {module for block in stage.probe.blocks if block not in stage.blocks for module in block.modules()}
     for module in set(stage.model.modules()) - elsewhere:
         for name, buffer in module.named_buffers(recurse=False):
             module._buffers[name] = buffer.to(device)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from highball.errors import UsageError, first_line
-from highball.libraries import import_bitsandbytes
+from highball.common.errors import UsageError, first_line
+from highball.common.libraries import import_bitsandbytes
 from highball.modules.config import ModelConfig
-from highball.modules.survey import find_blocks
+from highball.modules.probe import find_blocks
 
 
 def is_adapter(name: str) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from highball.comm.codec.mask import key_of
+from highball.comm.compression.mask import key_of
 
 _OFFSETS = 4096
 _FOLD = 8

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, masking_utils
 
-from highball.errors import UsageError, first_line
+from highball.common.errors import UsageError, first_line
 from highball.modules.blocks import BlockRunner
 from highball.modules.derived import Derived
 from highball.modules.experts import RouterLoss
 from highball.modules.head import Head
+from highball.modules.probe import FRONT, ModelProbe, first_tensor
 from highball.modules.skeleton import probing
-from highball.modules.survey import FRONT, Survey, first_tensor
 
 
 class _Reached(Exception):
@@ -45,38 +45,38 @@ def _positions_never_restart() -> Iterator[None]:
 class Stage:
     """Its parameters are still phantoms when it is made; see `loading`."""
 
-    def __init__(self, model: PreTrainedModel, survey: Survey, layers: range, untied: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, probe: ModelProbe, layers: range, untied: bool = False) -> None:
         self.untied = untied  # The head began tied to the embeddings, so weight files may hold it under their name.
-        self.model, self.survey, self.layers = model, survey, layers
-        self.first, self.last = layers.start == 0, layers.stop == survey.back
+        self.model, self.probe, self.layers = model, probe, layers
+        self.first, self.last = layers.start == 0, layers.stop == probe.back
         self.device = torch.device("cpu")
-        self.blocks = [survey.blocks[number] for number in layers]
-        self.boundary_shape = survey.block_inputs[survey.calls[0]].shape[2:]
-        self.head = Head(model.get_output_embeddings(), survey.logit_steps)
+        self.blocks = [probe.blocks[number] for number in layers]
+        self.boundary_shape = probe.block_inputs[probe.calls[0]].shape[2:]
+        self.head = Head(model.get_output_embeddings(), probe.logit_steps)
         self.derived = Derived(self.blocks)
         self.router_loss = RouterLoss(model, self.blocks)
-        self._places = {*layers, *([FRONT] if self.first else []), *([survey.back] if self.last else [])}
+        self._places = {*layers, *([FRONT] if self.first else []), *([probe.back] if self.last else [])}
         self._received: Tensor | None = None
         self._refuse_tangles()
-        for number, block in enumerate(survey.blocks):
+        for number, block in enumerate(probe.blocks):
             if number not in layers:
-                stub = partial(self._hand_back, survey.block_outputs[number]) if number < layers.start else _stop
+                stub = partial(self._hand_back, probe.block_outputs[number]) if number < layers.start else _stop
                 block.forward = stub
-        self.runner = BlockRunner(survey, layers)
+        self.runner = BlockRunner(probe, layers)
         self.head.linear.forward = _stop  # type: ignore[assignment,method-assign]
         self._drop_other_weights()
         self._prove_exact()
 
     def holds(self, parameter: Tensor) -> bool:
         """A parameter that text never reaches stays with the first stage, so that it is exported."""
-        return bool(self.survey.places.get(parameter, {FRONT}) & self._places)
+        return bool(self.probe.places.get(parameter, {FRONT}) & self._places)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if self.holds(parameter)}
 
     def stored_buffers(self) -> dict[str, Tensor]:
         """Buffers that weight files hold. Those outside the blocks belong to every stage."""
-        elsewhere = {buffer for block in self.survey.blocks if block not in self.blocks for buffer in block.buffers()}
+        elsewhere = {buffer for block in self.probe.blocks if block not in self.blocks for buffer in block.buffers()}
         stored = self.model.state_dict(keep_vars=True)
         return {
             name: buffer for name, buffer in self.model.named_buffers() if name in stored and buffer not in elsewhere
@@ -120,23 +120,23 @@ class Stage:
     def _refuse_tangles(self) -> None:
         if self.first and self.last:
             return
-        survey = self.survey
-        if survey.calls != list(range(survey.back)):
+        probe = self.probe
+        if probe.calls != list(range(probe.back)):
             raise self._cannot_cut("its blocks do not run once each, in order")
-        if any(hidden.shape != (*survey.tokens.shape, *self.boundary_shape) for hidden in survey.block_inputs.values()):
+        if any(hidden.shape != (*probe.tokens.shape, *self.boundary_shape) for hidden in probe.block_inputs.values()):
             raise self._cannot_cut("its activations are not laid out by sequence and position")
         for name, parameter in self.parameters().items():
-            places = survey.places.get(parameter, set())
-            if not places <= self._places and places != {FRONT, survey.back}:
+            places = probe.places.get(parameter, set())
+            if not places <= self._places and places != {FRONT, probe.back}:
                 raise self._cannot_cut(f"{name} is used by more than one stage")
 
     def _prove_exact(self) -> None:
         """With all other weights gone, the stage must turn the whole model's activation into the very next one."""
-        survey = self.survey
-        expected = survey.logits if self.last else survey.block_inputs[self.layers.stop]
+        probe = self.probe
+        expected = probe.logits if self.last else probe.block_inputs[self.layers.stop]
         try:
             with probing(self.model):
-                hidden, _ = self.forward(survey.tokens, None if self.first else survey.block_inputs[self.layers.start])
+                hidden, _ = self.forward(probe.tokens, None if self.first else probe.block_inputs[self.layers.start])
                 actual = self.head.logits(hidden) if self.last else hidden
         except Exception as error:  # Any architecture's own code runs here.
             raise self._cannot_cut(f"a trial of the stage failed ({first_line(error)})") from error

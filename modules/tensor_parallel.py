@@ -11,14 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from highball.comm.codec.mask import key_of
-from highball.comm.group import Group, gathered
-from highball.comm.streams import generator_of
-from highball.errors import UsageError, first_line
+from highball.comm.compression.mask import key_of
+from highball.comm.transport.group import Group, gathered
+from highball.comm.transport.streams import generator_of
+from highball.common.errors import UsageError, first_line
 from highball.modules.products import product
 from highball.modules.skeleton import probing
-from highball.modules.slice_plan import COLUMN, GATHERED, ROW, SCATTERED, SlicePlan, base_layer, plan_slices
 from highball.modules.stage import Stage
+from highball.modules.tensor_parallel_plan import (
+    COLUMN,
+    GATHERED,
+    ROW,
+    SCATTERED,
+    TensorParallelPlan,
+    base_layer,
+    plan_tensor_parallel,
+)
 
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads", "split_size")
 Operation = Callable[[Tensor], Tensor]
@@ -40,14 +48,14 @@ def _same(tensor: Tensor) -> Tensor:
 
 
 class TensorParallel:
-    def __init__(self, stage: Stage, slices: int, number: int) -> None:
+    def __init__(self, stage: Stage, tensor_size: int, number: int) -> None:
         self.group: Group | None = None  # Without one, as in a trial, the other slices count as absent.
-        self.slices, self.number = slices, number
-        self.plan = SlicePlan({}, {}, set())
+        self.tensor_size, self.number = tensor_size, number
+        self.plan = TensorParallelPlan({}, {}, set())
         self.has_dropout = False
-        if slices == 1:
+        if tensor_size == 1:
             return
-        self.plan = plan_slices(stage.model, stage.survey.blocks, slices, number)
+        self.plan = plan_tensor_parallel(stage.model, stage.probe.blocks, tensor_size, number)
         own = {module for block in stage.blocks for module in block.modules()}
         for module, layers in self.plan.regions.items():
             if module in own:
@@ -61,26 +69,26 @@ class TensorParallel:
         return total.to(tensor.dtype)
 
     def joined(self, tensor: Tensor) -> Tensor:
-        return torch.cat(gathered(tensor, self.group) if self.group else [tensor] * self.slices, dim=-1)
+        return torch.cat(gathered(tensor, self.group) if self.group else [tensor] * self.tensor_size, dim=-1)
 
     def own_columns(self, tensor: Tensor) -> Tensor:
-        return tensor.chunk(self.slices, dim=-1)[self.number].contiguous()
+        return tensor.chunk(self.tensor_size, dim=-1)[self.number].contiguous()
 
     def _try(self, stage: Stage) -> None:
         """A family whose code counts on whole layers fails here, before anything is loaded."""
-        wholes = {parameter: parameter.data for parameter in self.plan.cuts}
-        for parameter, cut in self.plan.cuts.items():
-            parameter.data = parameter.data.narrow(cut.dim, 0, cut.shape(parameter.shape)[cut.dim])
-        received, outputs = None if stage.first else stage.survey.block_inputs[stage.layers.start], []
+        wholes = {parameter: parameter.data for parameter in self.plan.shard_specs}
+        for parameter, shard_spec in self.plan.shard_specs.items():
+            parameter.data = parameter.data.narrow(shard_spec.dim, 0, shard_spec.shape(parameter.shape)[shard_spec.dim])
+        received, outputs = None if stage.first else stage.probe.block_inputs[stage.layers.start], []
         try:
             with probing(stage.model):
                 stage.model.train()
                 for seed in range(2):
                     torch.default_generator.manual_seed(seed)
-                    outputs.append(stage.forward(stage.survey.tokens, received)[0])
+                    outputs.append(stage.forward(stage.probe.tokens, received)[0])
         except Exception as error:  # Any architecture's own code runs here.
             raise UsageError(
-                f"--tensor-group-size is {self.slices}, but {type(stage.model).__name__} does not run with split "
+                f"--tensor-group-size is {self.tensor_size}, but {type(stage.model).__name__} does not run with split "
                 f"layers ({first_line(error)}). Use stages, or --dp-mode zero3."
             ) from None
         self.has_dropout = not torch.equal(*outputs)
@@ -100,7 +108,7 @@ class _Region:
         if COLUMN in layers.values():
             for name in _HEAD_COUNTS:
                 if isinstance(vars(module).get(name), int):
-                    setattr(module, name, getattr(module, name) // parallel.slices)
+                    setattr(module, name, getattr(module, name) // parallel.tensor_size)
         for layer, style in layers.items():
             base = base_layer(layer)
             base.forward = partial(product, base, style in (COLUMN, GATHERED))  # Other biases follow the sum.

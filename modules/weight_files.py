@@ -12,7 +12,7 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors import safe_open
 from torch import Tensor
 
-from highball.errors import UsageError, first_line
+from highball.common.errors import UsageError, first_line
 
 _SLAB_BYTES = 4 << 20
 _FILE_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from highball.comm.slices import Cut
-from highball.comm.streams import CPU
-from highball.optimizer.pools import Loan, Pool, Pools
+from highball.comm.transport.shard_spec import ShardSpec
+from highball.comm.transport.streams import CPU
+from highball.optimizer.pools import BufferLease, Pool, Pools
+from highball.optimizer.stateful import TensorShard
 from highball.optimizer.working import Working
 
 
@@ -26,26 +27,14 @@ class Weight:
     in_head: bool = False
     from_autograd: bool = True  # False if the loss writes all of its gradient, before backward starts.
     max_lr: float | None = None
-    cut: Cut | None = None  # Set if this rank holds a slice of it.
+    shard_spec: ShardSpec | None = None  # Set if this rank holds a slice of it.
     partial: bool = False  # Whole on every slice, each of which finds only a term of its gradient.
     whole_shape: torch.Size = field(init=False)
     shape: torch.Size = field(init=False)
 
     def __post_init__(self) -> None:
         self.whole_shape = self.parameter.shape
-        self.shape = self.cut.shape(self.whole_shape) if self.cut else self.whole_shape
-
-
-class Piece(NamedTuple):
-    """A flat run of one named tensor, from element `start`. This is the unit in which state is saved and loaded."""
-
-    kind: str
-    name: str
-    start: int
-    tensor: Tensor
-    replica: int | None = None  # Set where each replica has a version of its own.
-    copied: bool = False  # Every replica holds this very piece, so one for each disk saves it.
-    cut: Cut | None = None  # If set, `start` counts within this slice of the tensor.
+        self.shape = self.shard_spec.shape(self.whole_shape) if self.shard_spec else self.whole_shape
 
 
 class Chunk:
@@ -59,7 +48,7 @@ class Chunk:
     ) -> None:
         self.name, self.places = name, set(places)
         self.tied = tied  # Held by both the first and the last stage.
-        self.sliced = weights[0].cut is not None  # If not, every rank of a tensor group holds the same.
+        self.tensor_sharded = weights[0].shard_spec is not None  # If not, every rank of a tensor group holds the same.
         self.trainable = weights[0].parameter.requires_grad
         self.spans: dict[Weight, slice] = {}
         self.length = 0
@@ -72,8 +61,8 @@ class Chunk:
         self.home = Pool(CPU)  # Of the master, the optimizer's state and a sharded gradient.
         self.master = self.grad = self.fresh = torch.empty(0)  # Backward adds to `fresh`, which may be `grad` itself.
         self.working = self.kept = Working(self.master, self.master)  # `kept` is `own` of it, between gathers.
-        self.working_loan: Loan | None = None
-        self.fresh_loan: Loan | None = None
+        self.working_lease: BufferLease | None = None
+        self.fresh_lease: BufferLease | None = None
 
     @property
     def own_length(self) -> int:
@@ -101,22 +90,24 @@ class Chunk:
 
     @property
     def fills_in_place(self) -> bool:
-        return len(self.master) == self.length and not self.sliced
+        return len(self.master) == self.length and not self.tensor_sharded
 
     def keep_own(self) -> None:
         """Take this rank's share from parameters that have been filled whole."""
         for shard in self.own:
             for weight, start, part in shard.parts(shard.master):
                 whole = weight.parameter.detach()
-                part.copy_((weight.cut.of(whole) if weight.cut else whole).reshape(-1)[start : start + len(part)])
+                part.copy_(
+                    (weight.shard_spec.of(whole) if weight.shard_spec else whole).reshape(-1)[start : start + len(part)]
+                )
 
     def start_training(self, pools: Pools, dtype: torch.dtype, level: int) -> None:
         """Give every buffer its place. 16-bit working copies mean that weights are cast once for each update."""
         narrow = self.castable if dtype != torch.float32 else 0
         stays = pools.placement == "cuda" and self.trainable
         if level == 3:
-            self.working_loan = Loan(pools.device, Working.size(narrow, self.length))
-            self.working = Working.inside(self.working_loan.bytes, narrow, dtype)
+            self.working_lease = BufferLease(pools.device, Working.size(narrow, self.length))
+            self.working = Working.inside(self.working_lease.bytes, narrow, dtype)
             keeper = pools.host if pools.placement == "auto" else pools.device
             self.kept = self._copy_of_master(keeper, narrow and self.own_castable, dtype, share=stays)
         elif level == 0:
@@ -131,9 +122,9 @@ class Chunk:
         if not self.trainable:
             return
         if level >= 2:
-            self.fresh_loan = Loan(pools.device, 4 * self.length)
+            self.fresh_lease = BufferLease(pools.device, 4 * self.length)
             self.grad = self.home.zeros(self.own_length)
-            self.fresh = self.fresh_loan.bytes.view(torch.float32)
+            self.fresh = self.fresh_lease.bytes.view(torch.float32)
         else:
             self.grad = self.fresh = pools.device.zeros(self.length)
 
@@ -148,7 +139,7 @@ class Chunk:
 
     def publish(self) -> None:
         """Bring this rank's share of the working copy up to date with the master."""
-        if self.working_loan:
+        if self.working_lease:
             self.kept.write(0, self.master)
         else:
             for shard in self.own:
@@ -204,5 +195,10 @@ class Shard(NamedTuple):
         """Split a buffer of this shard's length."""
         return ((weight, start, buffer[span]) for weight, start, span in self.spans())
 
-    def pieces(self, kind: str, buffer: Tensor, replica: int | None = None, copied: bool = False) -> list[Piece]:
-        return [Piece(kind, w.name, start, part, replica, copied, w.cut) for w, start, part in self.parts(buffer)]
+    def tensor_shards(
+        self, kind: str, buffer: Tensor, replica: int | None = None, copied: bool = False
+    ) -> list[TensorShard]:
+        return [
+            TensorShard(kind, w.name, start, part, replica, copied, w.shard_spec)
+            for w, start, part in self.parts(buffer)
+        ]

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
-from highball.errors import UsageError
-from highball.settings import Settings, flag, size_in_bytes
+from highball.common.errors import UsageError
+from highball.common.settings import Settings, flag, size_in_bytes
 
 
 @dataclass(frozen=True)

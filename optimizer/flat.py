@@ -8,8 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from highball.comm.streams import CPU
-from highball.errors import HighballError
+from highball.comm.transport.streams import CPU
+from highball.common.errors import HighballError
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.pools import Pools
 from highball.optimizer.sharding import Sharding
@@ -21,7 +21,7 @@ class Pass(Enum):
     EVALUATION = "evaluation"
 
 
-class Tour(Protocol):
+class PassObserver(Protocol):
     """Follows the passes through a stage, where a chunk has its weights or its gradient only while it is in use."""
 
     def begin(self, route: Sequence[int], passes: Sequence[Pass], rehearsal: bool) -> None:
@@ -40,7 +40,7 @@ class FlatWeights:
         self.with_frozen = list(chunks)  # Frozen weights have chunks only where they are sharded.
         self.chunks = [chunk for chunk in chunks if chunk.trainable]
         self.pools = Pools.unbounded(CPU)
-        self.tour: Tour | None = None
+        self.observer: PassObserver | None = None
         self.gradients: Mapping[Tensor, Tensor] = {}
         self._awaited: dict[Chunk, int] = {}
         self._on_ready: Callable[[Chunk], None] = lambda chunk: None
@@ -58,11 +58,11 @@ class FlatWeights:
                 for weight in chunk.spans:
                     gradients[weight.parameter] = chunk.view(chunk.fresh, weight)
                     weight.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, chunk))
-            if chunk.fresh_loan:
-                chunk.fresh_loan.give_back()
-            if chunk.working_loan:
+            if chunk.fresh_lease:
+                chunk.fresh_lease.release()
+            if chunk.working_lease:
                 chunk.hide()
-                chunk.working_loan.give_back()
+                chunk.working_lease.release()
         self.gradients = gradients
 
     def announce_when_ready(self, on_ready: Callable[[Chunk], None]) -> None:
@@ -92,7 +92,7 @@ class FlatWeights:
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
-        if (chunk.fresh_loan and not chunk.fresh_loan.held) or (self._awaited and not self._awaited.get(chunk)):
+        if (chunk.fresh_lease and not chunk.fresh_lease.held) or (self._awaited and not self._awaited.get(chunk)):
             raise HighballError(
                 f"A gradient reached {chunk.name} after it had been declared complete: this model's backward does not "
                 "retrace its forward pass. Use --dp-mode allreduce or zero1."

@@ -10,13 +10,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from highball.common.text import byte_size
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights
 from highball.optimizer.placement import Placement, evictions, place
 from highball.optimizer.pools import Pool, Pools
-from highball.optimizer.rules import Rules, state_bytes
+from highball.optimizer.sharded_optimizer import ShardedOptimizer, state_bytes
 from highball.optimizer.working import Working
-from highball.text import byte_size
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Offload:
         return [chunk for chunk in self._states if chunk not in on_device]
 
     @contextmanager
-    def measuring(self, rules: Rules) -> Iterator[None]:
+    def measuring(self, rules: ShardedOptimizer) -> Iterator[None]:
         """Around an update. After the first one, what fits moves to the device."""
         if self._measured:
             yield

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from highball.comm.streams import CPU
-from highball.errors import UsageError
-from highball.text import byte_size
+from highball.comm.transport.streams import CPU
+from highball.common.errors import UsageError
+from highball.common.text import byte_size
 
 
 class Pool:
@@ -38,7 +38,7 @@ class Pool:
         return tensor.to(self.device, copy=True)
 
 
-class Loan:
+class BufferLease:
     """A buffer that has memory only while it is needed. Views of it, those that autograd saved too, stay valid."""
 
     def __init__(self, pool: Pool, size: int) -> None:
@@ -47,12 +47,12 @@ class Loan:
         self.held = True
         pool.claim(size)
 
-    def borrow(self) -> None:
+    def acquire(self) -> None:
         self._pool.claim(self._size)
         self.bytes.untyped_storage().resize_(self._size)
         self.held = True
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self.bytes.untyped_storage().resize_(0)
         self._pool.free(self._size)
         self.held = False

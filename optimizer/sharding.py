@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from highball.optimizer.chunks import Chunk, Shard
-from highball.optimizer.rules import granule
+from highball.optimizer.sharded_optimizer import granule
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from highball.comm.codec.activations import ActivationCodec
-from highball.comm.group import Group, Transfer, all_gather
-from highball.timeline import span
+from highball.comm.compression.activations import ActivationCodec
+from highball.comm.transport.group import Group, Transfer, all_gather
+from highball.common.timeline import span
 
 
 class Boundary:

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from highball.settings import Settings, flag
+from highball.common.settings import Settings, flag
 
 _METHODS = ("none", "fixpoint")
 _BITS_OF_FIXPOINT = 8

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from highball.comm.group import Transfer, wait_all
-from highball.comm.streams import generator_of, upload
-from highball.comm.topology import Groups
+from highball.comm.transport.group import Transfer, wait_all
+from highball.comm.transport.groups import Groups
+from highball.comm.transport.streams import generator_of, upload
+from highball.common.timeline import span
 from highball.modules.products import Deferred
 from highball.modules.stage import Stage
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights, Pass
 from highball.pipeline_parallel.boundary import Boundary
 from highball.pipeline_parallel.schedules import Action, Do, Schedule, forward_only
-from highball.timeline import span
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ class Executor:
         bits: tuple[int | None, int | None] = (None, None),
     ) -> None:
         self._stage, self._weights, self._schedule, self._dtype = stage, weights, schedule, dtype
-        self._groups, self._tour, self.device = groups, weights.tour, stage.device
+        self._groups, self._observer, self.device = groups, weights.observer, stage.device
         self.in_lockstep = weights.sharding.level == 3  # Every replica must then run as many forward passes.
-        stage.runner.listener = self._tour.reach if self._tour else None
+        stage.runner.listener = self._observer.reach if self._observer else None
         defers = any(do is Do.WEIGHT_GRADIENT for do, _ in schedule(groups.pipeline.size, groups.pipeline.index, 1))
         self._deferred = Deferred(stage.blocks, weights.gradients, dtype) if defers else None
         width = stage.boundary_shape[-1]
@@ -107,8 +107,8 @@ class Executor:
 
         flight = _InFlight(arriving=None if self._stage.first else zeros)
         objective = Objective(0, 0, 1)
-        if self._tour:
-            self._tour.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], rehearsal=True)
+        if self._observer:
+            self._observer.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], rehearsal=True)
         try:
             with self._stage.derived.held(micro_batch.tokens.shape[1]):
                 self._forward(micro_batch, flight, objective)
@@ -130,7 +130,7 @@ class Executor:
         pipeline = self._groups.pipeline
         activations = self._activations if objective else self._uncompressed
         actions = schedule(pipeline.size, pipeline.index, len(batch))
-        self._begin_tour(actions, training=objective is not None)
+        self._begin_passes(actions, training=objective is not None)
         flights = [_InFlight() for _ in batch]
         loss = torch.zeros((), dtype=torch.float64, device=self.device)
         returning: deque[Transfer] = deque()
@@ -168,14 +168,14 @@ class Executor:
         wait_all([*(flight.leaving for flight in flights if flight.leaving), *returning])
         return loss
 
-    def _begin_tour(self, actions: Sequence[Action], training: bool) -> None:
-        if self._tour:
+    def _begin_passes(self, actions: Sequence[Action], training: bool) -> None:
+        if self._observer:
             kinds = {Do.FORWARD: Pass.FORWARD if training else Pass.EVALUATION, Do.BACKWARD: Pass.BACKWARD}
-            self._tour.begin(self._stage.runner.route(), [kinds[do] for do, _ in actions if do in kinds], False)
+            self._observer.begin(self._stage.runner.route(), [kinds[do] for do, _ in actions if do in kinds], False)
 
     def _end_pass(self) -> None:
-        if self._tour:
-            self._tour.end_pass()
+        if self._observer:
+            self._observer.end_pass()
 
     def _forward(self, micro_batch: MicroBatch, flight: _InFlight, objective: Objective | None) -> Tensor | float:
         stage = self._stage

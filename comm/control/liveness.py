@@ -13,8 +13,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from highball.background import Task
-from highball.comm.addresses import family_of, listen
+from highball.comm.control.addresses import family_of, listen
+from highball.common.background import Task
 
 Endpoint = tuple[str, int]
 

@@ -6,7 +6,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from highball.digests import digest_of_json
+from highball.common.digests import digest_of_json
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from highball.comm.control.liveness import Probe, probe
 from highball.comm.control.topology import Topology
 from highball.comm.membership.messages import Role, Status
 from highball.comm.membership.status_store import StatusStore
-from highball.errors import UsageError
+from highball.common.errors import UsageError
 
 _OBSERVATION_SECONDS = 1.2  # Three heartbeats.
 

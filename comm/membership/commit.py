@@ -14,19 +14,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from highball.background import Task
-from highball.comm.consensus import Agreed, Attempt, Consensus, Transaction
-from highball.comm.gloo import Gloo, StagedGloo
-from highball.comm.group import Group
 from highball.comm.membership.membership import Membership
 from highball.comm.membership.messages import Quorum, Role
 from highball.comm.membership.status_store import GroupStore
-from highball.comm.streams import CPU
-from highball.comm.topology import Groups
-from highball.errors import PeerError
-from highball.logs import ANY_RANK
-from highball.state_lock import STATE_LOCK
-from highball.timeline import span
+from highball.comm.membership.transactions import Attempt, Committed, Transaction, Transactions
+from highball.comm.transport.gloo import Gloo, StagedGloo
+from highball.comm.transport.group import Group
+from highball.comm.transport.groups import Groups
+from highball.comm.transport.streams import CPU
+from highball.common.background import Task
+from highball.common.errors import PeerError
+from highball.common.logs import ANY_RANK
+from highball.common.state_lock import STATE_LOCK
+from highball.common.timeline import span
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -88,7 +88,7 @@ def open_group(
     return group
 
 
-class CommitProtocol(Consensus):
+class CommitProtocol(Transactions):
     elastic = True
 
     def __init__(self, groups: Groups, membership: Membership, device: torch.device) -> None:
@@ -116,7 +116,7 @@ class CommitProtocol(Consensus):
         """Run an empty transaction, which keeps the members in step while they wait."""
         self.now(lambda data, left_out: Attempt(None, {}))
 
-    def run(self, transaction: Transaction[T]) -> Agreed[T]:
+    def run(self, transaction: Transaction[T]) -> Committed[T]:
         membership = self._membership
         number = self._next_number
         membership.status.begun = number + 1
@@ -129,7 +129,7 @@ class CommitProtocol(Consensus):
         prepared, self._prepared = self._prepared, None
         assert prepared is not None, "Another rank can commit only after this one has voted."
         result = CommitResult(prepared.quorum, membership.status.join_attempts, number + 1, prepared.left_out)
-        return Agreed(prepared.result, partial(self._apply, result))
+        return Committed(prepared.result, partial(self._apply, result))
 
     def has_stalled(self, replica: int) -> bool:
         """Whether a joining replica has received nothing for --timeout, although it sends heartbeats."""
@@ -194,7 +194,7 @@ class CommitProtocol(Consensus):
     def _apply(self, result: CommitResult) -> None:
         self.latest = result
         devices = {(self._topology.position_of(rank), m.info.device) for rank, m in result.quorum.ranks.items()}
-        self._groups.unlike_replicas = len(devices) > self._topology.replica_size
+        self._groups.heterogeneous_replicas = len(devices) > self._topology.replica_size
 
     def _accusations(self, data: Group, accused: Mapping[int, str]) -> list[int]:
         for member, fault in accused.items():

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 
-from highball.background import Worker
 from highball.comm.control.liveness import FailureDetector, Probe, probe
 from highball.comm.membership.messages import Status
+from highball.common.background import Worker
 
 _UNREACHABLE_SHARE = 0.75  # Of the heartbeat timeout. A path that is broken for less costs nobody their place.
 

@@ -15,21 +15,21 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from highball.background import Task
-from highball.comm.addresses import Route
 from highball.comm.config import ElasticConfig
+from highball.comm.control.addresses import Route
 from highball.comm.control.liveness import FailureDetector, Listener, Probe
+from highball.comm.control.secret import Secret
 from highball.comm.control.topology import Topology
 from highball.comm.membership.admission import check_admissible
 from highball.comm.membership.connectivity import Prober
 from highball.comm.membership.messages import Quorum, Refusal, Role, Status
 from highball.comm.membership.status_store import StatusStore
 from highball.comm.membership.view import MembershipView
-from highball.comm.secret import Secret
-from highball.errors import NetworkError, PeerError, RunHasEnded, UsageError
-from highball.logs import ANY_RANK
-from highball.retry import WaitNotice, backoff_seconds
-from highball.state_lock import STATE_LOCK
+from highball.common.background import Task
+from highball.common.errors import NetworkError, PeerError, RunHasEnded, UsageError
+from highball.common.logs import ANY_RANK
+from highball.common.retry import WaitNotice, backoff_seconds
+from highball.common.state_lock import STATE_LOCK
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

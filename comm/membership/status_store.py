@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from highball.comm import messages
+from highball.comm.control import messages
+from highball.comm.control.secret import Secret
+from highball.comm.control.store import StoreClient, host_store
 from highball.comm.membership.messages import GroupAddresses, Quorum, Refusal, Status
-from highball.comm.secret import Secret
-from highball.comm.store import StoreClient, host_store
-from highball.errors import NetworkError, UsageError
+from highball.common.errors import NetworkError, UsageError
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from benchmarks.hosts import hosts, why_unavailable
-from highball.comm.addresses import free_loopback_url
+from highball.comm.control.addresses import free_loopback_url
 from tests.support import faults
 from tests.support.jobs import Running, highball, layout
 

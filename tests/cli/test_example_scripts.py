@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from highball.comm.addresses import free_loopback_url
+from highball.comm.control.addresses import free_loopback_url
 from tests.support import samples
 from tests.support.jobs import ROOT, Running, highball
 

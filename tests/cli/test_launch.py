@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from benchmarks import hosts
-from highball.comm.addresses import free_loopback_url
+from highball.comm.control.addresses import free_loopback_url
 from tests.support import faults, samples
 from tests.support.jobs import ROOT, Running, highball, layout, wait_until
 

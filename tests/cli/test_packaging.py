@@ -37,10 +37,12 @@ def test_the_wheel_trains_outside_the_checkout_with_no_gpu_library_and_installs_
     command = [python.with_name("highball"), "train", *map(str, job.flags + layout(2, 2, "cocktail_sgd"))]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert job.column("step") == [1, 2, 3, 4] and list(packages.glob("highball/comm/codec/__pycache__/*.nbi"))
+    assert job.column("step") == [1, 2, 3, 4] and list(packages.glob("highball/comm/compression/__pycache__/*.nbi"))
 
 
 def test_importing_bitsandbytes_asks_the_hub_for_no_code():
-    script = "import sys, highball.libraries as own; own.import_bitsandbytes(); sys.exit('kernels' in sys.modules)"
+    script = (
+        "import sys, highball.common.libraries as own; own.import_bitsandbytes(); sys.exit('kernels' in sys.modules)"
+    )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, "")

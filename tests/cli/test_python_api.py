@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import highball
-from highball.tasks.supplied import SuppliedSource
+from highball.data.supplied import SuppliedSource
 from tests.support import faults
 from tests.support.jobs import ROOT, layout, stored_tensors
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from highball.comm.codec import cuda, reference
-from highball.comm.codec.format import Format
-from highball.comm.codec.kernels import kernels_for
+from highball.comm.compression import cuda, reference
+from highball.comm.compression.format import Format
+from highball.comm.compression.kernels import kernels_for
 from highball.comm.config import NetworkConfig
-from highball.comm.group import Group
-from highball.comm.rendezvous import Rendezvous
-from highball.comm.topology import connect
+from highball.comm.control.rendezvous import Rendezvous
+from highball.comm.transport.group import Group
+from highball.comm.transport.groups import connect
 from highball.pipeline_parallel.executor import Objective
 from tests.support import faults, plain
 from tests.support.codec_cases import assert_like_reference, seeded_cases

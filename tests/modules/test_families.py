@@ -3,10 +3,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from highball.errors import UsageError
+from highball.common.errors import UsageError
 from highball.modules.build import build_stage
 from highball.modules.config import ModelConfig
-from highball.modules.cut import balanced
+from highball.modules.partition import balanced
 from tests.support import plain, samples
 from tests.support.jobs import highball, layout
 from tests.support.local import load_part, logits_through

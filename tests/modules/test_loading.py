@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM
 
-from highball.errors import UsageError
+from highball.common.errors import UsageError
 from tests.support import plain, samples
 from tests.support.jobs import highball, layout
 from tests.support.local import load_part, logits_through

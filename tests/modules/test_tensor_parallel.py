@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from highball.comm.addresses import free_loopback_url
-from highball.comm.topology import build_group
-from highball.errors import UsageError
+from highball.comm.control.addresses import free_loopback_url
+from highball.comm.transport.groups import build_group
+from highball.common.errors import UsageError
 from highball.pipeline_parallel.executor import Objective
 from tests.support import ddp, faults
 from tests.support.jobs import layout, stored_tensors
@@ -23,21 +23,23 @@ def test_the_slices_gradients_make_up_those_of_transformers(models, family, chan
     folder, (batch,) = models(family, **changes), micro_batches(1)
     expected = AutoModelForCausalLM.from_pretrained(folder)
     expected(batch.tokens, labels=batch.tokens).loss.backward()
-    parts = [load_part(folder, slices=(2, number)) for number in range(2)]
+    parts = [load_part(folder, tensor_size=(2, number)) for number in range(2)]
 
     def backward(rendezvous):
         part = parts[rendezvous.rank]
-        part.slices.group = build_group(rendezvous, "tensor", range(2))
+        part.tensor_parallel.group = build_group(rendezvous, "tensor", range(2))
         executor_for(part).train([[batch]], Objective(1 / 30, 1, 1), lambda chunk: None)
         return {w.name: (w, chunk.view(chunk.grad, w)) for chunk in part.weights.chunks for w in chunk.spans}
 
     found = on_ranks(2, backward)
-    assert any(weight.cut for weight, _ in found[0].values())
+    assert any(weight.shard_spec for weight, _ in found[0].values())
     for name, parameter in expected.named_parameters():
         for weight, gradient in (gradients[name] for gradients in found):
             actual = sum(gradients[name][1] for gradients in found) if weight.partial else gradient
             whole = parameter.grad
-            torch.testing.assert_close(actual, weight.cut.of(whole) if weight.cut else whole, rtol=1e-3, atol=1e-6)
+            torch.testing.assert_close(
+                actual, weight.shard_spec.of(whole) if weight.shard_spec else whole, rtol=1e-3, atol=1e-6
+            )
 
 
 def test_slices_with_stages_and_replicas_follow_ddp(job, models):
@@ -47,11 +49,11 @@ def test_slices_with_stages_and_replicas_follow_ddp(job, models):
 
 
 def test_muon_orthogonalizes_whole_matrices(job):
-    whole, sliced = (job.variant(name, "--optimizer", "muon") for name in ("whole", "sliced"))
+    whole, tensor_sharded = (job.variant(name, "--optimizer", "muon") for name in ("whole", "sliced"))
     whole.run("--batch-size", 8).ok()
-    sliced.run(*layout(1, 2, "zero1", 2)).ok()
+    tensor_sharded.run(*layout(1, 2, "zero1", 2)).ok()
     torch.testing.assert_close(
-        sliced.exported_model().state_dict(), whole.exported_model().state_dict(), rtol=0, atol=2e-3
+        tensor_sharded.exported_model().state_dict(), whole.exported_model().state_dict(), rtol=0, atol=2e-3
     )
 
 
@@ -64,7 +66,7 @@ def test_dropout_is_replayed_exactly_and_agrees_between_slices(job, models):
 
 
 def test_no_slice_compiles_unless_all_do(job, models):
-    flags = ["--model-name", models(resid_pdrop=0.2), *layout(1, 1, slices=2)]
+    flags = ["--model-name", models(resid_pdrop=0.2), *layout(1, 1, tensor_size=2)]
     eager, mixed = job.variant("eager", *flags), job.variant("mixed", *flags, "--dist-url", free_loopback_url())
     eager.run().ok()
     ranks = [mixed.start("--rank", n, "--compile", n == 0, fault=faults.compile_to_other_dropout) for n in (0, 1)]
@@ -74,15 +76,15 @@ def test_no_slice_compiles_unless_all_do(job, models):
 
 
 def test_slices_that_draw_unlike_masks_are_refused_only_with_dropout(job, models):
-    job.run(*layout(1, 1, slices=2), fault=faults.unlike_dropout).ok()
-    dropping = job.variant("dropping", "--model-name", models(resid_pdrop=0.1), *layout(1, 1, slices=2))
+    job.run(*layout(1, 1, tensor_size=2), fault=faults.unlike_dropout).ok()
+    dropping = job.variant("dropping", "--model-name", models(resid_pdrop=0.1), *layout(1, 1, tensor_size=2))
     dropping.run(fault=faults.unlike_dropout).fails(2, "Ranks 0 to 1", "different dropout")
 
 
 @pytest.mark.parametrize(
-    ("family", "slices", "message"),
+    ("family", "tensor_size", "message"),
     [("gpt2", 3, "4 attention heads"), ("llama", 4, "2 key-value heads"), ("h3", 2, "no plan")],
 )
-def test_what_cannot_be_split_is_refused(models, family, slices, message):
-    with pytest.raises(UsageError, match=f"--tensor-group-size is {slices}.*{message}"):
-        load_part(models(family), slices=(slices, 0))
+def test_what_cannot_be_split_is_refused(models, family, tensor_size, message):
+    with pytest.raises(UsageError, match=f"--tensor-group-size is {tensor_size}.*{message}"):
+        load_part(models(family), tensor_size=(tensor_size, 0))

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from highball.comm.group import Group
-from highball.comm.streams import CPU
-from highball.comm.topology import Groups
-from highball.data_parallel.zero import Zero
+from highball.comm.transport.group import Group
+from highball.comm.transport.groups import Groups
+from highball.comm.transport.streams import CPU
+from highball.data_parallel.gradient.zero import Zero
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.offload import Offload
 from highball.optimizer.placement import evictions, place

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from highball.comm.topology import build_group
+from highball.comm.transport.groups import build_group
 from highball.optimizer.offload import Allocations
 from highball.pipeline_parallel.executor import Objective
 from highball.pipeline_parallel.schedules import SCHEDULES

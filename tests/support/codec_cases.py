@@ -4,9 +4,9 @@ import random
 
 import torch
 
-from highball.comm.codec import reference
-from highball.comm.codec.format import Format
-from highball.comm.codec.mask import choose_mask
+from highball.comm.compression import reference
+from highball.comm.compression.format import Format
+from highball.comm.compression.mask import choose_mask
 
 KINDS = ["normal", "zeros", "sparse", "ties", "huge", "denormal", "wide", "broken"]
 METHODS = ["random_rolling", "random_w_replacement", "random_wo_replacement"]

@@ -2,9 +2,9 @@ import functools
 import os
 from pathlib import Path
 
-from highball.tasks.config import DataConfig
-from highball.tasks.data import DataOpener
-from highball.tasks.tokenizer import Tokenizer
+from highball.data.config import DataConfig
+from highball.data.data import DataOpener
+from highball.data.tokenizer import Tokenizer
 
 tokenizer_named = functools.cache(Tokenizer)
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from highball.comm.addresses import free_loopback_url
+from highball.comm.control.addresses import free_loopback_url
 from tests.support import plain
 from tests.support.jobs import CONTEXT
 

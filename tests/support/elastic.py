@@ -6,7 +6,7 @@ import signal
 import time
 from functools import partial
 
-from highball.comm.addresses import free_loopback_url
+from highball.comm.control.addresses import free_loopback_url
 from tests.support import faults
 from tests.support.jobs import layout, wait_until
 

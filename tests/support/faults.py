@@ -14,27 +14,28 @@ import time
 import torch
 
 from highball.cli import api, launcher
-from highball.comm import topology
-from highball.comm.group import Group, gathered
-from highball.data_parallel import owners
-from highball.data_parallel.agreed_sum import AgreedSum
-from highball.data_parallel.custom import GradientMode
-from highball.data_parallel.stepping_alone import SteppingAlone
-from highball.digests import checksum
-from highball.optimizer.rules import Rules
-from highball.optimizer.updater import Updater
+from highball.comm.transport import groups as topology
+from highball.comm.transport.group import Group, gathered
+from highball.common.digests import checksum
+from highball.data_parallel.gradient.custom import GradientMode
+from highball.data_parallel.gradient.elastic_allreduce import AgreedSum
+from highball.data_parallel.outer import peer_aggregator as owners
+from highball.data_parallel.outer.outer_sync import SteppingAlone
+from highball.optimizer.sharded_optimizer import ShardedOptimizer
+from highball.optimizer.step import OptimizerStep
 from highball.pipeline_parallel.executor import Executor
-from highball.training import assembly, loop
-from highball.training.checkpoint.saver import Saver
-from highball.training.checkpoint.storage import Storage
-from highball.training.elastic.handover import Newcomer
+from highball.training import assembly
+from highball.training import trainer as loop
+from highball.training.checkpoints.saver import Saver
+from highball.training.checkpoints.storage import Storage
+from highball.training.elastic.state_transfer import Newcomer
 
 
 def _before_update(action, rank, updates):
     original = loop.update
 
     def update(run, reporter):
-        if run.config.layout.rank == rank and run.clock.update in updates:
+        if run.config.layout.rank == rank and run.progress.update in updates:
             action(run)
         original(run, reporter)
 
@@ -153,11 +154,14 @@ def note_what_is_saved(folder):
     """On a slow disk, keep a copy of each checkpoint's tensors as they were when its save began."""
     original = Saver.start
 
-    def start(saver, step, pieces, *others):
-        copies = {(piece.kind, f"{piece.name}@{piece.start}"): piece.tensor.clone() for piece in pieces}
+    def start(saver, step, tensor_shards, *others):
+        copies = {
+            (tensor_shard.kind, f"{tensor_shard.name}@{tensor_shard.start}"): tensor_shard.tensor.clone()
+            for tensor_shard in tensor_shards
+        }
         if not (path := folder / f"{saver._config.layout.rank}-{step}.pt").exists():
             torch.save(copies, path)
-        original(saver, step, pieces, *others)
+        original(saver, step, tensor_shards, *others)
 
     Saver.start = start
     slow_disk()
@@ -181,12 +185,12 @@ def hide_wandb():
 
 def another_device(number):
     """A device with a name of its own, whose optimizer rounds in a way of its own."""
-    original = Rules.step
+    original = ShardedOptimizer.step
 
     def step(rules, rate_factor, gradient_divisor):
         original(rules, rate_factor * (1 + 1e-4 * number), gradient_divisor)
 
-    Rules.step, topology._identify = step, lambda device: (None, f"device {number}")
+    ShardedOptimizer.step, topology._identify = step, lambda device: (None, f"device {number}")
 
 
 def repeat_a_block():
@@ -204,15 +208,15 @@ def repeat_a_block():
 
 def assert_slices_agree():
 
-    original = Updater.step
+    original = OptimizerStep.step
 
     def step(updater, update, loss, measured, replicas):
-        unsliced = [shard.master for shard in measured if not shard.chunk.sliced]
-        for tensor in (loss.view(1), *unsliced):
+        unsharded = [shard.master for shard in measured if not shard.chunk.tensor_sharded]
+        for tensor in (loss.view(1), *unsharded):
             assert torch.equal(*gathered(tensor, updater._groups.tensor))
         return original(updater, update, loss, measured, replicas)
 
-    Updater.step = step
+    OptimizerStep.step = step
 
 
 def slow_replica(replica, seconds):
@@ -236,7 +240,7 @@ def note_shared_models(path, pause=0.0, *others):
         shared = mode.masters if mode.exact else mode.g
         sums = {chunk.name: checksum(vector.numpy().data) for chunk, vector in shared.items()}
         commit = mode.context.consensus.latest
-        row = [layout.rank, time.time(), run.clock.update, commit.applied, commit.quorum.members, sums]
+        row = [layout.rank, time.time(), run.progress.update, commit.applied, commit.quorum.members, sums]
         with open(path, "a") as file:
             file.write(json.dumps(row) + "\n")
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import safetensors.torch
 from transformers import AutoModelForCausalLM
 
-from highball.comm.addresses import free_loopback_url
-from highball.training.flags import SLURM, TORCHRUN, Parser, build_config
+from highball.comm.control.addresses import free_loopback_url
+from highball.training.config.flags import SLURM, TORCHRUN, Parser, build_config
 
 ROOT = Path(__file__).parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -116,9 +116,9 @@ def wait_until(condition, seconds=120):
         time.sleep(0.02)
 
 
-def layout(stages, replicas, mode="allreduce", slices=1):
+def layout(stages, replicas, mode="allreduce", tensor_size=1):
     sizes = ["--pipeline-group-size", stages, "--data-group-size", replicas]
-    return [*sizes, "--dp-mode", mode, "--tensor-group-size", slices]
+    return [*sizes, "--dp-mode", mode, "--tensor-group-size", tensor_size]
 
 
 class Job:

@@ -2,9 +2,9 @@
 
 import torch
 
-from highball.comm.consensus import Consensus
-from highball.comm.group import Group
-from highball.comm.topology import Groups
+from highball.comm.membership.transactions import Transactions
+from highball.comm.transport.group import Group
+from highball.comm.transport.groups import Groups
 from highball.data_parallel.config import SyncRule
 from highball.data_parallel.mode import Context
 from highball.modules.config import ModelConfig
@@ -14,12 +14,12 @@ from highball.optimizer.sharding import Sharding
 from highball.pipeline_parallel.executor import Executor, MicroBatch
 from highball.pipeline_parallel.schedules import gpipe
 from highball.training.hardware import Hardware
-from highball.training.model import ModelPart, Share, open_model
+from highball.training.model.part import ModelPart, ModelShare, open_model
 
 
-def load_part(folder, stages=1, index=0, seed=1, slices=(1, 0), sharding=Sharding(), **settings):  # noqa: B008
+def load_part(folder, stages=1, index=0, seed=1, tensor_size=(1, 0), sharding=Sharding(), **settings):  # noqa: B008
     settings = ModelConfig(model_name=str(folder), tokenizer_name="bytes", **settings)
-    part = ModelPart(*open_model(settings), settings, 16, Share(stages, index, *slices, sharding))
+    part = ModelPart(*open_model(settings), settings, 16, ModelShare(stages, index, *tensor_size, sharding))
     part.allocate().fill(seed)
     return part
 
@@ -46,4 +46,4 @@ def logits_through(parts, tokens):
 
 def context_for(weights, groups, mode, optimizer, scaled=False, exact_updates=1, rule=None, **others):
     scale, rule = LossScale(PrecisionConfig(), scaled), SyncRule.of(mode, **(rule or {"sync_steps": 1}))
-    return Context(weights, groups, Consensus(groups), scale, optimizer, rule, 20, exact_updates, seed=0, **others)
+    return Context(weights, groups, Transactions(groups), scale, optimizer, rule, 20, exact_updates, seed=0, **others)

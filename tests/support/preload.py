@@ -2,7 +2,7 @@
 
 import contextlib
 
-from highball.libraries import import_bitsandbytes
+from highball.common.libraries import import_bitsandbytes
 
 with contextlib.suppress(ImportError):  # The GPU tests run without it.
     import_bitsandbytes()

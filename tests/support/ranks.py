@@ -2,9 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from highball.comm.addresses import free_loopback_url
 from highball.comm.config import NetworkConfig
-from highball.comm.rendezvous import Rendezvous
+from highball.comm.control.addresses import free_loopback_url
+from highball.comm.control.rendezvous import Rendezvous
 
 
 def on_ranks(size, body, timeout=60):

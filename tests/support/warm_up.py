@@ -9,7 +9,7 @@ from highball.cli.process import import_trainer
 import_trainer()
 for name in (
     *("tests.support.preload", "tests.support.jobs", "tests.support.faults", "peft", "torch._dynamo"),
-    *("highball.cli.main", "highball.cli.train", "highball.cli.export", "highball.training.stored_model"),
+    *("highball.cli.main", "highball.cli.train", "highball.cli.export", "highball.training.model.stored"),
     *(f"transformers.models.{family}.modeling_{family}" for family in ("gpt2", "llama", "qwen3", "gpt_neox")),
 ):
     with contextlib.suppress(ImportError):  # The GPU tests run with the core libraries alone.
@@ -18,8 +18,8 @@ for name in (
 import torch  # noqa: E402
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping  # noqa: E402
 
-from highball.comm.codec.format import Format  # noqa: E402
-from highball.comm.codec.kernels import kernels_for  # noqa: E402
+from highball.comm.compression.format import Format  # noqa: E402
+from highball.comm.compression.kernels import kernels_for  # noqa: E402
 
 get_checkpoint_conversion_mapping("gpt2")
 with contextlib.suppress(ImportError):

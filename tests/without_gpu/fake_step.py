@@ -14,14 +14,14 @@ from unittest import mock  # noqa: E402
 import torch  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # noqa: E402
 
-from highball.background import Worker, finished  # noqa: E402
-from highball.comm.codec import cuda, reference  # noqa: E402
-from highball.comm.group import Group  # noqa: E402
-from highball.comm.streams import CPU  # noqa: E402
-from highball.comm.topology import Groups  # noqa: E402
-from highball.data_parallel import owners  # noqa: E402
+from highball.comm.compression import cuda, reference  # noqa: E402
+from highball.comm.transport.group import Group  # noqa: E402
+from highball.comm.transport.groups import Groups  # noqa: E402
+from highball.comm.transport.streams import CPU  # noqa: E402
+from highball.common.background import Worker, finished  # noqa: E402
 from highball.data_parallel.config import SHARDED_MODES  # noqa: E402
 from highball.data_parallel.factory import create_mode  # noqa: E402
+from highball.data_parallel.outer import peer_aggregator as owners  # noqa: E402
 from highball.optimizer.config import OptimizerConfig  # noqa: E402
 from highball.optimizer.pools import Pool, Pools  # noqa: E402
 from highball.optimizer.sharding import Sharding  # noqa: E402
@@ -96,10 +96,10 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
     groups = Groups(
         *(Group(name, range(2), index, Wire(placement)) for name, index in (("p", stage), ("d", 0), ("t", stage)))
     )
-    groups.unlike_replicas = groups.unlike_ends = True
+    groups.heterogeneous_replicas = groups.heterogeneous_ends = True
     kernels = reference if codec == "torch" else cuda.CudaKernels(lambda *launch: on_the_gpu(*launch[3]))
     owners.kernels_for = lambda device, format: kernels
-    groups.tensor = part.slices.group = Group("s", range(part.share.slices), 0, Wire(placement))
+    groups.tensor = part.tensor_parallel.group = Group("s", range(part.share.tensor_size), 0, Wire(placement))
     batch, reads = micro_batches(2), []
     for micro_batch in batch:  # These are real, and on the host, as in training.
         micro_batch.counted = RealMask(micro_batch.counted)
@@ -115,7 +115,9 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
         mode.finish()
         with mode.shared_model():
             on_the_gpu(executor.evaluate(batch))
-        assert {piece.tensor.device for piece in mode.pieces()} == {GPU if placement == "cuda" else CPU}
+        assert {tensor_shard.tensor.device for tensor_shard in mode.tensor_shards()} == {
+            GPU if placement == "cuda" else CPU
+        }
     return reads
 
 
@@ -143,7 +145,7 @@ def main():
             folder,
             2,
             stage,
-            slices=(1 + (case[0] == "sliced"), 0),
+            tensor_size=(1 + (case[0] == "sliced"), 0),
             sharding=Sharding(SHARDED_MODES.get(case[1], 0), 2, 0, optimizer=case[2]),
             lora_rank=2 if case[0] == "lora" else None,
         )

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from highball.comm.addresses import free_loopback_url
+from highball.comm.control.addresses import free_loopback_url
 from highball.pipeline_parallel.executor import Objective
 from tests.support import faults
 from tests.support.jobs import ROOT, layout, stored_tensors

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from highball.comm.codec import cuda, kernels, reference
-from highball.comm.codec.format import Format
-from highball.comm.codec.mask import Mask
+from highball.comm.compression import cuda, kernels, reference
+from highball.comm.compression.format import Format
+from highball.comm.compression.mask import Mask
 from tests.support.codec_cases import assert_like_reference, seeded_cases
 
 

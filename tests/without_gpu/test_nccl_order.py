@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from highball.comm import topology
 from highball.comm.config import LayoutConfig, NetworkConfig
-from highball.comm.group import Group
-from highball.comm.nccl import CupyNccl
-from highball.comm.topology import build_group, build_groups, prove
+from highball.comm.transport import groups as topology
+from highball.comm.transport.group import Group
+from highball.comm.transport.groups import build_group, build_groups, prove
+from highball.comm.transport.nccl import CupyNccl
+from highball.common.errors import PeerError
 from highball.data_parallel.config import SHARDED_MODES
 from highball.data_parallel.factory import MODES, create_mode
-from highball.errors import PeerError
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.sharding import Sharding
 from highball.pipeline_parallel.executor import Executor, Objective
@@ -35,15 +35,17 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", nccl_stand_in.ProcessGroupNCCL, raising=False)
 
 
-def train(models, backend, schedule, mode_name, stages, replicas, slices, micro_batch_count):
-    layouts = [LayoutConfig(stages, replicas, slices, rank=rank) for rank in range(stages * replicas * slices)]
+def train(models, backend, schedule, mode_name, stages, replicas, tensor_size, micro_batch_count):
+    layouts = [
+        LayoutConfig(stages, replicas, tensor_size, rank=rank) for rank in range(stages * replicas * tensor_size)
+    ]
     parts = [
         load_part(
             models(),
             stages,
-            own.stage,
-            slices=(slices, own.slice),
-            sharding=Sharding(SHARDED_MODES.get(mode_name, 0), replicas, own.replica),
+            own.topology.stage,
+            tensor_size=(tensor_size, own.topology.tensor_rank),
+            sharding=Sharding(SHARDED_MODES.get(mode_name, 0), replicas, own.topology.replica),
         )
         for own in layouts
     ]
@@ -52,12 +54,12 @@ def train(models, backend, schedule, mode_name, stages, replicas, slices, micro_
         own, part = layouts[rendezvous.rank], parts[rendezvous.rank]
         groups = build_groups(rendezvous, own, NetworkConfig(dist_backend=backend, dp_backend=backend), CPU, True)
         part.start(Hardware(CPU, "fp32"))
-        part.slices.group = groups.tensor
+        part.tensor_parallel.group = groups.tensor
         mode = create_mode(mode_name, context_for(part.weights, groups, mode_name, OptimizerConfig(lr=1e-2)))
         executor = Executor(part.stage, part.weights, groups, SCHEDULES[schedule], torch.float32)
         losses = []
         for update in range(4):
-            batch = micro_batches(micro_batch_count + own.replica)[own.replica :]
+            batch = micro_batches(micro_batch_count + own.topology.replica)[own.topology.replica :]
             mode.begin_update(update)
             loss = executor.train([batch, batch], Objective(1e-2, 1, 1), mode.gradient_ready)
             losses.append(mode.finish_update(update, loss, 100).step.loss)

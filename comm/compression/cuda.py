@@ -1,0 +1,77 @@
+"""Launching the kernels of kernels.cu through CuPy, on torch's memory and current stream. Nothing waits on the host."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from highball.comm.compression.format import Format, check_sizes
+from highball.comm.compression.mask import Mask
+
+SOURCE = Path(__file__).with_name("kernels.cu")
+OPTIONS = ("--std=c++17",)
+WARP = 32
+SHARED_VALUES = 8192  # With the kernel's own arrays, this stays within the 48 KiB that every card offers.
+MAX_GRID = 1 << 20
+
+Argument = Tensor | np.generic | None
+Launch = Callable[[str, int, int, Sequence[Argument]], None]  # The kernel, its blocks, its shared bytes, its arguments.
+
+
+class CudaKernels:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+
+    def encode(
+        self, x: Tensor, base: Tensor | None, mask: Mask, format: Format, noise_key: int, payload: Tensor
+    ) -> None:
+        check_sizes(mask, format, payload, x, x if base is None else base)
+        room = min(format.block_length, mask.count, SHARED_VALUES)
+        grid, layout = _layout(mask, format)
+        self._launch(
+            "encode", grid, 4 * room, [x, base, payload, *layout, *map(np.uint32, (format.stochastic, noise_key, room))]
+        )
+
+    def add_decoded(
+        self, payloads: Tensor, mask: Mask, format: Format, weight: float, target: Tensor, second: Tensor | None = None
+    ) -> None:
+        rows = torch.atleast_2d(payloads)
+        check_sizes(mask, format, rows[0], target, target if second is None else second)
+        grid, layout = _layout(mask, format)
+        each_row: list[Argument] = [np.uint32(len(rows)), np.uint64(rows.stride(0)), np.float32(weight)]
+        self._launch("add_decoded", grid, 0, [rows, target, second, *layout, *each_row])
+
+
+def _layout(mask: Mask, format: Format) -> tuple[int, list[Argument]]:
+    whole, full, rest = format.blocks(mask.count)
+    positions = map(np.uint32, (mask.length, mask.count, mask.key, mask.half_bits if mask.shuffled else 0))
+    blocks = map(np.uint32, (*whole, full, *rest, format.bits))
+    return min(full + bool(rest.length), MAX_GRID), [*positions, np.uint64((mask.length << 32) // mask.count), *blocks]
+
+
+def cupy_launcher(device: torch.device) -> Launch:
+    import cupy
+
+    with cupy.cuda.Device(device.index):
+        module = cupy.RawModule(code=SOURCE.read_text(), options=OPTIONS)
+        kernels = {name: module.get_function(name) for name in ("encode", "add_decoded")}
+
+    def current_stream() -> Any:
+        stream = torch.cuda.current_stream(device)
+        # CuPy 14 deprecates the other way.
+        if hasattr(cupy.cuda.Stream, "from_external") and hasattr(stream, "__cuda_stream__"):
+            return cupy.cuda.Stream.from_external(stream)
+        return cupy.cuda.ExternalStream(stream.cuda_stream, device.index)
+
+    def launch(name: str, grid: int, shared_bytes: int, arguments: Sequence[Argument]) -> None:
+        values = tuple(
+            value if isinstance(value, np.generic) else np.uint64(0 if value is None else value.data_ptr())
+            for value in arguments
+        )
+        with cupy.cuda.Device(device.index), current_stream():
+            kernels[name]((grid,), (WARP,), values, shared_mem=shared_bytes)
+
+    return launch

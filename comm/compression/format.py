@@ -1,0 +1,79 @@
+"""The bytes of a compressed vector.
+
+Masked values are cut into blocks. Each block keeps its largest values and is stored as three byte-aligned fields:
+
+    scale      bf16, rounded up: the largest magnitude, or the mean one at 1 bit. Absent at 32 bits.
+    positions  a bitmap of the block, or ascending indices if that is smaller. Absent if all are kept.
+    codes      one for each kept value, in the order of their positions.
+
+Fields are packed from the lowest bit of the first byte. With L = 2^(bits − 1) − 1, code q stands for
+(q − L) / L × scale. At 1 bit it is the sign (1 is negative), and at 32 bits the value itself. A block that holds NaN
+or infinity gets a NaN scale, so that the fault is passed on and not hidden.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from highball.comm.compression.mask import Mask
+
+UNQUANTIZED = 32
+NAN_SCALE = 0x7FC0
+LARGEST_SCALE = 0x7F7F
+INFINITY_BITS = 0x7F800000
+FRACTION = 1 << 24  # Fixed-point steps for noise and for the 1-bit mean: integer sums do not depend on their order.
+
+
+class Block(NamedTuple):
+    length: int
+    kept: int
+    index_bits: int  # 0 for a bitmap.
+    scale_bytes: int
+    position_bytes: int
+    code_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return self.scale_bytes + self.position_bytes + self.code_bytes
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int = 4
+    topk_ratio: float = 1.0
+    bucket_size: int = 128
+    stochastic: bool = False
+
+    @property
+    def block_length(self) -> int:
+        return round(self.bucket_size / self.topk_ratio)
+
+    def block(self, length: int) -> Block:
+        """The layout of a block. The last one may be short, and keeps its share, rounded up."""
+        kept = -(-length * self.bucket_size // self.block_length)
+        index_bits = max(1, (length - 1).bit_length())
+        if kept * index_bits >= length:
+            index_bits = 0
+        position_bits = 0 if kept == length else kept * index_bits or length
+        scale_bytes = 0 if self.bits == UNQUANTIZED or not length else 2
+        return Block(
+            length, kept, index_bits, scale_bytes, math.ceil(position_bits / 8), math.ceil(kept * self.bits / 8)
+        )
+
+    def blocks(self, count: int) -> tuple[Block, int, Block]:
+        """The full block's layout, the number of them, and the layout of the rest."""
+        full, rest = divmod(count, self.block_length)
+        return self.block(self.block_length), full, self.block(rest)
+
+    def size(self, count: int) -> int:
+        block, full, rest = self.blocks(count)
+        return full * block.bytes + rest.bytes
+
+
+def check_sizes(mask: Mask, format: Format, payload: Tensor, *vectors: Tensor) -> None:
+    """The fused kernels check no bounds."""
+    fit = payload.shape == (format.size(mask.count),) and all(vector.shape == (mask.length,) for vector in vectors)
+    if not (fit and all(tensor.is_contiguous() for tensor in (payload, *vectors))):
+        raise ValueError(f"The payload or the vector does not have the size that {mask} and {format} call for.")

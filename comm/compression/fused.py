@@ -1,0 +1,258 @@
+"""The codec as fused CPU kernels: one pass from weights to bytes, a block at a time, without the GIL.
+
+Each step mirrors its namesake in `reference`. There is no fast-math here, as the bytes must match.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from torch import Tensor
+
+from highball.comm.compression.format import (
+    FRACTION,
+    INFINITY_BITS,
+    LARGEST_SCALE,
+    NAN_SCALE,
+    UNQUANTIZED,
+    Block,
+    Format,
+    check_sizes,
+)
+from highball.comm.compression.mask import FEISTEL_ROUNDS, WORD, Mask
+
+Array = np.ndarray[Any, Any]
+Positions = tuple[int, int, int, int]  # A mask's length, count and key, and its half bits if it is shuffled, else 0.
+
+kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+_NO_VECTOR = np.empty(0, np.float32)
+
+
+def encode(x: Tensor, base: Tensor | None, mask: Mask, format: Format, noise_key: int, payload: Tensor) -> None:
+    check_sizes(mask, format, payload, x, x if base is None else base)
+    subtracted = _NO_VECTOR if base is None else base.numpy()
+    key = noise_key if format.stochastic else -1
+    _encode(x.numpy(), subtracted, _positions(mask), *format.blocks(mask.count), format.bits, key, payload.numpy())
+
+
+def add_decoded(
+    payloads: Tensor, mask: Mask, format: Format, weight: float, target: Tensor, second: Tensor | None = None
+) -> None:
+    layout = (_positions(mask), *format.blocks(mask.count), format.bits)
+    for payload in payloads if payloads.ndim == 2 else [payloads]:
+        check_sizes(mask, format, payload, target, target if second is None else second)
+        also = _NO_VECTOR if second is None else second.numpy()
+        if not _add_decoded(payload.numpy(), *layout, np.float32(weight), target.numpy(), also):
+            raise ValueError("The payload's positions do not fit its blocks.")
+
+
+def _positions(mask: Mask) -> Positions:
+    return mask.length, mask.count, mask.key, mask.half_bits if mask.shuffled else 0
+
+
+@kernel
+def _mix(word: int) -> int:
+    for _ in range(2):
+        word = ((word >> 16) ^ word) * 0x45D9F3B & WORD
+    return (word >> 16) ^ word
+
+
+@kernel
+def _locate(mask: Positions, first: int, offsets: Array, number: int, where: Array) -> None:
+    """The vector's positions for the masked values `first + offsets[:number]`."""
+    length, count, key, half_bits = mask
+    if half_bits:
+        low = (1 << half_bits) - 1
+        for i in range(number):
+            position = first + offsets[i]
+            while True:
+                left, right = position >> half_bits, position & low
+                for round_ in range(FEISTEL_ROUNDS):
+                    left, right = right, left ^ (_mix((right + (round_ << 16)) ^ key) & low)
+                position = left << half_bits | right
+                if position < length:
+                    break
+            where[i] = position
+        return
+    stride = length / count
+    for i in range(number):
+        # An estimate and its correction vectorize; an integer division does not.
+        counter = first + offsets[i]
+        position = int(counter * stride)
+        excess = counter * length - position * count
+        position += (excess >= count) - (excess < 0) + key
+        where[i] = position - length if position >= length else position
+
+
+@kernel
+def _largest(magnitudes: Array, length: int, kept: int, chosen: Array) -> None:
+    # Build the threshold bit by bit: counting has no branches, unlike a quickselect.
+    threshold, reached = np.int32(0), length
+    for bit in range(30, -1, -1):
+        if reached == kept:
+            break
+        trial, count = np.int32(threshold | 1 << bit), np.int32(0)
+        for i in range(length):
+            count = np.int32(count + (magnitudes[i] >= trial))
+        if count >= kept:
+            threshold, reached = trial, int(count)
+    filled = 0
+    if reached == kept:
+        for i in range(length):
+            chosen[filled] = i
+            filled += magnitudes[i] >= threshold
+        return
+    ties = kept - (magnitudes[:length] > threshold).sum()
+    for i in range(length):
+        tied = magnitudes[i] == threshold and ties > 0
+        chosen[filled] = i
+        filled += tied or magnitudes[i] > threshold
+        ties -= tied
+
+
+@kernel
+def _quantize(values: Array, kept: int, top: int, bits: int, noise: Array, noisy: bool, codes: Array) -> int:
+    word = np.empty(1, np.int32)
+    number = word.view(np.float32)
+    usable = 0 < top < INFINITY_BITS
+    if not usable:
+        values[:kept] = 0
+    word[0] = top
+    if bits == 1 and usable and not noisy:
+        largest, steps = number[0], 0
+        for i in range(kept):
+            steps += int(abs(values[i]) / largest * np.float32(FRACTION))
+        number[0] = np.float32(steps // kept) / np.float32(FRACTION) * largest
+    scale = min((word[0] + 0xFFFF) >> 16, LARGEST_SCALE) if top < INFINITY_BITS else NAN_SCALE
+    word[0] = scale << 16
+    divisor = number[0] if usable else np.float32(1)
+    levels = np.float32((1 << bits - 1) - 1)
+    for i in range(kept):
+        if bits == 1:
+            codes[i] = values[i] / divisor < np.float32(2) * noise[i] - np.float32(1) if noisy else values[i] < 0
+        else:
+            scaled = values[i] / divisor * levels
+            rounded = np.floor(scaled + noise[i]) if noisy else np.rint(scaled)
+            codes[i] = int(min(max(rounded, -levels), levels) + levels)
+    return int(scale)
+
+
+@kernel
+def _pack(numbers: Array, count: int, width: int, payload: Array, at: int) -> None:
+    waiting, filled = 0, 0
+    for i in range(count):
+        waiting |= numbers[i] << filled
+        filled += width
+        while filled >= 8:
+            payload[at] = waiting & 0xFF
+            waiting, filled, at = waiting >> 8, filled - 8, at + 1
+    if filled:
+        payload[at] = waiting
+
+
+@kernel
+def _unpack(payload: Array, at: int, width: int, count: int, numbers: Array) -> None:
+    waiting, filled = 0, 0
+    for i in range(count):
+        while filled < width:
+            waiting |= int(payload[at]) << filled
+            filled, at = filled + 8, at + 1
+        numbers[i] = waiting & (1 << width) - 1
+        waiting, filled = waiting >> width, filled - width
+
+
+@kernel
+def _encode(
+    x: Array, base: Array, mask: Positions, whole: Block, full: int, rest: Block, bits: int, key: int, payload: Array
+) -> None:
+    room = (whole.length if full else rest.length) + 1
+    offsets = np.arange(room)
+    where, chosen, codes = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.int64)
+    values, noise, magnitudes = np.empty(room, np.float32), np.empty(room, np.float32), np.empty(room, np.int32)
+    value_bits = values.view(np.int32)
+    at = 0
+    for number in range(full + (rest.length > 0)):
+        block, first = whole if number < full else rest, number * whole.length
+        _locate(mask, first, offsets, block.length, where)
+        for i in range(block.length):
+            position = np.uint64(where[i])
+            values[i] = x[position] - base[position] if len(base) else x[position]
+        for i in range(block.length):
+            magnitudes[i] = min(value_bits[i] & 0x7FFFFFFF, INFINITY_BITS)
+        _largest(magnitudes, block.length, block.kept, chosen)
+        top = 0
+        for i in range(block.kept):
+            values[i] = values[chosen[i]]
+            top = max(top, magnitudes[chosen[i]])
+        if key >= 0:
+            for i in range(block.kept):
+                noise[i] = np.float32(_mix(_mix(first + chosen[i]) ^ key) >> 8) / np.float32(FRACTION)
+        if bits == UNQUANTIZED:
+            for i in range(block.kept):
+                codes[i] = NAN_SCALE << 16 if np.isnan(values[i]) else value_bits[i] & WORD
+        else:
+            scale = _quantize(values, block.kept, top, bits, noise, key >= 0, codes)
+            payload[at], payload[at + 1] = scale & 0xFF, scale >> 8
+        at += block.scale_bytes
+        if block.position_bytes and block.index_bits:
+            _pack(chosen, block.kept, block.index_bits, payload, at)
+        elif block.position_bytes:
+            payload[at : at + block.position_bytes] = 0
+            for i in range(block.kept):
+                payload[at + (chosen[i] >> 3)] |= 1 << (chosen[i] & 7)
+        _pack(codes, block.kept, bits, payload, at + block.position_bytes)
+        at += block.position_bytes + block.code_bytes
+
+
+@kernel
+def _read_chosen(payload: Array, at: int, block: Block, chosen: Array) -> bool:
+    """False if the positions are damaged: they come from a peer, and are about to be used as addresses."""
+    if block.position_bytes and block.index_bits:
+        _unpack(payload, at, block.index_bits, block.kept, chosen)
+        return bool(chosen[: block.kept].max() < block.length)
+    filled = 0
+    for i in range(block.length):
+        chosen[filled] = i
+        filled += payload[at + (i >> 3)] >> (i & 7) & 1 if block.position_bytes else 1
+    return filled == block.kept
+
+
+@kernel
+def _add_decoded(
+    payload: Array,
+    mask: Positions,
+    whole: Block,
+    full: int,
+    rest: Block,
+    bits: int,
+    weight: np.float32,
+    target: Array,
+    second: Array,
+) -> bool:
+    room = (whole.length if full else rest.length) + 1
+    where, chosen, codes = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.int64)
+    values = np.empty(room, np.float32)
+    value_bits = values.view(np.uint32)
+    levels = (1 << bits - 1) - 1
+    at = 0
+    for number in range(full + (rest.length > 0)):
+        block = whole if number < full else rest
+        if not _read_chosen(payload, at + block.scale_bytes, block, chosen):
+            return False
+        _locate(mask, number * whole.length, chosen, block.kept, where)
+        _unpack(payload, at + block.scale_bytes + block.position_bytes, bits, block.kept, codes)
+        if bits == UNQUANTIZED:
+            for i in range(block.kept):
+                value_bits[i] = codes[i]
+        else:
+            value_bits[0] = (int(payload[at]) | int(payload[at + 1]) << 8) << 16
+            scale = values[0]
+            for i in range(block.kept):
+                unit = np.float32(1 - 2 * codes[i]) if bits == 1 else np.float32(codes[i] - levels) / np.float32(levels)
+                values[i] = unit * scale
+        for i in range(block.kept):
+            target[np.uint64(where[i])] += values[i] * weight
+        for i in range(block.kept if len(second) else 0):
+            second[np.uint64(where[i])] += values[i] * weight
+        at += block.scale_bytes + block.position_bytes + block.code_bytes
+    return True

@@ -1,0 +1,131 @@
+"""Which of this machine's addresses a rank listens on."""
+
+import ipaddress
+import os
+import socket
+import time
+from dataclasses import dataclass
+
+from highball.comm.config import NetworkConfig
+from highball.common.errors import NetworkError, UsageError
+from highball.common.retry import WaitNotice, backoff_seconds
+
+
+def interfaces() -> dict[str, list[str]]:
+    """Those that have addresses, with IPv4 first."""
+    import psutil
+
+    found = {
+        name: [a.address for family in (socket.AF_INET, socket.AF_INET6) for a in addresses if a.family == family]
+        for name, addresses in psutil.net_if_addrs().items()
+    }
+    return {name: addresses for name, addresses in found.items() if addresses}
+
+
+def interface_address(name: str) -> str:
+    usable = {interface: addresses[0] for interface, addresses in interfaces().items()}
+    if name not in usable:
+        if name in (interface for _, interface in socket.if_nameindex()):
+            raise NetworkError(f"The interface {name} (--net-interface) has no address.")
+        listed = ", ".join(f"{interface} ({address})" for interface, address in sorted(usable.items()))
+        raise UsageError(
+            f"--net-interface (or GLOO_SOCKET_IFNAME) is {name!r}, but this machine has no such interface. "
+            f"It has: {listed}."
+        )
+    return usable[name]
+
+
+def steer_nccl(address: str, interface: str | None) -> None:
+    """NCCL would pick an interface by itself, and never loopback. It takes the choice only from this variable."""
+    if interface is None and ipaddress.ip_address(address).is_loopback:
+        interface = "lo"
+    if chosen := interface or next((name for name, owned in interfaces().items() if address in owned), None):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={chosen}")
+
+
+def resolve(host: str) -> str:
+    """The host's address, IPv4 if it has one, so that every rank picks the same."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        kind = UsageError if error.errno == socket.EAI_NONAME else NetworkError
+        raise kind(f"--dist-url names the host {host!r}, which does not resolve: {error.strerror}.") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def address_towards(address: str) -> str:
+    with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((address, 9))  # Only picks a route: nothing is sent.
+        except OSError as error:
+            raise NetworkError(f"This machine has no route to {address} (--dist-url): {error.strerror}.") from None
+        return str(probe.getsockname()[0])
+
+
+def listen(address: str, port: int = 0) -> socket.socket:
+    return socket.create_server((address, port), family=family_of(address), backlog=1024)
+
+
+def free_url(address: str) -> str:
+    with listen(address) as listener:
+        return f"tcp://{f'[{address}]' if ':' in address else address}:{listener.getsockname()[1]}"
+
+
+def free_loopback_url() -> str:
+    return free_url("127.0.0.1")
+
+
+@dataclass(frozen=True)
+class Route:
+    """The store's address, and this rank's own address on the way there."""
+
+    host: str
+    port: int
+    own_address: str
+    hint: str  # For the error when nobody comes.
+    interface: str | None
+
+    def has_changed(self) -> bool:
+        """Whether this machine has been given another address. While it has no route at all, that is unknown."""
+        try:
+            now = interface_address(self.interface) if self.interface else address_towards(self.host)
+        except (NetworkError, UsageError):
+            return False
+        return now != self.own_address
+
+
+def find_route(network: NetworkConfig, seconds: float, worked_before: bool = False) -> Route:
+    """Wait up to `seconds` for a network that is down.
+
+    If the same flags have `worked_before`, even an unknown name or interface counts as a network fault.
+    """
+    deadline = time.monotonic() + seconds
+    notice = WaitNotice(0)
+    failures = 0
+    while True:
+        try:
+            return _route(network)
+        except (NetworkError, UsageError) as error:
+            if time.monotonic() > deadline or (isinstance(error, UsageError) and not worked_before):
+                raise
+            notice.show(f"{error} Waiting for the network.")
+        failures += 1
+        time.sleep(backoff_seconds(failures, 2))
+
+
+def _route(network: NetworkConfig) -> Route:
+    name, port = network.address()
+    host = resolve(name)
+    hint = ""
+    address = interface_address(network.net_interface) if network.net_interface else None
+    # Debian's /etc/hosts gives a machine's own name a loopback address, which no other machine can reach.
+    if host.startswith("127.") and name not in (host, "localhost"):
+        if address:
+            host = address
+        else:
+            hint = f" {name} is a loopback address here: for other machines to connect, set --net-interface."
+    return Route(host, port, address or address_towards(host), hint, network.net_interface)

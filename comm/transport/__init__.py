@@ -1,0 +1,1 @@
+"""Groups of ranks that exchange tensors, and the backends that carry them."""

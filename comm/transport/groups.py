@@ -1,0 +1,169 @@
+"""Building the groups that a rank belongs to."""
+
+import importlib
+import platform
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from highball.comm.config import LayoutConfig, NetworkConfig
+from highball.comm.control.addresses import steer_nccl
+from highball.comm.control.rendezvous import Rendezvous
+from highball.comm.transport.gloo import Gloo, StagedGloo
+from highball.comm.transport.group import Group, Transport, wait_all
+from highball.comm.transport.nccl import CupyNccl, TorchNccl
+from highball.comm.transport.streams import CPU
+from highball.common.errors import HighballError, UsageError, first_line
+
+OTHER_BACKENDS: dict[str, Callable[..., Transport]] = {}  # From `register_backend`.
+
+
+@dataclass
+class Groups:
+    pipeline: Group  # The stages of this replica.
+    data: Group  # This stage in every replica.
+    tied: Group  # The first and last stage of this replica, if this rank is one and they share weights.
+    tensor: Group = field(default_factory=lambda: Group.alone("tensor"))  # The slices of this stage.
+    # Unlike devices round an optimizer's step differently, so copies of a weight on them would drift apart.
+    heterogeneous_replicas: bool = False
+    heterogeneous_ends: bool = False
+    heterogeneous_tensor_ranks: bool = False
+
+    @property
+    def bytes_between_stages(self) -> int:
+        return self.pipeline.bytes_sent + self.tied.bytes_sent
+
+
+def build_group(
+    rendezvous: Rendezvous, name: str, ranks: Sequence[int], backend: str = "gloo", device: torch.device = CPU
+) -> Group:
+    group = Group(name, [rendezvous.first + rank for rank in ranks], rendezvous.first + rendezvous.rank, None)
+    if len(ranks) > 1:
+        connect(group, rendezvous.store.for_group(f"group/{name}/{ranks[0]}"), rendezvous, backend, device)
+        rendezvous.secret.challenge(group, device)
+    return group
+
+
+def connect(group: Group, store: dist.Store, rendezvous: Rendezvous, backend: str, device: torch.device) -> None:
+    try:
+        if backend in OTHER_BACKENDS:
+            group.transport = OTHER_BACKENDS[backend](
+                store, group.index, group.size, rendezvous.address, rendezvous.timeout, device
+            )
+        elif backend != "gloo":
+            group.transport = {"nccl": TorchNccl, "cupy_nccl": CupyNccl}[backend](
+                store, group, rendezvous.timeout, device
+            )
+        else:
+            gloo = Gloo(store, group.index, group.size, rendezvous.address, rendezvous.timeout)
+            group.transport = gloo if device.type == "cpu" else StagedGloo(gloo, device)
+    except RuntimeError as error:
+        raise group.link_error(None, error) from None
+
+
+def prove(group: Group, device: torch.device, as_chain: bool) -> None:
+    """Run the group's operations on known values, before any gradient is trusted to it.
+
+    Only those that it will use, since NCCL keeps buffers for each connection: a chain talks to its neighbours alone.
+    """
+    pattern = torch.arange(1.0, 1001, device=device)
+    total, mine = pattern * (group.index + 1), pattern * (group.index + 1)
+    theirs = {peer: torch.zeros_like(pattern) for peer in group.peers if not as_chain or abs(peer - group.index) == 1}
+    group.all_reduce(total).wait()
+    if as_chain:
+        for step in (1, -1):
+            source, destination = group.index - step, group.index + step
+            transfers = [group.receive(theirs[source], source)] if source in theirs else []
+            wait_all(transfers + ([group.send(mine, destination)] if destination in theirs else []))
+    if not as_chain:
+        group.exchange(dict.fromkeys(theirs, mine), theirs).wait()
+    results = [(total, sum(range(group.size + 1))), *((tensor, peer + 1) for peer, tensor in theirs.items())]
+    if not all(torch.equal(tensor, pattern * factor) for tensor, factor in results):
+        raise HighballError(f"The {group.name} group's backend delivered wrong values in a trial. Try another backend.")
+
+
+def choose_backend(flag: str, requested: str | None, gpus: Sequence[str | None]) -> str:
+    """`gpus` identifies each member's card, with None for a CPU. NCCL needs a separate card for each."""
+    separate_cards = None not in gpus and len(set(gpus)) == len(gpus)
+    if requested in (None, "gloo", *OTHER_BACKENDS):
+        return requested or ("nccl" if separate_cards and dist.is_nccl_available() else "gloo")
+    if not separate_cards:
+        found = "some run on a CPU" if None in gpus else "some share a GPU"
+        raise UsageError(f"{flag} {requested} needs a GPU for each rank of the group, but {found}. Use {flag} gloo.")
+    if requested == "nccl" and not dist.is_nccl_available():
+        raise UsageError(f"{flag} is nccl, but this build of torch has no NCCL. Use {flag} gloo.")
+    if requested == "cupy_nccl" and len(gpus) > 1:
+        try:
+            importlib.import_module("cupy.cuda.nccl").get_version()
+        except Exception as error:  # CuPy fails in many ways where its libraries are missing.
+            raise UsageError(
+                f"{flag} is cupy_nccl, but CuPy's NCCL does not load: {first_line(error)}. Use {flag} nccl."
+            ) from None
+    return str(requested)
+
+
+def build_groups(
+    rendezvous: Rendezvous,
+    layout: LayoutConfig,
+    network: NetworkConfig,
+    device: torch.device,
+    tied: bool,
+    placement: str = "cuda",
+) -> Groups:
+    own = [_identify(device)[0], device_kind(device, placement, rendezvous.rank)]
+    gpus, kinds = zip(*rendezvous.gather("devices", own), strict=True)
+    if device.type == "cuda":
+        steer_nccl(rendezvous.address, network.net_interface)
+
+    def build(name: str, ranks: Sequence[int], flag: str, requested: str | None) -> Group:
+        group = build_group(rendezvous, name, ranks, choose_backend(flag, requested, [gpus[r] for r in ranks]), device)
+        if any(gpus) or requested in OTHER_BACKENDS:
+            prove(group, device, as_chain=name == "pipeline")
+        return group
+
+    def unlike(groups: Iterable[Sequence[str]]) -> bool:
+        return any(len(set(members)) > 1 for members in groups)
+
+    rank, width, tensor_size = rendezvous.rank, layout.topology.replica_size, layout.tensor_group_size
+    pipeline = range(rank - rank % width + layout.topology.tensor_rank, rank - rank % width + width, tensor_size)
+    ends = sorted({pipeline[0], pipeline[-1]})
+    firsts = [other for other in range(rendezvous.size) if other % width < tensor_size]
+    return Groups(
+        pipeline=build("pipeline", pipeline, "--dist-backend", network.dist_backend),
+        data=build("data", layout.topology.data_ranks, "--dp-backend", network.dp_backend),
+        tied=build("tied-weights", ends if tied and rank in ends else [rank], "--dist-backend", network.dist_backend),
+        tensor=build(
+            "tensor",
+            range(rank - layout.topology.tensor_rank, rank - layout.topology.tensor_rank + tensor_size),
+            "--dist-backend",
+            network.dist_backend,
+        ),
+        heterogeneous_replicas=unlike(kinds[lane::width] for lane in range(width)),
+        heterogeneous_ends=tied and unlike((kinds[first], kinds[first + width - tensor_size]) for first in firsts),
+        heterogeneous_tensor_ranks=unlike(
+            kinds[first : first + tensor_size] for first in range(0, rendezvous.size, tensor_size)
+        ),
+    )
+
+
+def device_kind(device: torch.device, placement: str, rank: int) -> str:
+    """Of what steps the weights. Under auto, each rank settles for itself which it steps on the host."""
+    if device.type == "cuda" and placement == "auto":
+        return f"rank {rank}"
+    return _identify(CPU if placement == "cpu" else device)[1]
+
+
+def _identify(device: torch.device) -> tuple[str | None, str]:
+    """Which card this is, if any, and all that decides how it rounds."""
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        return str(card.uuid), f"{torch.__version__} {card.name}"
+    instructions = sorted(name for name, value in _cpu_capabilities().items() if value is True)
+    cpu = [platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads(), instructions]
+    return None, f"{torch.__version__} {cpu}"
+
+
+def _cpu_capabilities() -> dict[str, object]:
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())

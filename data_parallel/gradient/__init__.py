@@ -1,0 +1,1 @@
+"""How ranks that step together combine their gradients: the exact modes."""

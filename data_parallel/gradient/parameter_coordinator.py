@@ -1,0 +1,138 @@
+"""Following forward and backward through a stage: gathering weights before they are used, sending gradients after.
+
+Every transfer comes from an itinerary that is laid down beforehand. The model only says how far it has come, so the
+replicas' transfers match even if one of them skips a block.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from highball.comm.transport.group import Group, Transfer, all_gather, wait_all
+from highball.data_parallel.gradient.reducer import Reducer
+from highball.modules.probe import FRONT
+from highball.optimizer.chunks import Chunk
+from highball.optimizer.flat import Pass
+from highball.optimizer.offload import Cache
+
+
+class BlockAccess(NamedTuple):
+    place: int
+    reads: list[Chunk]  # Their weights must be whole.
+    writes: list[Chunk]  # They get gradient.
+    completes: list[Chunk]  # They get no more in this pass.
+
+
+def access_order(chunks: Sequence[Chunk], route: Sequence[int], kind: Pass) -> list[BlockAccess]:
+    accesses: list[BlockAccess] = []
+    seen: set[Chunk] = set()
+    for place in route:
+        here = [chunk for chunk in chunks if place in chunk.places]
+        trained = [chunk for chunk in here if chunk.trainable]
+        if kind is not Pass.BACKWARD:
+            # The head's gradient is taken in the forward pass.
+            heads = [c for c in trained if place == route[-1] and any(w.in_head for w in c.spans)]
+            accesses.append(BlockAccess(place, here, heads if kind is Pass.FORWARD else [], []))
+        elif seen or trained or route[0] != FRONT:  # Backward stops at the model's first trained weight.
+            reads = [chunk for chunk in here if not all(weight.table for weight in chunk.spans)]
+            accesses.insert(0, BlockAccess(place, reads, trained, [chunk for chunk in trained if chunk not in seen]))
+            seen.update(trained)
+    return accesses
+
+
+def gather(chunk: Chunk, data: Group) -> list[Transfer]:
+    """In place: every replica's shards arrive straight in the working copy."""
+    ranges = [[chunk.working.bytes(shard.start, shard.stop) for shard in shards] for shards in chunk.buckets]
+    return [all_gather(parts, data) for parts in ranges]
+
+
+class ParameterCoordinator:
+    def __init__(self, chunks: Sequence[Chunk], data: Group, reducer: Reducer, cache: Cache, overlap: bool) -> None:
+        self._chunks, self._data, self._reducer, self._cache, self._overlap = chunks, data, reducer, cache, overlap
+        self._access_orders: dict[Pass, list[BlockAccess]] = {}
+        self._accesses: list[BlockAccess] = []
+        self._pass_ends: list[int] = []
+        self._next = 0
+        self._rehearsal = False
+        self._gathered: dict[Chunk, list[Transfer]] = {}
+        self._leaving: list[Chunk] = []
+
+    def begin(self, route: Sequence[int], passes: Sequence[Pass], rehearsal: bool) -> None:
+        if self._pass_ends:
+            self._abandon()
+        self._access_orders = self._access_orders or {kind: access_order(self._chunks, route, kind) for kind in Pass}
+        self._accesses = [access for kind in passes for access in self._access_orders[kind]]
+        self._pass_ends = list(itertools.accumulate(len(self._access_orders[kind]) for kind in passes))[::-1]
+        self._next, self._rehearsal = 0, rehearsal
+
+    def reach(self, place: int) -> None:
+        while self._next < self._pass_ends[-1]:
+            if self._advance().place == place:
+                return
+        raise RuntimeError(f"The model reached block {place}, which is not where its first pass went.")
+
+    def end_pass(self) -> None:
+        while self._next < self._pass_ends[-1]:
+            self._advance()
+        self._send_gradients()
+        self._pass_ends.pop()
+        if not self._pass_ends:
+            self._release(keep=[])
+
+    def _abandon(self) -> None:
+        """A rehearsal ends early if the blocks cannot be compiled."""
+        self._release(keep=[])
+        self._leaving = [chunk for chunk in self._chunks if chunk.fresh_lease and chunk.fresh_lease.held]
+        self._send_gradients()
+
+    def _advance(self) -> BlockAccess:
+        access, self._next = self._accesses[self._next], self._next + 1
+        ahead = self._accesses[self._next].reads if self._overlap and self._next < len(self._accesses) else []
+        self._release(keep=access.reads + ahead)
+        for chunk in access.reads + ahead:
+            if chunk.working_lease and chunk not in self._gathered:
+                self._start_gather(chunk)
+        self._send_gradients()
+        for chunk in access.writes:
+            if chunk is self._reducer.in_flight:
+                self._reducer.finish()
+            if chunk.fresh_lease and not chunk.fresh_lease.held:
+                chunk.fresh_lease.acquire()
+                chunk.fresh.zero_()
+        for chunk in access.reads:
+            if chunk.working_lease:
+                wait_all(self._gathered[chunk])
+                chunk.show()
+        self._leaving = access.completes
+        return access
+
+    def _start_gather(self, chunk: Chunk) -> None:
+        assert chunk.working_lease is not None
+        chunk.working_lease.acquire()
+        if self._rehearsal:
+            chunk.working_lease.bytes.zero_()
+        kept = self._cache.fetch(chunk, self._upcoming())
+        for shard in chunk.own:
+            chunk.working.copy(shard.start, kept, shard.at, shard.length)
+        self._gathered[chunk] = [] if self._rehearsal else gather(chunk, self._data)
+
+    def _upcoming(self) -> Iterator[Chunk]:
+        """The next batch goes the same way."""
+        for access in self._accesses[self._next + self._overlap :] + self._accesses:
+            yield from access.reads
+
+    def _release(self, keep: list[Chunk]) -> None:
+        for chunk in [chunk for chunk in self._gathered if chunk not in keep]:
+            assert chunk.working_lease is not None
+            wait_all(self._gathered.pop(chunk))
+            chunk.hide()
+            chunk.working_lease.release()
+
+    def _send_gradients(self) -> None:
+        for chunk in self._leaving:
+            assert chunk.fresh_lease is not None
+            if self._rehearsal:
+                chunk.fresh_lease.release()
+            else:
+                self._reducer.start(chunk)
+        self._leaving = []

@@ -1,0 +1,1 @@
+"""How workers that step independently exchange their updates: the local-update modes."""

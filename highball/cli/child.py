@@ -1,0 +1,158 @@
+"""A rank in a process of the launcher's, and what it reports back."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import psutil
+
+from highball.cli import rank as one_rank
+from highball.cli.process import exit_now
+from highball.common.background import Task
+from highball.common.errors import HighballError, PeerError, Stopped
+from highball.training.config.run_config import Config
+from highball.training.requests import RELAYED, stop_signals
+
+if TYPE_CHECKING:
+    from highball.data.supplied import Batches
+
+_TRAINING = "training"
+_SAVING = "saving"
+
+
+class Failure(NamedTuple):
+    message: str
+    exit_status: int = 1
+    first_cause: bool = True
+    orderly: bool = False  # The other ranks are ending in the same way, and must be left to it.
+
+
+class Job(NamedTuple):
+    config: Config
+    batches: "Batches | None" = None
+    prepare: Callable[[], None] | None = None  # Run in the new process first.
+
+
+class Child:
+    def __init__(self, context: Any, job: Job, rank: int) -> None:
+        self.rank = rank
+        self.has_trained = False
+        self.last_saving: float | None = None  # When it last reported progress with an emergency save.
+        self.failure: Failure | None = None
+        self._reader, writer = context.Pipe(duplex=False)
+        own = job._replace(config=job.config.replace(rank=rank))
+        self.process = context.Process(target=_run_rank, args=(own, writer), name=f"rank {rank}")
+        self.process.start()
+        writer.close()
+        self.handles = (self.process.sentinel, self._reader)
+
+    def has_ended(self) -> bool:
+        alive = self.process.is_alive()
+        with contextlib.suppress(EOFError):
+            while not self.failure and self._reader.poll():
+                message = self._reader.recv()
+                if message == _TRAINING:
+                    self.has_trained = True
+                elif message == _SAVING:
+                    self.last_saving = time.monotonic()
+                else:
+                    self.failure = message
+        if alive and not self.failure:
+            return False
+        self.process.join()
+        self._reader.close()
+        if (code := self.process.exitcode) and not self.failure:
+            hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
+            how = f"exited with status {code}." if code > 0 else f"was killed by {signal.Signals(-code).name}.{hint}"
+            self.failure = Failure(f"Rank {self.rank} {how}")
+        return True
+
+    @property
+    def is_frozen(self) -> bool:
+        try:
+            return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            return False
+
+    def kill(self) -> None:
+        _kill_with_children(self.process.pid)
+        self.process.join()
+
+
+class _LauncherSupervisor:
+    """A rank's side of the pipe to its launcher."""
+
+    def __init__(self, rank: int | None, pipe: Connection) -> None:
+        self._rank = rank
+        self._pipe = pipe
+        self._lock = threading.RLock()
+
+    def training(self) -> None:
+        self._send(_TRAINING)
+
+    def saving(self) -> None:
+        self._send(_SAVING)
+
+    def exit(self, error: BaseException | None) -> NoReturn:
+        if error is None:
+            exit_now(0)
+        if isinstance(error, HighballError):
+            first_cause = not isinstance(error, PeerError)
+            self.fail(Failure(str(error), error.exit_status, first_cause, orderly=isinstance(error, Stopped)))
+        self.fail(Failure(f"Rank {self._rank} crashed:\n{''.join(traceback.format_exception(error)).rstrip()}"))
+
+    def restart(self, reason: str) -> NoReturn:
+        self.fail(Failure(reason, first_cause=False))
+
+    def fail(self, failure: Failure) -> NoReturn:
+        with self._lock:
+            self._send(failure)
+            exit_now(1)
+
+    def _send(self, message: object) -> None:
+        with self._lock, contextlib.suppress(OSError):  # The launcher is gone.
+            self._pipe.send(message)
+
+
+def _run_rank(job: Job, pipe: Connection) -> None:
+    supervisor = _LauncherSupervisor(job.config.layout.rank, pipe)
+
+    def stop_with_launcher() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os.kill(os.getpid(), RELAYED)
+        time.sleep(job.config.network.timeout)
+        os._exit(1)
+
+    for number in stop_signals():
+        signal.signal(number, lambda *_: supervisor.fail(Failure("Stopped by a signal before training began.")))
+    Task("launcher watchdog", stop_with_launcher)
+    try:
+        if job.prepare:
+            job.prepare()
+        one_rank.run(job.config, supervisor, job.batches)
+    except BaseException as error:
+        supervisor.exit(error)
+
+
+def _kill_with_children(pid: int) -> None:
+    """The children are wandb's service and the compiler's workers."""
+    children = [child for listing in Path(f"/proc/{pid}/task").glob("*/children") for child in _numbers_in(listing)]
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+    for child in children:
+        _kill_with_children(child)
+
+
+def _numbers_in(path: Path) -> list[int]:
+    try:
+        return [int(word) for word in path.read_text().split()]
+    except OSError:  # The thread has ended.
+        return []

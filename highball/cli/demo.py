@@ -1,0 +1,89 @@
+"""`highball demo`"""
+
+import json
+import statistics
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from highball.cli.child import Job
+from highball.cli.launcher import launch
+from highball.common.logs import harmless
+from highball.common.text import byte_size
+from highball.training.config.flags import Parser, build_config
+
+_MODEL = {
+    "model_type": "qwen3",
+    "vocab_size": 264,
+    "hidden_size": 96,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 24,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+}
+_FLAGS = """--load-pretrained-model false --tokenizer-name bytes --pipeline-group-size 2 --data-group-size 2
+    --dp-mode cocktail_sgd --optimizer muon --lr 1e-2 --adam-beta2 0.95 --warmup-steps 20 --total-steps 400
+    --seq-length 64 --batch-size 16 --micro-batch-size 8 --compile false --use-cuda false"""
+_PROMPT = "The value of "
+
+
+def write_python_manual(path: Path) -> None:
+    """The topics of `help()`, which ship with Python, as JSON Lines."""
+    from pydoc_data.topics import topics
+
+    paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
+    prose = [text for text in paragraphs if len(text) > 80 and text[0].isalpha()]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in prose))
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball demo", f"{description} Any flag of `highball train` overrides the demo's own.")
+    parser.add_settings()
+    with tempfile.TemporaryDirectory(prefix="highball-demo-") as name:
+        folder = Path(name)
+        text = folder / "python-manual.jsonl"
+        (folder / "config.json").write_text(json.dumps(_MODEL))
+        write_python_manual(text)
+        paths = {"model-name": folder, "task-name": text, "evaluation-data": text, "cache-dir": folder}
+        paths |= {"checkpoint-path": folder / "run", "metrics-file": folder / "metrics.jsonl"}
+        parsed = parser.parse(arguments)
+        own = parser.parse([*_FLAGS.split(), *(f"--{k}={v}" for k, v in paths.items())])
+        vars(parsed).update({name: value for name, value in vars(own).items() if getattr(parsed, name) is None})
+        config = build_config(parsed, {})
+        launch(Job(config), range(config.layout.ranks))
+        _show_results(
+            str(config.checkpoints.checkpoint_path),
+            Path(str(config.tracking.metrics_file)),
+            config.layout.data_group_size,
+        )
+
+
+def _show_results(checkpoints: str, metrics: Path, replicas: int) -> None:
+    import logging
+
+    import torch
+
+    from highball.modules.config import ModelConfig
+    from highball.training.model.sampling import continuation
+    from highball.training.model.stored import load_model
+
+    logging.getLogger("highball").setLevel(logging.WARNING)
+    records = [json.loads(line) for line in metrics.read_text().splitlines()]
+    updates = [record for record in records if record["event"] == "train"]
+    held_out = [record["valid.loss"] for record in records if record["event"] == "valid"][-1]
+    print(f"\nLoss: {updates[0]['loss']:.2f} at the start, {held_out:.2f} on held-out text at the end.")
+    if sent := statistics.mean(record["dp_bytes"] for record in updates):
+        parameters = next(record["stage_parameters"] for record in records if record["event"] == "start")
+        ring = 2 * (replicas - 1) / replicas * 2 * parameters
+        print(
+            f"Traffic to other replicas: {byte_size(sent)} an update, where 16-bit allreduce sends {byte_size(ring)}: "
+            f"{ring / sent:.3g} times less."
+        )
+    model, _ = load_model([checkpoints], ModelConfig())
+    sample = continuation(model, _PROMPT, 50, temperature=0.6, seed=0, chat=False, device=torch.device("cpu"))
+    print(f"A sample: {harmless(_PROMPT + sample)}")

@@ -1,0 +1,55 @@
+"""`highball eval`"""
+
+from collections.abc import Sequence
+
+from highball.cli.export import add_checkpoint_paths
+from highball.common.errors import UsageError
+from highball.common.logs import print_logs
+from highball.training.config.flags import Parser, build_config
+
+_FLAGS = {
+    *("model_name", "tokenizer_name", "precision", "use_cuda", "cuda_id", "cache_dir"),
+    *("evaluation_data", "evaluation_num_batch", "task_name", "text_field", "text_documents"),
+    *("seq_length", "batch_size", "micro_batch_size"),
+}
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball eval", f"{description} With --task-name, a shared source is held out as in training.")
+    add_checkpoint_paths(parser, required=False)
+    parser.add_settings(_FLAGS)
+    parsed = parser.parse(arguments)
+    config = build_config(parsed)
+    if not config.data.evaluation_data:
+        raise UsageError("--evaluation-data is missing. Give a file, a folder or a Hub data set.")
+    if not parsed.paths and not config.model.model_name:
+        raise UsageError("Give the model, with --checkpoint-path or --model-name.")
+    print_logs(results_on_stdout=True)
+    from highball.comm.control.rendezvous import Rendezvous
+    from highball.comm.transport.groups import build_groups
+    from highball.modules.architecture import check_fits, max_positions
+    from highball.pipeline_parallel.executor import Executor
+    from highball.pipeline_parallel.schedules import forward_only
+    from highball.training.assembly import open_data
+    from highball.training.batches import counted_tokens
+    from highball.training.evaluation import held_out_loss
+    from highball.training.hardware import settle_hardware
+    from highball.training.metrics.reporter import perplexity
+    from highball.training.model.stored import load_model
+
+    alone = Rendezvous(config.network, 0, 1)
+    hardware = settle_hardware(config, alone)
+    model, state = load_model(parsed.paths, config.model)
+    if parsed.seq_length is None:
+        usual = min(config.data.seq_length, max_positions(model.architecture) or config.data.seq_length)
+        length = state["settings"]["seq_length"] if state else usual
+        config = config.replace(seq_length=length)
+    check_fits(model.architecture, model.tokenizer.size, config.data.seq_length)
+    data = open_data(config, model.tokenizer)
+    assert data.evaluation is not None
+    data.warn_if_trained_on(state["lineage"]["trained"] if state else {})
+    model.start(hardware)
+    groups = build_groups(alone, config.layout, config.network, hardware.device, tied=False)
+    executor = Executor(model.stage, model.weights, groups, forward_only, hardware.dtype)
+    loss = held_out_loss(executor, data.evaluation, config, groups)
+    print(f"loss: {loss:.6f}\nperplexity: {perplexity(loss):.4f}\ntokens: {counted_tokens(data.evaluation)}")

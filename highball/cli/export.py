@@ -1,0 +1,83 @@
+"""`highball export`"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from highball.common.errors import UsageError
+from highball.common.logs import print_logs
+from highball.common.settings import Settings, flag
+from highball.training.config.flags import Parser, build_config, build_section
+
+# An earlier model's files, which a loader would mix with the new ones.
+_MODEL_FILES = """model*.safetensors* pytorch_*.bin* pytorch_*.pt adapter_config.json adapter_model.* config.json
+    generation_config.json tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json
+    added_tokens.json vocab.json merges.txt chat_template.j*"""
+
+
+@dataclass(frozen=True)
+class ExportConfig(Settings):
+    """Export"""
+
+    adapter: bool = flag(False, "Of a LoRA run, write the adapter and not a merged model.")
+    overwrite: bool = flag(False, "Replace the model in a folder that is not empty.")
+
+
+def add_checkpoint_paths(parser: Parser, required: bool) -> None:
+    parser.add_argument(
+        "--checkpoint-path",
+        dest="paths",
+        metavar="PATH",
+        nargs="+",
+        action="extend",
+        default=[],
+        required=required,
+        help="A run's checkpoint folder, or one step's. Give several if the machines shared no disk.",
+    )
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball export", description)
+    add_checkpoint_paths(parser, required=True)
+    parser.add_argument("--output", metavar="DIR", required=True, help="The folder to write.")
+    parser.add_section(ExportConfig)
+    parser.add_settings({"model_name", "tokenizer_name"})
+    parsed = parser.parse(arguments)
+    options = build_section(ExportConfig, parsed)
+    output = Path(parsed.output).expanduser()
+    if output.exists() and not (output.is_dir() and (options.overwrite or not any(output.iterdir()))):
+        raise UsageError(f"--output {output} is not an empty folder. Choose another, or pass --overwrite.")
+    print_logs()
+    from safetensors import SafetensorError
+
+    from highball.modules.export import save_model
+    from highball.training.model.card import FIRST_LINE, model_card
+    from highball.training.model.stored import load_model
+
+    model, state = load_model(parsed.paths, build_config(parsed).model)
+    if options.adapter and not model.settings.lora_rank:
+        raise UsageError("--adapter needs a run with --lora-rank, but this one trained all its weights.")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        # A failure halfway must not leave a folder that loads as something else.
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=output) as draft:
+            save_model(model.stage.model, model.settings, Path(draft), options.adapter)
+            model.tokenizer.hf.save_pretrained(draft)
+            card, theirs = Path(draft, "README.md"), output / "README.md"
+            card.write_text(model_card(model, state, options.adapter), encoding="utf-8")
+            if theirs.is_file() and FIRST_LINE not in theirs.read_text(errors="replace"):
+                card.rename(card.with_name("README.highball.md"))  # Somebody wrote that one.
+            for file in Path(draft).glob("*.safetensors"):  # safetensors ignores the umask.
+                os.chmod(file, Path(draft, "tokenizer_config.json").stat().st_mode)
+            for pattern in _MODEL_FILES.split():
+                for stale in output.glob(pattern):
+                    stale.unlink()
+            for entry in Path(draft).iterdir():
+                shutil.rmtree(output / entry.name, ignore_errors=True)  # If it is a folder, of chat templates.
+                entry.replace(output / entry.name)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Cannot write --output {output}: {error}") from None
+    print(f"Exported to {output}.")

@@ -1,0 +1,43 @@
+"""The `highball` command."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Sequence
+
+import highball
+from highball.cli.process import exit_status_of, quiet_libraries
+from highball.common.errors import UsageError
+
+COMMANDS = {
+    "train": "Start and supervise this machine's ranks.",
+    "demo": "Train a small model over 2 stages × 2 replicas, with nothing to download.",
+    "plan": "Estimate each rank's memory and traffic, or find a layout that fits.",
+    "export": "Write a checkpoint as a folder that transformers loads.",
+    "eval": "Print the loss and perplexity of a checkpoint or a model.",
+    "data": "Show how data is read: its size, a digest, and the first sample.",
+    "sample": "Print a continuation from a checkpoint or a model.",
+    "report": "Write a page of charts from metrics files, and say what limits the run.",
+    "doctor": "Check this machine and its links to the job's others.",
+    "store": "Serve the ranks' meeting place on its own, so that it outlives any rank.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return exit_status_of(lambda: _dispatch(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else None
+    if name == "--version":
+        print(f"highball {highball.__version__}")
+    elif name in (None, "-h", "--help"):
+        print("usage: highball COMMAND [FLAGS]\n", *(f"  {n:8}{text}" for n, text in COMMANDS.items()), sep="\n")
+        print("\n`highball COMMAND --help` lists its flags.")
+    elif name in COMMANDS:
+        quiet_libraries()
+        importlib.import_module(f"highball.cli.{name}").main(arguments[1:], COMMANDS[name])
+    else:
+        close = difflib.get_close_matches(str(name), COMMANDS, 1)
+        raise UsageError(f"{name} is not a command. Try {close[0] if close else ', '.join(COMMANDS)}.")
+    return 0 if name else 2

@@ -1,0 +1,142 @@
+"""`highball plan`"""
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from highball.common.errors import HighballError, UsageError
+from highball.common.logs import print_logs
+from highball.common.settings import Settings, as_flags, flag
+from highball.common.text import byte_size, counted, rank_list, table
+from highball.training.config.flags import Parser, build_config, build_section
+from highball.training.config.run_config import Config
+from highball.training.plan.config import PlanConfig
+
+if TYPE_CHECKING:
+    from highball.training.plan.model_sizes import ModelSizes
+
+_SIZES = ("pipeline_group_size", "data_group_size", "tensor_group_size")
+
+
+@dataclass(frozen=True)
+class OutputConfig(Settings):
+    """Output"""
+
+    json: bool = flag(False, "Print the figures as JSON.")
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball plan", f"{description} It takes the flags of `highball train`, and loads no weights.")
+    parser.add_section(OutputConfig)
+    parser.add_section(PlanConfig)
+    parser.add_settings()
+    parsed = parser.parse(arguments)
+    if parsed.world_size and not parsed.devices and not any(getattr(parsed, name) for name in _SIZES):
+        parsed.devices, parsed.world_size = parsed.world_size, None
+    machines, config = build_section(PlanConfig, parsed), build_config(parsed)
+    as_json = build_section(OutputConfig, parsed).json
+    if machines.devices and not config.memory.device_memory:
+        raise UsageError("To find a layout for --devices, give each one's --device-memory, such as 24GB.")
+    print_logs(results_on_stdout=True)
+    model_sizes = _model_sizes(config)
+    flags = None
+    if machines.devices:
+        config, flags = _search(model_sizes, config, machines, parsed)
+    figures = _figures(model_sizes, config, machines) | {"flags": flags}
+    print(json.dumps(figures) if as_json else _report(model_sizes, config, machines, figures))
+
+
+def _model_sizes(config: Config) -> "ModelSizes":
+    import torch
+
+    from highball.modules.architecture import has_own_files, load_architecture
+    from highball.training.hardware import DTYPES
+    from highball.training.model.part import open_model
+    from highball.training.plan.model_sizes import ModelSizes
+
+    architecture = load_architecture(config.model) if has_own_files(config.model) else open_model(config.model)[0]
+    on_gpu = torch.cuda.device_count() > 0 if config.layout.use_cuda is None else config.layout.use_cuda
+    dtype = DTYPES.get(config.precision.requested, torch.bfloat16 if on_gpu else torch.float32)
+    return ModelSizes(architecture, config, dtype, on_gpu)
+
+
+def _search(
+    model_sizes: "ModelSizes", config: Config, machines: PlanConfig, parsed: argparse.Namespace
+) -> tuple[Config, str]:
+    from highball.training.plan.estimate import best_layout
+
+    best = best_layout(
+        model_sizes, config, machines, {name for name, value in vars(parsed).items() if value is not None}
+    )
+    if best is None:
+        raise HighballError(
+            f"No layout fits {counted(machines.devices or 1, 'device')} of {config.memory.device_memory}. Try more "
+            "devices, a shorter --seq-length, --precision bf16, --optimizer 8bit-adam or --lora-rank."
+        )
+    plain = {"placement": "cuda", "activation_checkpointing": False, "tensor_group_size": 1}
+    plain |= {"pp_mode": "1f1b"} if best["pipeline_group_size"] == 1 else {}
+    shown = {name: value for name, value in best.items() if plain.get(name) != value}
+    return config.replace(**best, world_size=None, rank=None), as_flags(shown)
+
+
+def _figures(model_sizes: "ModelSizes", config: Config, machines: PlanConfig) -> dict[str, Any]:
+    from highball.training.plan.estimate import device_bytes, estimate_rank, step_seconds
+
+    ranks: list[tuple[Any, Any]] = []
+    for rank in range(config.layout.ranks):
+        own = config.replace(rank=rank)
+        if not own.topology.tensor_rank and (config.sharding_level or not own.topology.replica):
+            estimate = estimate_rank(model_sizes, own)
+        else:
+            estimate = ranks[rank - (1 if own.topology.tensor_rank else own.topology.replica_size)][1]
+        ranks.append((own.layout, estimate))
+    rows = [
+        {
+            "rank": layout.rank,
+            "stage": layout.topology.stage,
+            "device": dict(+memory.device),
+            "host": dict(+memory.host),
+        }
+        | {"memory_bytes": device_bytes(model_sizes, memory), **traffic}
+        for layout, (memory, traffic) in ranks
+    ]
+    seconds = step_seconds(model_sizes, config, machines)
+    fits = all(row["memory_bytes"] <= config.memory.device_bytes for row in rows)
+    return {"ranks": rows, "step_s": sum(seconds.values()), "seconds": seconds, "fits": fits}
+
+
+def _report(model_sizes: "ModelSizes", config: Config, machines: PlanConfig, figures: dict[str, Any]) -> str:
+    from highball.training.plan.memory import KINDS
+
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for row in figures["ranks"]:
+        sizes = [row["device"].get(kind, 0) for kind in KINDS] + [
+            sum(row["device"].values()),
+            sum(row["host"].values()),
+        ]
+        sizes += [row["dp_bytes"], row["pp_bytes"], row["tp_bytes"]]
+        alike.setdefault((str(row["stage"]), *(byte_size(size) if size else "" for size in sizes)), []).append(
+            row["rank"]
+        )
+    header = ["ranks", "stage", *KINDS, "on the device", "on the host", "to replicas", "to stages", "to slices"]
+    rows = [[rank_list(ranks), *cells] for cells, ranks in alike.items()]
+    devices = "GPUs" if model_sizes.on_gpu else "CPUs (for GPUs, pass --use-cuda true)"
+    parts = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in figures["seconds"].items())
+    tokens = config.sequences_per_update * config.data.seq_length
+    lines = [
+        f"{counted(model_sizes.summary.parameters, 'parameter')} in {str(model_sizes.dtype)[6:]}, on {devices}.",
+        "Each rank's peak memory, without the libraries' own half a gigabyte, and what it sends for one update:\n",
+        table(header, rows),
+        f"\nAt {machines.device_tflops:g} TFLOP/s, {machines.bandwidth:g} Mbit/s and {machines.latency:g} ms, a step "
+        f"takes about {figures['step_s']:.3g} s ({parts}): {tokens / figures['step_s']:,.0f} tokens/s.",
+    ]
+    if figures["flags"]:
+        lines.append(f"The best layout that fits:\n{figures['flags']}")
+    elif math.isfinite(config.memory.device_bytes):
+        verdict = "fits" if figures["fits"] else "does not fit"
+        advice = "" if figures["fits"] else " Add --devices N to look for a layout that does."
+        lines.append(f"It {verdict} --device-memory {config.memory.device_memory}.{advice}")
+    return "\n".join(lines)

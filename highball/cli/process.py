@@ -1,0 +1,58 @@
+"""How a command's process begins and ends."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from highball.common.errors import HighballError
+from highball.common.logs import harmless
+
+
+def quiet_libraries() -> None:
+    """Call before they are imported. Their notices and bars would bury ours, once for each rank."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("DATASETS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Looking for a GPU then leaves CUDA untouched.
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def import_trainer() -> None:
+    """torch and transformers make a million objects that live for good, so the collector is kept off them. That
+    shortens the import, and lets forked ranks go on sharing their pages."""
+    gc.disable()
+    try:
+        importlib.import_module("highball.training.startup")
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def print_error(message: str) -> None:
+    sys.stderr.write(f"Error: {harmless(message)}\n")
+    sys.stderr.flush()
+
+
+def exit_status_of(command: Callable[[], int | None]) -> int:
+    try:
+        return command() or 0
+    except HighballError as error:
+        print_error(str(error))
+        return error.exit_status
+    except KeyboardInterrupt:
+        print_error("Interrupted.")
+        return 1
+
+
+def exit_now(status: int) -> NoReturn:
+    """A normal exit would wait for gloo's threads, which may in turn be waiting for a dead peer."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):  # The terminal may be gone.
+            stream.flush()
+    os._exit(status)

@@ -1,0 +1,96 @@
+"""One rank, as `dist_lm_train.py` runs it."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from highball.cli.process import exit_now, exit_status_of, import_trainer, print_error, quiet_libraries
+from highball.common.errors import HighballError, UsageError
+from highball.common.logs import harmless, print_logs
+from highball.common.retry import backoff_seconds
+from highball.training.config.flags import RESTARTS, SLURM, TORCHRUN, Parser, build_config
+from highball.training.config.run_config import Config
+
+if TYPE_CHECKING:
+    from highball.data.supplied import Batches
+    from highball.training.shutdown import Supervisor
+
+
+LONGEST_RESTART_PAUSE = 30.0
+
+
+def check_required(config: Config, has_batches: bool = False) -> None:
+    if not config.model.model_name and config.model.family != "h3":
+        raise UsageError("--model-name is missing. Give a Hugging Face model, such as distilbert/distilgpt2.")
+    if not config.data.task_name and not has_batches:
+        raise UsageError("--task-name is missing. Give the training data: a file, a folder or a Hub data set.")
+    if config.data.task_name and has_batches:
+        raise UsageError("task_name and `batches` both give the training data. Leave one out.")
+
+
+def run(config: Config, supervisor: "Supervisor", batches: "Batches | None" = None) -> NoReturn:
+    quiet_libraries()
+    rank = config.layout.rank or 0
+    first_launched = min(config.environment.launched or [rank if config.elastic.elastic else 0])
+    print_logs(rank, speaks=rank == first_launched)
+    import_trainer()
+    from highball.training.startup import run_rank
+
+    run_rank(config, supervisor, batches)
+
+
+class _SelfSupervisor:
+    """Without a launcher, an elastic rank starts again by replacing its own process."""
+
+    def __init__(self, config: Config) -> None:
+        self._restarts = config.environment.restarts
+
+    def training(self) -> None:
+        self._restarts = 0
+
+    def saving(self) -> None:
+        """Nobody is waiting for this process."""
+
+    def exit(self, error: BaseException | None) -> NoReturn:
+        if isinstance(error, HighballError):
+            print_error(str(error))
+        elif isinstance(error, KeyboardInterrupt):
+            print_error("Interrupted.")
+        elif error:
+            traceback.print_exception(error)
+        exit_now(getattr(error, "exit_status", 1) if error else 0)
+
+    def restart(self, reason: str) -> NoReturn:
+        print(f"{harmless(reason)} Starting again.", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        time.sleep(backoff_seconds(self._restarts, LONGEST_RESTART_PAUSE))
+        for descriptor in map(int, os.listdir("/dev/fd")):  # torch's sockets would stay open.
+            try:
+                os.set_inheritable(descriptor, descriptor <= 2)
+            except OSError:
+                continue
+        os.execve(sys.executable, sys.orig_argv, os.environ | {RESTARTS: str(self._restarts + 1)})
+
+
+def main(arguments: Sequence[str]) -> int:
+    def command() -> None:
+        parser = Parser("dist_lm_train.py", "Run one rank of a training job.")
+        parser.add_settings()
+        config = build_config(parser.parse(arguments), launchers=[TORCHRUN, SLURM])
+        check_required(config)
+        if config.layout.rank is None and config.layout.ranks > 1:
+            raise UsageError(
+                f"--rank is missing, and this job has {config.layout.ranks} ranks. Start each with its --rank, "
+                "or all of them with `highball train`."
+            )
+        run(config, _SelfSupervisor(config))
+
+    try:
+        status = exit_status_of(command)
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    exit_now(status)

@@ -1,0 +1,43 @@
+"""`highball sample`"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from highball.cli.export import add_checkpoint_paths
+from highball.common.errors import UsageError
+from highball.common.logs import harmless, print_logs
+from highball.common.settings import Settings, flag
+from highball.training.config.flags import Parser, build_config, build_section
+
+
+@dataclass(frozen=True)
+class SampleConfig(Settings):
+    """Sampling"""
+
+    max_new_tokens: int = flag(100, "It stops sooner at an end token, or at the model's last position.", at_least=1)
+    temperature: float = flag(0.8, "0 takes the likeliest token every time.", at_least=0)
+    chat: bool = flag(False, "Treat the prompt as a user's turn, and print the answer.")
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball sample", description)
+    add_checkpoint_paths(parser, required=False)
+    parser.add_argument("--prompt", metavar="TEXT", default="", help="Default: the start of a document.")
+    parser.add_section(SampleConfig)
+    parser.add_settings({"model_name", "tokenizer_name", "seed", "use_cuda", "cuda_id"})
+    parsed = parser.parse(arguments)
+    config, sampling = build_config(parsed), build_section(SampleConfig, parsed)
+    if not parsed.paths and not config.model.model_name:
+        raise UsageError("Give the model, with --checkpoint-path or --model-name.")
+    print_logs(results_on_stdout=True)
+    from highball.comm.control.rendezvous import Rendezvous
+    from highball.training.hardware import settle_hardware
+    from highball.training.model.sampling import continuation
+    from highball.training.model.stored import load_model
+
+    device = settle_hardware(config, Rendezvous(config.network, 0, 1)).device
+    model, _ = load_model(parsed.paths, config.model)
+    text = continuation(
+        model, parsed.prompt, sampling.max_new_tokens, sampling.temperature, config.data.seed, sampling.chat, device
+    )
+    print(harmless(text if sampling.chat else parsed.prompt + text))

@@ -1,0 +1,121 @@
+"""Declaring settings: each field of a config dataclass is a flag, and carries its help and its limits."""
+
+import dataclasses
+import difflib
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from highball.common.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    help: str
+    choices: Sequence[Any] = ()
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    variable: str | None = None  # Read from the environment when the flag is not given.
+    per_rank: bool = False  # May differ between the ranks of a job.
+
+
+def flag(default: Any, help: str, **details: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"flag": Flag(help, **details)})
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{flag_name(name)} {str(v).lower() if isinstance(v, bool) else v}" for name, v in values.items())
+
+
+# What transformers' TrainingArguments, and the libraries around it, call our flags.
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "max_steps": "total_steps",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "gradient_accumulate_step",
+    "gradient_checkpointing": "activation_checkpointing",
+    "max_grad_norm": "clip_grad",
+    "lr_scheduler_type": "scheduler",
+    "adam_epsilon": "adam_eps",
+    "optim": "optimizer",
+    "output_dir": "checkpoint_path",
+    "save_steps": "checkpoint_steps",
+    "save_total_limit": "keep_checkpoints",
+    "resume_from_checkpoint": "load_checkpoint_path",
+    "eval_steps": "evaluation_steps",
+    "bf16": "precision",
+    "torch_compile": "compile",
+    "ddp_timeout": "timeout",
+    "model_name_or_path": "model_name",
+    "dataset_name": "task_name",
+    "train_file": "task_name",
+    "validation_file": "evaluation_data",
+    "max_length": "seq_length",
+    "max_seq_length": "seq_length",
+    "block_size": "seq_length",
+    "lora_r": "lora_rank",
+    "lora_target_modules": "lora_targets",
+}
+
+
+def suggestion(name: str, known: Iterable[str]) -> str | None:
+    """The known flag or setting that `name` is a slip for, or that transformers calls so."""
+
+    def plain(text: str) -> str:
+        return text.lstrip("-").replace("-", "_")
+
+    spellings = {plain(other): other for other in known}
+    close = difflib.get_close_matches(plain(name), spellings, 1, cutoff=0.8)
+    return spellings.get(_OTHER_NAMES.get(plain(name), "")) or (spellings[close[0]] if close else None)
+
+
+def not_among(name: str, noun: str, known: Iterable[str]) -> str:
+    meant = suggestion(name, known)
+    return f"{name} is not a {noun}." + (f" Did you mean {meant}?" if meant else "")
+
+
+def size_in_bytes(name: str, text: str | None) -> float:
+    """24GB and 24G count in thousands, and 24GiB in 1,024s. Without a text there is no limit."""
+    if text is None:
+        return math.inf
+    found = re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i?))?(b?)", text.strip().lower())
+    if not found or not float(found[1]) or not (found[2] or found[4] or float(found[1]) > 4096):
+        raise UsageError(f"{name} is {text!r}, but must be a size with its unit, such as 24GB or 500MiB.")
+    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+
+
+def check_value(name: str, value: Any, spec: Flag) -> None:
+    if value is None:
+        return
+    if spec.choices and value not in spec.choices:
+        raise UsageError(f"{name} is {value!r}, but must be one of: {', '.join(map(str, spec.choices))}.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UsageError(f"{name} is {value}, but must be a finite number.")
+    if spec.at_least is not None and value < spec.at_least:
+        raise UsageError(f"{name} is {value}, but must be at least {spec.at_least}.")
+    if spec.above is not None and value <= spec.above:
+        raise UsageError(f"{name} is {value}, but must be above {spec.above}.")
+    if spec.at_most is not None and value > spec.at_most:
+        raise UsageError(f"{name} is {value}, but must be at most {spec.at_most}.")
+    if spec.below is not None and value >= spec.below:
+        raise UsageError(f"{name} is {value}, but must be below {spec.below}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Base of the config dataclasses: an instance is always within its limits."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            check_value(flag_name(field.name), getattr(self, field.name), field.metadata["flag"])
+        self.check()
+
+    def check(self) -> None:
+        """Refuse combinations of fields that make no sense."""

@@ -1,0 +1,29 @@
+from dataclasses import dataclass
+
+from highball.common.errors import UsageError
+from highball.common.settings import Settings, flag
+
+
+@dataclass(frozen=True)
+class DataConfig(Settings):
+    """Data"""
+
+    task_name: str | None = flag(
+        None,
+        "Training data, as SOURCE[:WEIGHT],… A source is a file, a folder, a glob, or a Hub data set "
+        "NAME[@CONFIG][#SPLIT].",
+        per_rank=True,
+    )
+    text_field: str | None = flag(None, "The field to train on, where rows have none of the usual ones.")
+    text_documents: str = flag("file", "What one document of a text file is.", choices=("file", "paragraph", "line"))
+    seq_length: int = flag(1024, "Tokens in a sequence.", at_least=2, at_most=1 << 24)
+    shuffle: bool = flag(True, "Take the sequences in a random order.")
+    seed: int = flag(1, "Of the data order, the initial weights, dropout and masks.")
+    evaluation_data: str | None = flag(None, "Held-out data, written like --task-name.", per_rank=True)
+    evaluation_steps: int = flag(0, "Iterations between evaluations; 0 evaluates only at the end.", at_least=0)
+    evaluation_num_batch: int = flag(1000, "Most batches in an evaluation, for the whole job.", at_least=1)
+    show_data: bool = flag(False, "Print the first batch as text.", variable="SHOW_DATA", per_rank=True)
+
+    def check(self) -> None:
+        if self.evaluation_steps and not self.evaluation_data:
+            raise UsageError("--evaluation-steps needs --evaluation-data.")

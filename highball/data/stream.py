@@ -1,0 +1,181 @@
+"""A streamed source: read a window of sequences at a time, shuffled within it, with the next one read ahead.
+
+A position is where the window began, and how much of it was taken. So it is small, and resuming from it is exact.
+"""
+
+import itertools
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from highball.comm.compression.mask import key_of
+from highball.common.background import Worker
+from highball.common.digests import digest_of_json
+from highball.data.config import DataConfig
+from highball.data.documents import Document
+from highball.data.hub import open_remote
+from highball.data.packing import DataStats, Packed, Packer, grouped, joined
+from highball.data.readers import read_documents
+from highball.data.source import Order, Source
+from highball.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+WINDOW_SEQUENCES = 1024
+_BEGINNING = {"epoch": 0, "file": 0, "document": 0, "tokens": [], "counted": []}
+
+
+@dataclass(frozen=True)
+class _Window:
+    start: dict[str, Any]
+    sequences: Packed
+    stats: DataStats
+    ends_epoch: bool
+
+
+class StreamSource(Source):
+    """`keep(file, document)` says by their numbers which documents belong to it. Of each file, `most` are read."""
+
+    def __init__(
+        self,
+        name: str,
+        urls: Sequence[str],
+        tokenizer: Tokenizer,
+        config: DataConfig,
+        patience: float,
+        keep: Callable[[int, int], bool] | None = None,
+        most: int | None = None,
+    ) -> None:
+        self.name, self.urls = name, list(urls)
+        # A stream has no range. The whole of it reaches past 0, where the part for evaluation is said to start.
+        self.extent = (digest_of_json(self.urls[:1]), 0, 1 if keep is None else 0)
+        self.stats = DataStats()
+        self._tokenizer, self._config, self._patience, self._keep, self._most = tokenizer, config, patience, keep, most
+        self.digest = self.digest_under(Order(config.seq_length, config.shuffle, config.seed))
+        self._worker = Worker("stream")
+        self._window: _Window | None = None
+        self._next: Future[_Window] | None = None
+        self.seek({"window": _BEGINNING, "taken": 0})
+
+    def take(self, count: int) -> Packed:
+        parts: list[Packed] = []
+        while not parts or count:
+            sequences = self._current()
+            parts.append(Packed(*(array[self._taken : self._taken + count] for array in sequences)))
+            self._taken += len(parts[-1].tokens)
+            count -= len(parts[-1].tokens)
+        return joined(parts)
+
+    def peek(self, count: int) -> Packed:
+        sequences = self._current()
+        rows = np.arange(self._taken, self._taken + count) % len(sequences.tokens)
+        return Packed(sequences.tokens[rows], sequences.counted[rows])
+
+    def first(self, most: int) -> Packed:
+        parts: list[Packed] = []
+        for window in self._read(_BEGINNING, shuffle=False):
+            parts.append(window.sequences)
+            if window.ends_epoch or sum(len(part.tokens) for part in parts) >= most:
+                break
+        return Packed(*(array[:most] for array in joined(parts)))
+
+    def beginning(self) -> tuple[DataStats, Packed]:
+        window = next(self._read(_BEGINNING, shuffle=False))
+        return window.stats, Packed(*(array.reshape(-1) for array in window.sequences))
+
+    def position(self) -> dict[str, Any]:
+        return {"window": self._window.start if self._window else self._start, "taken": self._taken}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        self._start, self._taken = position["window"], position["taken"]
+        self._windows = self._read(self._start, self._config.shuffle)
+        self._window = self._next = None
+
+    def digest_under(self, order: Order) -> str:
+        vocabulary = self._tokenizer.vocabulary_digest
+        return digest_of_json([self.urls, vocabulary, self._config.text_field, order.seq_length, self._keep is None])
+
+    def seek_after_change(self, position: dict[str, Any], before: Order) -> None:
+        config = self._config
+        self.seek(position | {"taken": position["taken"] * before.seq_length // config.seq_length})
+        if len(self.urls) > 1 and (before.shuffle, before.shuffle and before.seed) != (
+            config.shuffle,
+            config.shuffle and config.seed,
+        ):
+            repeats = f"any of the {position['window']['file'] + 1} files read so far in this epoch"
+        elif before.shuffle or config.shuffle:
+            repeats = f"some of the last {position['taken'] * before.seq_length:,} tokens"
+        else:
+            return
+        log.warning("%s: the order of the data has changed, so %s may repeat.", self.name, repeats)
+
+    def _current(self) -> Packed:
+        """The window that the next sequence is in."""
+        while self._window is None or self._taken >= len(self._window.sequences.tokens):
+            self._advance()
+        return self._window.sequences
+
+    def _advance(self) -> None:
+        windows = self._windows
+        window = self._next.result() if self._next else next(windows)
+        self._next = self._worker.submit(lambda: next(windows))
+        if self._window is None:
+            self.stats = window.stats
+            self.announce(self._tokenizer, self._config.seq_length, f"streamed from {len(self.urls):,} files")
+        else:
+            self._taken -= len(self._window.sequences.tokens)
+        self._window = window
+
+    def _read(self, start: dict[str, Any], shuffle: bool) -> Iterator[_Window]:
+        length = self._config.seq_length
+        while True:
+            cursor = dict(start)
+            groups = grouped(self._documents(cursor, shuffle))
+            ends_epoch = False
+            while not ends_epoch:
+                packer = Packer(self._tokenizer, length, filled=len(start["tokens"]))
+                parts = [Packed(np.array(start["tokens"], np.int32), np.array(start["counted"], np.bool_))]
+                while not ends_epoch and packer.stats.tokens < WINDOW_SEQUENCES * length:
+                    group = next(groups, None)
+                    ends_epoch = group is None
+                    parts.append(packer.finish() if group is None else packer.pack(group))
+                if (start["file"], start["document"]) == (0, 0):
+                    packer.stats.refuse_if_useless(self.name, length)
+                tokens, counted = joined(parts)
+                order = list(range(len(tokens) // length))
+                whole = len(order) * length
+                if shuffle:
+                    _shuffle(order, self._config.seed, start["epoch"], start["file"], start["document"])
+                sequences = Packed(
+                    tokens[:whole].reshape(-1, length)[order], counted[:whole].reshape(-1, length)[order]
+                )
+                yield _Window(start, sequences, packer.stats, ends_epoch)
+                start = {**cursor, "tokens": tokens[whole:].tolist(), "counted": counted[whole:].tolist()}
+            start = {**_BEGINNING, "epoch": start["epoch"] + 1}
+
+    def _documents(self, cursor: dict[str, Any], shuffle: bool) -> Iterator[Document]:
+        """The rest of an epoch. `cursor` is kept just past the latest document."""
+        order = list(range(len(self.urls)))
+        if shuffle:
+            _shuffle(order, self._config.seed, cursor["epoch"])
+        for place in range(cursor["file"], len(order)):
+            skip = cursor["document"] if place == cursor["file"] else 0
+            url = self.urls[order[place]]
+            with open_remote(url, self._patience) as raw:
+                for number, document in itertools.islice(
+                    enumerate(read_documents(url, raw, self._config)), skip, self._most
+                ):
+                    cursor.update(file=place, document=number + 1)
+                    if self._keep is None or self._keep(order[place], number):
+                        yield document
+
+
+def _shuffle(items: list[int], *key: int) -> None:
+    """Python promises the sequence of `random()` across versions, but not that of `shuffle()`."""
+    generator = random.Random(key_of(*key))
+    items.sort(key=lambda _: generator.random())

@@ -1,0 +1,74 @@
+"""The stored format: names, manifests and checksums."""
+
+import json
+import re
+from typing import Any
+
+from highball.common.digests import checksum
+from highball.common.errors import UsageError
+
+VERSION = 2  # 1 had no slices and no 8-bit state, and reads as it is.
+FILE_BYTES = 32 << 20  # Files are read, checked and sent whole, so this bounds the memory that a resume needs.
+MANIFEST, COMPLETE = "manifest.json", "complete"
+CHECKPOINT_NAME = re.compile(r"step-(\d{9,})-([0-9a-f]{16})(-emergency)?")
+PART_NAME = re.compile(r"rank-(\d{4,})")
+FILE_NAME = re.compile(r"[a-z_]+-\d{5,}\.safetensors")
+
+Manifest = dict[str, Any]
+
+
+class Damaged(Exception):
+    """A part of a checkpoint is cut short, changed or incomplete."""
+
+
+def checkpoint_name(step: int, launch: str, emergency: bool = False) -> str:
+    """With the launch in its name, no save overwrites another, and parts of two launches never mix."""
+    return f"step-{step:09}-{launch}" + ("-emergency" if emergency else "")
+
+
+def is_emergency(name: str) -> bool:
+    return name.endswith("-emergency")
+
+
+def launch_of(name: str) -> str:
+    return name.split("-")[2]
+
+
+def order(name: str) -> tuple[int, bool, str]:
+    """Sorts from oldest to newest. At one step, a regular checkpoint comes last, since it resumes exactly."""
+    return step_of(name), not is_emergency(name), launch_of(name)
+
+
+def step_of(name: str) -> int:
+    return int(name.split("-")[1])
+
+
+def part_name(rank: int) -> str:
+    return f"rank-{rank:04}"
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    body = json.loads(json.dumps({"version": VERSION, **manifest}))
+    return json.dumps({**body, "checksum": checksum(json.dumps(body).encode())}).encode()
+
+
+def decode_manifest(data: bytes, where: str) -> Manifest:
+    try:
+        manifest: Manifest = json.loads(data)
+        intact = manifest.pop("checksum") == checksum(json.dumps(manifest).encode())
+        version = manifest["version"]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        intact = False
+    if not intact:
+        raise Damaged(f"{where} is cut short or changed")
+    if version > VERSION:
+        raise UsageError(f"{where} has format version {version}, but this Highball reads up to {VERSION}. Upgrade it.")
+    return manifest
+
+
+def verified(data: bytes, entry: dict[str, Any], where: str) -> bytes:
+    if len(data) != entry["bytes"]:
+        raise Damaged(f"{where} has {len(data):,} bytes instead of {entry['bytes']:,}")
+    if checksum(data) != entry["checksum"]:
+        raise Damaged(f"{where} does not match its checksum")
+    return data

@@ -1,0 +1,181 @@
+"""Where a run begins: afresh, from one of our checkpoints, or from one of CocktailSGD's."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from highball.comm.control.rendezvous import Rendezvous
+from highball.comm.membership.messages import StartingPoint
+from highball.comm.transport.groups import Groups
+from highball.common.errors import UsageError
+from highball.common.settings import flag_name
+from highball.common.text import some_of, without_credentials
+from highball.data.data import Data
+from highball.data.source import Order
+from highball.data_parallel.mode import Mode
+from highball.modules import cocktail_files
+from highball.modules.config import ModelConfig
+from highball.training.checkpoints.restore import restore_mode
+from highball.training.checkpoints.saver import Saver
+from highball.training.checkpoints.search import Checkpoint, find_checkpoint
+from highball.training.checkpoints.storage import Storage
+from highball.training.config.run_config import Config
+from highball.training.model.part import ModelPart
+from highball.training.run import RunHistory
+from highball.training.state import TrainState
+
+log = logging.getLogger(__name__)
+
+_PLACEMENT = {"rank", "cuda_id", "dist_url", "world_size"}  # These change all the time, and change nothing.
+
+
+class ResumePlan:
+    def __init__(self, config: Config, rendezvous: Rendezvous, saver: Saver, live_run: StartingPoint | None) -> None:
+        self._config, self._rendezvous, self._live_run = config, rendezvous, live_run
+        own, other = config.checkpoints.checkpoint_path, config.checkpoints.load_checkpoint_path
+        self._found: Checkpoint | None = None
+        self._imported: Path | None = None
+        if saver.storage and not live_run:
+            self._found = find_checkpoint([saver.storage], rendezvous, saver.disk)
+        if self._found and not config.checkpoints.load_checkpoint:
+            raise UsageError(
+                f"--load-checkpoint is false, but {without_credentials(str(own))} holds a checkpoint at step "
+                f"{self._found.step}. Give the new run another --checkpoint-path, or remove the old one."
+            )
+        self.finished = bool(self._found and self._found.state["finished"])  # And saved where this job saves.
+        saver.saved_step = self._found.step if self._found else 0
+        if self._found and other:
+            log.info("--checkpoint-path has a checkpoint, so --load-checkpoint-path is not needed.")
+        if not self._found and config.checkpoints.load_checkpoint and not live_run:
+            self._look_elsewhere(other, own)
+        self._state: dict[str, Any] = self._found.state if self._found else {}
+
+    def _look_elsewhere(self, other: str | None, own: str | None) -> None:
+        self._imported = cocktail_files.find_checkpoint(path) if (path := other or own) else None
+        self._rendezvous.agree("import", {"CocktailSGD's checkpoint": self._imported and self._imported.name})
+        if not self._imported and any(self._rendezvous.gather("elsewhere", bool(other))):
+            storages = [Storage("--load-checkpoint-path", other, self._rendezvous.timeout)] if other else []
+            self._found = find_checkpoint(storages, self._rendezvous)
+            if not self._found:
+                raise UsageError(f"--load-checkpoint-path {without_credentials(str(other))} holds no checkpoint.")
+
+    def model_settings(self, architecture: PreTrainedConfig) -> ModelConfig:
+        """CocktailSGD trains a tied head untied, so a run that began from its checkpoint stays untied."""
+        was_untied = self._imported or self._state.get("lineage", {}).get("imported")
+        was_untied = was_untied or (self._live_run and self._live_run.imported)
+        if was_untied and getattr(architecture, "tie_word_embeddings", False):
+            return dataclasses.replace(self._config.model, untie_embeddings=True)
+        return self._config.model
+
+    def check_model(self, model: ModelPart) -> None:
+        if not self._found:
+            return
+        saved, now = self._state["model"], model.identity()
+        changed = [key for key in now if key in saved and saved[key] != now[key]]
+        if refused := [key for key in changed if "drop" not in key]:
+            lines = [f"  {key}: {saved[key]} there, but {now[key]} here" for key in refused[:8]]
+            raise self._another_model("\n" + "\n".join(lines) + "\n")
+        before = saved | self._state["settings"]
+        after = now | self._config.public_values()
+        changed += [
+            key for key in self._state["settings"].keys() & after.keys() - _PLACEMENT if before[key] != after[key]
+        ]
+        log.info("Resuming from step %d.", self._found.step)
+        if self._found.emergency:
+            log.info(
+                "That is an emergency checkpoint. It holds one replica and not the others' local progress, "
+                "so the run does not continue bit for bit."
+            )
+        if changed:
+            names = {key: key if key in now else flag_name(key) for key in sorted(changed)}
+            log.warning(
+                "Changed since the checkpoint: %s.",
+                "; ".join(f"{n} {before[k]} → {after[k]}" for k, n in names.items()),
+            )
+
+    def set_position(self, progress: TrainState, data: Data, sequences_per_update: int) -> None:
+        if self._found:
+            progress.step, progress.update, progress.tokens = (
+                self._state["clock"][key] for key in ("step", "update", "tokens")
+            )
+            before = Order(*(self._state["settings"][key] for key in ("seq_length", "shuffle", "seed")))
+            now = Order(self._config.data.seq_length, self._config.data.shuffle, self._config.data.seed)
+            data.train.seek(self._state["data"], None if before == now else before)
+            data.warn_if_trained_on(self._state["lineage"]["trained"])
+            saved = self._state["settings"]
+            if saved["gradient_accumulate_step"] != progress.accumulation and saved["total_steps"]:
+                left = max(0, -(-(saved["total_steps"] - progress.step) // saved["gradient_accumulate_step"]))
+                if (same := progress.step + left * progress.accumulation) != progress.total_steps and left:
+                    log.warning(
+                        "--total-steps counts iterations, and the accumulation has changed. "
+                        "To keep the run's %d remaining updates and its schedule, pass --total-steps %d.",
+                        *(left, same),
+                    )
+        elif self._imported:
+            progress.step = cocktail_files.step_of(self._imported)
+            progress.update = progress.step // progress.accumulation
+            progress.tokens = progress.update * sequences_per_update * self._config.data.seq_length
+            log.warning(
+                "Importing the weights of %s, at step %d. Its optimizer state and place in the data are not imported.",
+                *(self._imported, progress.step),
+            )
+
+    def fill(self, model: ModelPart, groups: Groups, new_id: str) -> RunHistory:
+        """Load the weights that the run began with, unless the checkpoint makes them needless."""
+        config, settings = self._config, model.settings
+        if self._found:
+            history = RunHistory(**self._state["lineage"])
+            renamed = settings.load_pretrained_model and settings.model_name != self._state["settings"]["model_name"]
+            if settings.lora_rank or (
+                renamed and self._state["settings"]["load_pretrained_model"] and not history.imported
+            ):
+                digests = model.fill(history.seed)
+                if differing := [name for name, digest in digests.items() if history.origin.get(name) != digest]:
+                    raise self._another_model(f" it began with other values of {some_of(differing, 2)}. ")
+            return history
+        if self._imported and settings.lora_rank:
+            raise UsageError("--lora-rank needs its base in --model-name. Export CocktailSGD's checkpoint first.")
+        files = cocktail_files.open_checkpoint(self._imported, model.stage.model) if self._imported else None
+        origin = self._agreed_origin(model, model.fill(config.data.seed, files), groups)
+        return RunHistory(new_id, origin, config.data.seed, imported=bool(self._imported))
+
+    def restore(self, model: ModelPart, mode: Mode, progress: TrainState) -> None:
+        if self._found:
+            restore_mode(self._found, self._config, mode, progress.update, model.constants())
+            mode.publish()
+
+    def _agreed_origin(self, model: ModelPart, own: dict[str, str], groups: Groups) -> dict[str, str]:
+        origin: dict[str, tuple[int, str]] = {}
+        for rank, digests in enumerate(self._rendezvous.gather("origin", own)):
+            for name, digest in digests.items():
+                first, expected = origin.setdefault(name, (rank, digest))
+                if digest == expected:
+                    continue
+                if model.settings.load_pretrained_model or model.settings.lora_rank or self._imported:
+                    raise UsageError(
+                        f"The ranks have different weights under --model-name: {name} has the digest {expected} "
+                        f"on rank {first}, but {digest} on rank {rank}."
+                    )
+                _take_first_ranks_weights(model, groups)  # Random numbers differ in their last bit between CPUs.
+                return {}
+        return {name: digest for name, (_, digest) in origin.items()}
+
+    def _another_model(self, difference: str) -> UsageError:
+        assert self._found is not None
+        return UsageError(
+            f"The checkpoint at step {self._found.step} is of another model:{difference}"
+            "Check --model-name, or give the new run another --checkpoint-path."
+        )
+
+
+def _take_first_ranks_weights(model: ModelPart, groups: Groups) -> None:
+    for chunk in model.weights.chunks:
+        if not chunk.tensor_sharded:
+            groups.tensor.take_from_first(chunk.master)
+        if chunk.tied:
+            groups.tied.take_from_first(chunk.master)
+        if not model.weights.sharding.level:
+            groups.data.take_from_first(chunk.master)

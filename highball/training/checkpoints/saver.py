@@ -1,0 +1,311 @@
+"""Writing checkpoints: regular ones in the background with all ranks, and emergency ones with nobody."""
+
+import contextlib
+import json
+import logging
+import posixpath
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import torch
+from filelock import FileLock
+
+from highball.comm.control.rendezvous import Rendezvous
+from highball.common.background import Worker
+from highball.common.digests import digest_of_json
+from highball.common.errors import UsageError, first_line
+from highball.common.logs import ANY_RANK
+from highball.common.state_lock import STATE_LOCK
+from highball.common.text import byte_size
+from highball.common.timeline import span
+from highball.optimizer.stateful import TensorShard
+from highball.training.checkpoints import format
+from highball.training.checkpoints.claim import Claim
+from highball.training.checkpoints.retention import Retention
+from highball.training.checkpoints.search import run_of
+from highball.training.checkpoints.storage import Storage
+from highball.training.checkpoints.writer import PartWriter
+from highball.training.config.run_config import Config
+from highball.training.config.yaml_file import as_yaml
+
+log = logging.getLogger(__name__)
+
+CONFIG_FILE = "config.yaml"
+_RUN_FILE = ".highball-run"
+_UNASKED_SAVES_KEPT = 2
+
+
+class _PartReport(NamedTuple):
+    """What a rank tells the others once it has tried to write its part."""
+
+    trouble: str | None
+    has_copies: bool
+    doubtful: bool
+    is_needed: bool  # The checkpoint is not whole without it.
+
+
+class Saver:
+    """Holds the checkpoint path for one rank. `job` is the same for all who may share it; by default, this launch."""
+
+    def __init__(self, config: Config, rendezvous: Rendezvous, job: str | None = None) -> None:
+        self._config = config
+        self._rendezvous = rendezvous
+        self._topology = config.company.topology
+        path = config.checkpoints.checkpoint_path
+        self.storage = Storage("--checkpoint-path", path, config.network.timeout) if path else None
+        self.enabled = self.storage is not None
+        self.disk: str | None = None  # The same on the ranks that see one folder.
+        self.saved_step = 0  # Of the newest state that is known to be on disk.
+        self._shared = job is not None
+        self._writer: PartWriter | None = None
+        self._saving: Future[str | None] | None = None
+        self._last_started: int | None = None
+        self._unasked_saves: list[str] = []
+        if self.storage is None:
+            return
+        if format.CHECKPOINT_NAME.fullmatch(posixpath.basename(self.storage.root.rstrip("/"))):
+            raise UsageError(
+                f"--checkpoint-path {self.storage.url} is one step's folder. Give that to --load-checkpoint-path, "
+                "and give --checkpoint-path a folder for the new checkpoints."
+            )
+        self._launch = rendezvous.gather("launch", f"{time.time_ns() // 10**6:012x}{secrets.token_hex(2)}")[0]
+        self._claim = Claim(self.storage, rendezvous, job or self._launch)
+        self._retention = Retention(self.storage, self._shared, config.network.timeout)
+        self.disk = self._claim.disk
+        self._disks = self._claim.disks
+        first_on_disk = next(rank for rank in self._topology.data_ranks if self._disks[rank] == self.disk)
+        self._saves_copies = first_on_disk == rendezvous.rank
+        self._worker = Worker("saver")
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.storage:
+            self._worker.close()
+            self._claim.release(others_remain=self._shared)
+
+    def check_room(self, shards: Sequence[TensorShard], planned: int) -> int:
+        """Return a checkpoint's bytes on this disk. Refuse it if one does not fit, and warn if `planned` do not."""
+        assert self.storage is not None
+        sizes = self._rendezvous.gather("sizes", sum(shard.tensor.nbytes for shard in self._own_share(shards)))
+        size: int = sum(size for size, disk in zip(sizes, self._disks, strict=True) if disk == self.disk)
+        free = self.storage.free_bytes()
+        found = f"A checkpoint takes {byte_size(size)}, and --checkpoint-path {self.storage.url} has"
+        if free < size:
+            raise UsageError(f"{found} only {byte_size(free)} free. Make room, or use another path.")
+        if free < planned * size and self._claim.is_keeper:
+            advice = "Make room, or pass --keep-checkpoints."
+            log.warning("%s %s free, which is too little for %d. %s", found, byte_size(free), planned, advice)
+        return size
+
+    def start(
+        self,
+        step: int,
+        shards: Sequence[TensorShard] | None,
+        state: dict[str, Any],
+        device: torch.device,
+        doubtful: bool,
+    ) -> None:
+        """Start a regular save. Every rank must call this.
+
+        A rank whose state is not worth saving passes None, and so voids the checkpoint. No older checkpoint is removed
+        for one that is `doubtful`.
+        """
+        if self.wait() is None and self._last_started == step:
+            return
+        manifest = self._manifest(shards or (), state, self._saves_copies)
+        short_of_memory = self._config.sharding_level or self._config.memory.where != "cuda"
+        patience = self._rendezvous.timeout / 4 if short_of_memory else 0
+        writer = None if shards is None else PartWriter(self._own_share(shards), device, patience)
+        self._writer = writer
+        self._last_started = step
+        self._saving = self._worker.submit(lambda: self._save(step, writer, manifest, doubtful))
+
+    def release_state(self) -> None:
+        """Call before the state changes."""
+        if self._writer:
+            with span("saving"):
+                self._writer.release()
+
+    def wait(self) -> str | None:
+        """Wait until every rank has saved. Returns what went wrong, if anything did."""
+        with STATE_LOCK.released():
+            return self._saving.result() if self._saving else None
+
+    def save_alone(
+        self,
+        step: int,
+        shards: Sequence[TensorShard],
+        state: dict[str, Any],
+        device: torch.device,
+        occasion: str,
+        on_progress: Callable[[], None],
+    ) -> None:
+        """Write this rank's part of an emergency checkpoint, without a word to any other rank.
+
+        The parts of one `occasion` get the same launch id, by which a resume finds them, even if their steps differ.
+        """
+        assert self.storage is not None
+        storage = self.storage
+        launch = self._launch[:12] + digest_of_json([self._launch, occasion])[:4]
+        name = format.checkpoint_name(step, launch, emergency=True)
+        manifest = self._manifest(shards, state, has_copies=True)
+        try:
+            with self._turn_among_copies(shards) as has_copies:
+                if not (has_copies and self._written_parts(name) & set(self._topology.data_ranks)):
+                    self._write_part(name, PartWriter(shards, device), manifest, on_progress)
+            self.saved_step = step
+            if self._holds_whole_model(self._written_parts(name)):
+                storage.write(f"{name}/{format.COMPLETE}", b"")
+                if self._config.checkpoints.keep_checkpoints:
+                    self._retention.remove_emergency_saves_before(name, state["lineage"]["run_id"])
+        except OSError as error:
+            log.warning("Step %d cannot be saved: %s.", step, self._describe(error), extra=ANY_RANK)
+            return
+        log.info(
+            "Saved this rank's state at step %d to %s, as an emergency checkpoint.", step, storage.url, extra=ANY_RANK
+        )
+
+    def newest_checkpoint(self) -> tuple[int, str] | None:
+        """The step and the run of the newest checkpoint on this disk that has a readable part."""
+        storage = self.storage
+        if storage is None:
+            return None
+        for name in sorted(filter(format.CHECKPOINT_NAME.fullmatch, storage.list()), key=format.order, reverse=True):
+            if run_id := run_of(storage, name, complete_only=not format.is_emergency(name)):
+                return format.step_of(name), run_id
+        return None
+
+    def remember_run(self, run_id: str, settings_digest: str) -> None:
+        """Note which run uses this folder, for a restart that comes before the first checkpoint."""
+        note = {"version": 1, "run": run_id, "settings": settings_digest}
+        self._write_note(_RUN_FILE, json.dumps(note))
+
+    def remembered_run(self, settings_digest: str) -> str | None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            note = json.loads(self.storage.read(_RUN_FILE)) if self.storage else {}
+            return str(note["run"]) if note["settings"] == settings_digest else None
+        return None
+
+    def store_config(self, settings: dict[str, Any]) -> None:
+        self._write_note(CONFIG_FILE, as_yaml(settings))
+
+    def _write_note(self, name: str, text: str) -> None:
+        if self.storage and self._claim.is_keeper:
+            with contextlib.suppress(OSError):  # The first save reports a disk that cannot be written.
+                self.storage.write(name, text.encode())
+
+    def _own_share(self, shards: Sequence[TensorShard]) -> list[TensorShard]:
+        return [shard for shard in shards if self._saves_copies or not shard.copied]
+
+    def _manifest(self, shards: Sequence[TensorShard], state: dict[str, Any], has_copies: bool) -> format.Manifest:
+        return {
+            "stages": self._topology.stages,
+            "slices": self._topology.tensor_size,
+            "sharded": self._config.sharding_level > 0,
+            "replicas": self._topology.replicas,
+            "has_copies": has_copies,
+            "has_own_state": any(not shard.copied for shard in shards),
+            "state": state,
+        }
+
+    def _write_part(
+        self, name: str, writer: PartWriter, manifest: format.Manifest, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        assert self.storage is not None
+        folder = f"{name}/{format.part_name(self._rendezvous.rank)}"
+        try:
+            self._claim.check()
+            writer.write(self.storage, folder, manifest, on_progress)
+        except OSError as error:
+            if not isinstance(error, TimeoutError):  # Storage that hangs would hang here too.
+                with contextlib.suppress(OSError):
+                    self._retention.remove_part(folder)
+            raise
+        finally:
+            writer.abandon()
+
+    def _describe(self, error: OSError) -> str:
+        assert self.storage is not None
+        rank = self._rendezvous.first + self._rendezvous.rank
+        return f"rank {rank} cannot write to {self.storage.url}: {error.strerror or first_line(error)}"
+
+    @contextlib.contextmanager
+    def _turn_among_copies(self, shards: Sequence[TensorShard]) -> Iterator[bool]:
+        """Replicas that hold the same state take turns on a local disk, so that only the first needs to write it."""
+        assert self.storage is not None
+        if not (self.storage.local and self._topology.replicas > 1 and all(shard.copied for shard in shards)):
+            yield False
+            return
+        with contextlib.ExitStack() as turn:
+            with contextlib.suppress(TimeoutError):  # The holder is frozen.
+                lock = FileLock(self.storage.path(f".highball-saving-{self._topology.position}"))
+                turn.enter_context(lock.acquire(timeout=self._rendezvous.timeout / 2))
+            yield True
+
+    def _written_parts(self, name: str) -> set[int]:
+        assert self.storage is not None
+        parts = filter(None, map(format.PART_NAME.fullmatch, self.storage.list(name)))
+        return {int(part[1]) for part in parts if format.MANIFEST in self.storage.list(f"{name}/{part[0]}")}
+
+    def _holds_whole_model(self, ranks: set[int]) -> bool:
+        if self._config.sharding_level:
+            return len(ranks) == self._topology.world_size
+        return len(set(map(self._topology.position_of, ranks))) == self._topology.replica_size
+
+    def _save(self, step: int, writer: PartWriter | None, manifest: format.Manifest, doubtful: bool) -> str | None:
+        assert self.storage is not None
+        name = format.checkpoint_name(step, self._launch)
+        trouble = None
+        if writer is None:
+            trouble = f"rank {self._rendezvous.rank} has a loss or gradient that is NaN or infinite"
+        else:
+            try:
+                self._write_part(name, writer, manifest)
+            except OSError as error:
+                trouble = self._describe(error)
+        # Every rank must reach the same verdict, so it rests on the reports alone.
+        own = _PartReport(trouble, self._saves_copies, doubtful, writer is None or manifest["has_own_state"])
+        reports = [_PartReport(*report) for report in self._rendezvous.gather_next("saved", own)]
+        trouble = next((report.trouble for report in reports if report.trouble), None)
+        intact_copies = {rank for rank, report in enumerate(reports) if report.has_copies and not report.trouble}
+        dispensable = not any(report.is_needed for report in reports)
+        whole = trouble is None or (dispensable and self._holds_whole_model(intact_copies))
+        displaced_by = None
+        if self._claim.is_keeper:
+            try:
+                if whole:
+                    may_prune = not trouble and not any(report.doubtful for report in reports)
+                    displaced_by = self._complete(name, manifest["state"], may_prune)
+                else:
+                    self._retention.remove([name])
+            except OSError as error:
+                log.warning("Cannot tidy %s: %s.", self.storage.url, first_line(error), extra=ANY_RANK)
+        if not whole:
+            log.warning("The checkpoint at step %d was not saved, and the earlier ones are kept: %s.", step, trouble)
+            return trouble
+        self.saved_step = step
+        if trouble:
+            log.warning("The checkpoint at step %d is whole only with other ranks' parts: %s.", step, trouble)
+        if displaced_by:
+            log.info("Another replica has saved step %d to %s.", format.step_of(displaced_by), self.storage.url)
+        else:
+            log.info("Saved step %d to %s.", step, self.storage.url)
+        return None
+
+    def _complete(self, name: str, state: dict[str, Any], may_prune: bool) -> str | None:
+        assert self.storage is not None
+        checkpoints = self._config.checkpoints
+        with contextlib.suppress(FileNotFoundError):  # Another replica has already put a newer one in its place.
+            self.storage.commit(f"{name}/{format.COMPLETE}", b"")
+        if may_prune and checkpoints.keep_checkpoints:
+            return self._retention.keep_newest(checkpoints.keep_checkpoints, name, state["lineage"]["run_id"])
+        if may_prune and checkpoints.saves_unasked and name not in self._unasked_saves:
+            self._unasked_saves.append(name)
+            self._retention.remove(self._unasked_saves[:-_UNASKED_SAVES_KEPT])
+            del self._unasked_saves[:-_UNASKED_SAVES_KEPT]
+        return None

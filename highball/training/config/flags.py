@@ -1,0 +1,171 @@
+"""From the command line and the environment to a Config. No other code reads the environment."""
+
+import argparse
+import dataclasses
+import os
+import re
+import typing
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from highball.comm.config import LayoutConfig
+from highball.common.errors import UsageError
+from highball.common.settings import Flag, Settings, check_value, flag_name, suggestion
+from highball.training.config.run_config import Config, Environment
+from highball.training.config.yaml_file import read_config_file
+
+RESTARTS = "HIGHBALL_RESTARTS"  # What a rank that starts again tells its successor.
+# The variables in which launchers give a process its rank, and the number of ranks.
+TORCHRUN = ("RANK", "WORLD_SIZE")
+SLURM = ("SLURM_PROCID", "SLURM_NTASKS")
+Section = typing.TypeVar("Section", bound=Settings)
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog, "%(prog)s [FLAGS]", description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.removeprefix('argument ')}. See {self.prog} --help.")
+
+    def add_settings(self, names: Collection[str] | None = None) -> None:
+        """Add the flags of these fields, or of all."""
+        for section in sections().values():
+            self.add_section(section, names)
+        if names is None:
+            self.add_argument(
+                "--config", metavar="FILE", help="A YAML file of any of these flags. The command line wins."
+            )
+
+    def add_section(self, section: type[Settings], names: Collection[str] | None = None) -> None:
+        group = self.add_argument_group(section.__doc__)
+        for item, kind in typed_fields(section):
+            if names is None or item.name in names:
+                bare: dict[str, Any] = {"nargs": "?", "const": "true"} if kind is bool or item.name == "compile" else {}
+                help_text = describe(item).replace("%", "%%")
+                group.add_argument(flag_name(item.name), metavar=placeholder(item, kind), help=help_text, **bare)
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_args(arguments)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            meant = suggestion(name, self._option_string_actions)
+            self.error(f"{name} is not a flag" + (f". Did you mean {meant}" if meant else ""))
+        if path := getattr(parsed, "config", None):
+            own = {action.dest for action in self._actions if action.nargs != 0} - {"config"}
+            parsed.sources = {}
+            for name, (text, line) in read_config_file(path, own).items():
+                if getattr(parsed, name) is None:
+                    setattr(parsed, name, text)
+                    parsed.sources[name] = f"{path}, line {line}: {name}"
+        return parsed
+
+
+def sections() -> dict[str, type[Settings]]:
+    return {name: kind for name, kind in typing.get_type_hints(Config).items() if issubclass(kind, Settings)}
+
+
+def typed_fields(section: type[Settings]) -> Iterator[tuple[dataclasses.Field[Any], type]]:
+    for item in dataclasses.fields(section):
+        yield item, typing.cast(type, (typing.get_args(item.type) or (item.type,))[0])
+
+
+def placeholder(item: dataclasses.Field[Any], kind: type) -> str:
+    choices = item.metadata["flag"].choices
+    return "|".join(map(str, choices)) or {bool: "true|false", int: "N", float: "X", str: "TEXT"}[kind]
+
+
+def describe(item: dataclasses.Field[Any]) -> str:
+    spec: Flag = item.metadata["flag"]
+    shown = f"{item.default:.10g}" if isinstance(item.default, float) else str(item.default).lower()
+    default = "" if item.default is None else f" Default: {shown}."
+    return spec.help + default + (f" Variable: {spec.variable}." if spec.variable else "")
+
+
+def build_config(
+    parsed: argparse.Namespace, environ: Mapping[str, str] = os.environ, launchers: Sequence[tuple[str, str]] = ()
+) -> Config:
+    """`launchers` are those that may have started this process as one rank of a job."""
+    if getattr(parsed, "dp_mode", None) == "cocktail_sgd_grad":
+        raise UsageError("--dp-mode cocktail_sgd_grad was removed from CocktailSGD. Use --dp-mode cocktail_sgd.")
+    values = {name: _given(section, parsed, environ) for name, section in sections().items()}
+    if launchers:
+        _add_launcher_defaults(values["layout"], values["network"], environ, launchers)
+    built: dict[str, Any] = {name: section(**values[name]) for name, section in sections().items()}
+    return Config(**built, environment=_environment(environ))
+
+
+def build_section(section: type[Section], parsed: argparse.Namespace) -> Section:
+    return section(**_given(section, parsed, {}))
+
+
+def _given(section: type[Settings], parsed: argparse.Namespace, environ: Mapping[str, str]) -> dict[str, Any]:
+    values = {}
+    for item, kind in typed_fields(section):
+        source = getattr(parsed, "sources", {}).get(item.name, flag_name(item.name))
+        text, spec = getattr(parsed, item.name, None), item.metadata["flag"]
+        if text is None and hasattr(parsed, item.name) and environ.get(spec.variable or ""):
+            source, text = f"{spec.variable} ({source})", environ[spec.variable]
+        if text is not None:
+            values[item.name] = _converted(source, text, kind, spec)
+    return values
+
+
+def _converted(source: str, text: str, kind: type, spec: Flag) -> Any:
+    value: Any
+    try:
+        if kind is bool:
+            value = _BOOLEANS[text.lower()]
+        elif kind is int:
+            value = int(float(text)) if re.fullmatch(r"\d{1,9}(\.0*|e\d)", text) else int(text)
+        else:
+            value = kind(text.lower() if spec.choices else text)
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise UsageError(f"{source} is {text!r}, but must be {wanted}.") from None
+    if value == "":
+        raise UsageError(f"{source} is empty. Give it a value, or leave it out.")
+    check_value(source, value, spec)
+    return value
+
+
+def _add_launcher_defaults(
+    layout: dict[str, Any], network: dict[str, Any], environ: Mapping[str, str], launchers: Sequence[tuple[str, str]]
+) -> None:
+    if "dist_url" not in network and environ.get("MASTER_ADDR"):
+        host = environ["MASTER_ADDR"]
+        network["dist_url"] = f"tcp://{f'[{host}]' if ':' in host else host}:{environ.get('MASTER_PORT', 9000)}"
+    for rank, size in launchers:
+        if "rank" in layout or not (environ.get(rank, "").isdigit() and environ.get(size, "").isdigit()):
+            continue
+        width = layout.get("pipeline_group_size", 1) * layout.get("tensor_group_size", 1)
+        tasks = int(environ[size])
+        layout.setdefault("data_group_size", max(1, tasks // width))
+        if width * layout["data_group_size"] != tasks:
+            found = LayoutConfig(**layout)
+            raise UsageError(f"{size} is {tasks}, but {found.product} makes {found.ranks} ranks.")
+        layout["rank"] = int(environ[rank])
+        nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST")
+        if "dist_url" not in network and nodes:
+            first_node = re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).split(",")[0]
+            port = environ.get("MASTER_PORT") or 20000 + int(environ.get("SLURM_JOB_ID", 0)) % 10000
+            network["dist_url"] = f"tcp://{first_node}:{port}"
+
+
+def _environment(environ: Mapping[str, str]) -> Environment:
+    wanted = any(environ.get(f"WANDB_{name}") for name in ("MODE", "NAME", "RUN_ID", "ENTITY"))
+    under_torchrun = all(environ.get(name, "").isdigit() for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    first = int(environ["RANK"]) - int(environ["LOCAL_RANK"]) if under_torchrun else None
+    return Environment(
+        user_cache=environ.get("XDG_CACHE_HOME") or "~/.cache",
+        threads_are_set=bool(environ.get("OMP_NUM_THREADS")),
+        visible_gpus=environ.get("CUDA_VISIBLE_DEVICES"),
+        attempt=environ.get("TORCHELASTIC_RESTART_COUNT", "0"),
+        wandb_wanted=wanted,
+        wandb_run_id=environ.get("WANDB_RUN_ID") or None,
+        wandb_name=environ.get("WANDB_NAME") or None,
+        secret=environ.get("HIGHBALL_SECRET") or None,
+        launched=tuple(range(first, first + int(environ["LOCAL_WORLD_SIZE"]))) if first is not None else (),
+        restarts=int(environ.get(RESTARTS, 0)),
+    )

@@ -1,0 +1,286 @@
+"""All the settings of a run."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from highball.comm.config import ElasticConfig, LayoutConfig, NetworkConfig
+from highball.comm.control.topology import Topology
+from highball.common.errors import UsageError
+from highball.common.settings import Settings, flag, flag_name, not_among
+from highball.common.text import without_credentials
+from highball.data.config import DataConfig
+from highball.data_parallel.config import (
+    COMPRESSED_MODES,
+    DEFAULTS,
+    NEUTRAL,
+    SHARDED_MODES,
+    CompressionConfig,
+    ReplicaConfig,
+    SyncRule,
+)
+from highball.modules.config import ModelConfig
+from highball.optimizer.config import MemoryConfig, OptimizerConfig, PrecisionConfig
+from highball.pipeline_parallel.config import PipelineConfig
+
+DEFAULT_CHECKPOINT_MINUTES = 30
+MAX_SEQUENCES_PER_UPDATE = 1 << 20
+MAX_TOKENS_PER_UPDATE = 1 << 30
+
+
+@dataclass(frozen=True)
+class BatchConfig(Settings):
+    """Batch"""
+
+    batch_size: int = flag(32, "Sequences for each replica and iteration.", at_least=1)
+    micro_batch_size: int = flag(8, "Sequences in one forward pass; it need not divide the batch.", at_least=1)
+    gradient_accumulate_step: int = flag(1, "Iterations in one update.", at_least=1)
+    total_steps: int | None = flag(None, "Iterations in the run. Default: one pass over local data.", at_least=1)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig(Settings):
+    """Checkpoints"""
+
+    checkpoint_path: str | None = flag(
+        None, "A folder or an fsspec URL. A checkpoint is always written at the end.", per_rank=True
+    )
+    checkpoint_steps: int = flag(0, "Iterations between checkpoints; 0 sets no such interval.", at_least=0)
+    checkpoint_minutes: float | None = flag(
+        None,
+        f"Minutes between checkpoints; 0 turns that off. Default: {DEFAULT_CHECKPOINT_MINUTES}, "
+        "unless --checkpoint-steps is given.",
+        at_least=0,
+    )
+    load_checkpoint: bool = flag(True, "Resume if there is a checkpoint.")
+    load_checkpoint_path: str | None = flag(
+        None, "Where to resume from while --checkpoint-path has no checkpoint. May be CocktailSGD's.", per_rank=True
+    )
+    keep_checkpoints: int | None = flag(None, "Remove all but this many of the newest. Default: keep all.", at_least=1)
+
+    def check(self) -> None:
+        if not self.checkpoint_path and (self.checkpoint_steps or self.checkpoint_minutes or self.keep_checkpoints):
+            raise UsageError("--checkpoint-steps, --checkpoint-minutes and --keep-checkpoints need --checkpoint-path.")
+        if self.load_checkpoint_path and not self.load_checkpoint:
+            raise UsageError("--load-checkpoint-path contradicts --load-checkpoint false.")
+
+    @property
+    def saves_unasked(self) -> bool:
+        """Whether the run saves by time only because no interval was given."""
+        return self.checkpoint_minutes is None and not self.checkpoint_steps
+
+    @property
+    def seconds_between_saves(self) -> float | None:
+        minutes = DEFAULT_CHECKPOINT_MINUTES if self.saves_unasked else self.checkpoint_minutes
+        return 60 * minutes if self.checkpoint_path and minutes else None
+
+
+@dataclass(frozen=True)
+class TrackingConfig(Settings):
+    """Tracking"""
+
+    project_name: str | None = flag(None, "Log to this wandb project.", variable="WANDB_PROJECT", per_rank=True)
+    metrics_file: str | None = flag(None, "Where rank 0 writes its metrics, as JSON Lines.", per_rank=True)
+    profiling: str = flag(
+        "no-profiling",
+        "tidy_profiling traces forward, backward, transfers and sync on all ranks; "
+        "pytorch_profiling every operator, for three updates.",
+        choices=("no-profiling", "tidy_profiling", "pytorch_profiling"),
+    )
+    trace_postfix: str = flag("default", "Names a profile's files.", per_rank=True)
+    trace_dir: str = flag("trace_json", "The folder for them.", per_rank=True)
+
+
+@dataclass(frozen=True)
+class CacheConfig(Settings):
+    """Cache"""
+
+    cache_dir: str | None = flag(
+        None, "Where tokenized data is kept. Default: ~/.cache/highball.", variable="HIGHBALL_CACHE", per_rank=True
+    )
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What the variables around a process say, beyond flags."""
+
+    user_cache: str = "~/.cache"
+    threads_are_set: bool = False
+    visible_gpus: str | None = None
+    attempt: str = "0"  # torchrun keeps its store when it restarts the ranks.
+    wandb_wanted: bool = False
+    wandb_run_id: str | None = None
+    wandb_name: str | None = None
+    secret: str | None = field(default=None, repr=False)
+    launched: tuple[int, ...] = ()  # The ranks that were started together with this one on its machine, if known.
+    restarts: int = 0  # How often in a row this rank has been started again.
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    layout: LayoutConfig = field(default_factory=LayoutConfig)
+    network: NetworkConfig = field(default_factory=NetworkConfig)
+    replicas: ReplicaConfig = field(default_factory=ReplicaConfig)
+    elastic: ElasticConfig = field(default_factory=ElasticConfig)
+    compression: CompressionConfig = field(default_factory=CompressionConfig)
+    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    checkpoints: CheckpointConfig = field(default_factory=CheckpointConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
+    cache: CacheConfig = field(default_factory=CacheConfig)
+    environment: Environment = field(default_factory=Environment)
+
+    def __post_init__(self) -> None:
+        mode = f"--dp-mode {self.replicas.dp_mode}"
+        if self.sharding_level >= 2 and self.pipeline.pp_mode == "zero_bubble" and self.layout.pipeline_group_size > 1:
+            raise UsageError(
+                f"--pp-mode zero_bubble holds gradients back, and {mode} sends them at once. Use 1f1b, or zero1."
+            )
+        if self.memory.where == "auto" and self.replicas.dp_mode in COMPRESSED_MODES:
+            raise UsageError(f"{mode} keeps all its state in one memory. Use --placement cpu or cuda.")
+        sequences = self.sequences_per_update
+        if sequences > MAX_SEQUENCES_PER_UPDATE or sequences * self.data.seq_length > MAX_TOKENS_PER_UPDATE:
+            raise UsageError(
+                f"--batch-size {self.batch.batch_size} × --gradient-accumulate-step "
+                f"{self.batch.gradient_accumulate_step} × --data-group-size {self.layout.data_group_size} makes "
+                f"{sequences:,} sequences of --seq-length {self.data.seq_length} in one update. The limits are "
+                f"{MAX_SEQUENCES_PER_UPDATE:,} sequences and {MAX_TOKENS_PER_UPDATE:,} tokens."
+            )
+        self.sync_rule()
+        if self.elastic.elastic:
+            self._check_elastic()
+
+    def _check_elastic(self) -> None:
+        if self.replicas.dp_mode not in (*SHARDED_MODES, "allreduce", *COMPRESSED_MODES):
+            raise UsageError(f"--elastic works only with Highball's own modes, and {self.replicas.dp_mode} is not one.")
+        if self.replicas.dp_mode in SHARDED_MODES:
+            raise UsageError(
+                f"--elastic needs a whole model on each replica, which --dp-mode {self.replicas.dp_mode} lacks. "
+                "Save with --checkpoint-steps, and after a failure restart from the checkpoint, in any layout."
+            )
+        if self.elastic.least > self.layout.data_group_size:
+            raise UsageError(
+                f"--min-replicas is {self.elastic.least}, but --data-group-size is {self.layout.data_group_size}."
+            )
+        if self.network.dp_backend not in (None, "gloo"):
+            raise UsageError(
+                f"--elastic rebuilds its groups with gloo, so leave --dp-backend {self.network.dp_backend} out."
+            )
+        if self.replicas.link_mbit and not self.replicas.mbit:
+            raise UsageError("An elastic replica may start alone, with no link to measure. Give --link-mbit a number.")
+
+    @property
+    def topology(self) -> Topology:
+        return self.layout.topology
+
+    @property
+    def company(self) -> LayoutConfig:
+        """The layout of the ranks that start and save together: the job's, or under --elastic one replica's."""
+        if not self.elastic.elastic:
+            return self.layout
+        rank = self.topology.position
+        return dataclasses.replace(self.layout, rank=rank, data_group_size=1, world_size=None)
+
+    @property
+    def sync_flags(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in (vars(self.replicas) | vars(self.compression)).items() if name in NEUTRAL
+        }
+
+    @property
+    def link_question(self) -> dict[str, Any]:
+        """The flags that --link-mbit's choice depends on. It stands for as long as they do."""
+        given = {name: value for name, value in self.sync_flags.items() if value is not None}
+        return given | {"link_mbit": self.replicas.link_mbit, "dp_mode": self.replicas.dp_mode}
+
+    def sync_rule(self, chosen: Mapping[str, Any] | None = None) -> SyncRule:
+        """`chosen` is what --link-mbit picked for the flags that were not given."""
+        given = {name: value for name, value in self.sync_flags.items() if value is not None}
+        return SyncRule.of(self.replicas.dp_mode, **{**(chosen or {}), **given})
+
+    @property
+    def sharding_level(self) -> int:
+        """A lone replica shards only in order to offload gradients or weights."""
+        level = SHARDED_MODES.get(self.replicas.dp_mode, 0)
+        return level if self.layout.data_group_size > 1 or (level > 1 and self.memory.where != "cuda") else 0
+
+    @property
+    def sequences_per_update(self) -> int:
+        return self.batch.batch_size * self.batch.gradient_accumulate_step * self.layout.data_group_size
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache.cache_dir or f"{self.environment.user_cache}/highball").expanduser()
+
+    def flags(self) -> Iterator[tuple[Settings, dataclasses.Field[Any], Any]]:
+        for section in vars(self).values():
+            if isinstance(section, Settings):
+                yield from ((section, item, getattr(section, item.name)) for item in dataclasses.fields(section))
+
+    def replace(self, **values: Any) -> "Config":
+        """A copy with these settings, by their fields' names."""
+        sections = {name: section for name, section in vars(self).items() if isinstance(section, Settings)}
+        changes = {
+            name: {key: values.pop(key) for key in vars(section) if key in values} for name, section in sections.items()
+        }
+        if values:
+            raise UsageError(not_among(next(iter(values)), "setting", [item.name for _, item, _ in self.flags()]))
+        changed: dict[str, Any] = {
+            name: dataclasses.replace(sections[name], **own) for name, own in changes.items() if own
+        }
+        return dataclasses.replace(self, **changed)
+
+    def public_values(self) -> dict[str, Any]:
+        """Every setting by its field's name, without the passwords and signatures that a URL may hold."""
+        return {
+            item.name: without_credentials(value) if isinstance(value, str) else value
+            for _, item, value in self.flags()
+        }
+
+    def shared_values(self) -> dict[str, Any]:
+        """What must be the same on every rank. Paths may differ, so what they hold is compared instead."""
+        values = {flag_name(item.name): value for _, item, value in self.flags() if not item.metadata["flag"].per_rank}
+        optional_paths = {
+            "--checkpoint-path": self.checkpoints.checkpoint_path,
+            "--evaluation-data": self.data.evaluation_data,
+        }
+        values |= {name: "given" if path else "not given" for name, path in optional_paths.items()}
+        return values | {"--world-size": self.layout.ranks, "--fp16": None, "--precision": self.precision.requested}
+
+    def idle_flags(self, precision: str) -> list[str]:
+        """Flags that were set, but that the rest of the settings leave without effect."""
+        idle = NEUTRAL.keys() - DEFAULTS.get(self.replicas.dp_mode, {}).keys()
+        if self.tracking.profiling == "no-profiling":
+            idle |= {"trace_postfix", "trace_dir"}
+        if not self.elastic.elastic:
+            idle |= {"max_restarts"} if self.layout.ranks > 1 else {"heartbeat_timeout", "max_restarts"}
+        if self.replicas.dp_mode not in COMPRESSED_MODES:
+            idle.add("train_warmup_steps")
+        else:
+            idle |= set() if self.replicas.train_warmup_steps else {"overlap_communication"}
+        if self.replicas.dp_mode not in SHARDED_MODES:
+            idle.add("shard_strategy")
+        if self.memory.where != "auto":
+            idle.add("gpu_margin_mem_ratio")
+        if self.memory.where == "cuda":
+            idle.add("cpu_memory_limit")
+        for name, bits in zip(("forward_bits", "backward_bits"), self.pipeline.bits, strict=True):
+            idle |= {name} if bits is None or self.layout.pipeline_group_size == 1 else set()
+        if precision != "fp16" or self.precision.loss_scale:
+            idle |= {"initial_loss_scale", "min_loss_scale", "max_loss_scale", "loss_scale_window", "hysteresis"}
+        if precision != "fp32":
+            idle.add("tf32")
+        if precision != "fp16":
+            idle.add("loss_scale")
+        if self.optimizer.scheduler == "constant":
+            idle.add("total_scheduler_steps")
+        if not self.data.evaluation_data:
+            idle.add("evaluation_num_batch")
+        return [flag_name(item.name) for _, item, value in self.flags() if item.name in idle and value != item.default]

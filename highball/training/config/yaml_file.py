@@ -1,0 +1,63 @@
+"""--config: flags in a YAML file. Values are read as the text that they would be on the command line."""
+
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from highball.common.errors import UsageError, first_line
+from highball.common.settings import not_among
+from highball.common.text import decoded
+
+MAX_BYTES = 1 << 20
+_MAX_DEPTH = 3
+
+
+def as_yaml(settings: Mapping[str, Any]) -> str:
+    flags = {name.replace("_", "-"): value for name, value in settings.items()}
+    return "# `highball train --config` takes this file.\n" + yaml.safe_dump(flags, sort_keys=False, allow_unicode=True)
+
+
+def read_config_file(path: str, known: Collection[str]) -> dict[str, tuple[str, int]]:
+    """By field name, each value and its line."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"--config {path} is larger than 1 MiB, which no list of flags is.")
+        root = yaml.compose(decoded(data).replace("\N{NO-BREAK SPACE}", " ").expandtabs(2), yaml.SafeLoader)
+    except OSError as error:
+        raise UsageError(f"Cannot read --config {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: this is not YAML ({problem}).") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"--config {path} must hold lines such as `lr: 1e-4`.")
+    values: dict[str, tuple[str, int]] = {}
+    for name, text, line in _entries(root, path, 1):
+        if name not in known:
+            spelled = (other.replace("_", "-") for other in known)
+            raise UsageError(f"{path}, line {line}: {not_among(name.replace('_', '-'), 'flag', spelled)}")
+        if name in values:
+            raise UsageError(f"{path}, line {line}: {name} is already set on line {values[name][1]}.")
+        if text is not None:
+            values[name] = text, line
+    return values
+
+
+def _entries(mapping: yaml.MappingNode, path: str, depth: int) -> Iterator[tuple[str, str | None, int]]:
+    """Flags may be grouped under headings of any name, and a list stands for its items between commas."""
+    for key, value in mapping.value:
+        line = key.start_mark.line + 1
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if isinstance(value, yaml.MappingNode) and depth < _MAX_DEPTH:
+            yield from _entries(value, path, depth + 1)
+        elif all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
+            name = key.value.strip().lower().lstrip("-").replace("-", "_")
+            yield name, None if value.tag.endswith(":null") else ",".join(item.value for item in items), line
+        else:
+            raise UsageError(f"{path}, line {line}: a flag takes one value, or a list of plain ones.")

@@ -1,0 +1,37 @@
+"""The mean loss over held-out sequences."""
+
+import torch
+
+from highball.comm.transport.group import Group
+from highball.comm.transport.groups import Groups
+from highball.common.errors import UsageError
+from highball.data.packing import Packed
+from highball.pipeline_parallel.executor import Executor, MicroBatch
+from highball.training.batches import counted_tokens, micro_batches, rows_of
+from highball.training.config.run_config import Config
+
+
+def check_evaluable(sequences: Packed) -> None:
+    if not counted_tokens(sequences):
+        raise UsageError("No token of --evaluation-data counts in the loss. Raise --seq-length, or check the data.")
+
+
+def held_out_loss(executor: Executor, sequences: Packed, config: Config, groups: Groups) -> float:
+    """The replicas take the batches in turn, but elastic ones, which cannot count on each other, each take all."""
+    total = torch.zeros((), dtype=torch.float64, device=executor.device)
+    size = config.batch.batch_size
+    data = Group.alone("data") if config.elastic.elastic else groups.data
+
+    def batch_at(start: int) -> list[MicroBatch]:
+        past_the_end = start >= len(sequences.tokens)
+        return [] if past_the_end else micro_batches(rows_of(sequences, start, size), config.batch.micro_batch_size)
+
+    for first in range(0, len(sequences.tokens), size * data.size):
+        own, longest = batch_at(first + size * data.index), batch_at(first)
+        if executor.in_lockstep:
+            own += [MicroBatch(part.tokens, torch.zeros_like(part.counted)) for part in longest[len(own) :]]
+        if own:
+            total += executor.evaluate(own)
+    for group in (data, groups.pipeline):
+        group.all_reduce(total).wait()
+    return float(total) / counted_tokens(sequences)

@@ -1,0 +1,121 @@
+"""A rank's device, threads and precision, settled with the other ranks before anything is loaded."""
+
+import ctypes
+import logging
+import os
+import resource
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from highball.comm.control.rendezvous import Rendezvous
+from highball.comm.control.topology import this_machine
+from highball.comm.transport.streams import CPU
+from highball.common.errors import UsageError
+from highball.common.text import counted
+from highball.optimizer.config import MemoryConfig
+from highball.optimizer.pools import Pool, Pools
+from highball.training.config.run_config import Config
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_USABLE = 0.95  # Of a GPU's free memory: CUDA's libraries take some outside torch's allocator.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+    ranks_on_host: int = 1
+    ranks_on_device: int = 1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+
+def choose_device(use_cuda: bool | None, cuda_id: int | None, gpus: int, place: int, neighbours: int) -> torch.device:
+    """`place` is this rank's among the `neighbours` that see the same `gpus`."""
+    if use_cuda is False or (use_cuda is None and not gpus):
+        return torch.device("cpu")
+    if cuda_id is not None and cuda_id >= gpus:
+        raise UsageError(f"--cuda-id is {cuda_id}, but this machine has {counted(gpus, 'GPU')}, numbered from 0.")
+    if cuda_id is None and neighbours > gpus:
+        raise UsageError(
+            f"This machine runs {counted(neighbours, 'rank')}, but has {counted(gpus, 'GPU')}. Start fewer, "
+            "share a GPU with --cuda-id, or pass --use-cuda false."
+        )
+    return torch.device("cuda", place if cuda_id is None else cuda_id)
+
+
+def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
+    layout = config.layout
+    machine = [this_machine().kernel, config.environment.visible_gpus, layout.use_cuda is False]
+    machines = rendezvous.gather("machines", machine)
+    neighbours = [rank for rank, theirs in enumerate(machines) if theirs == machine]
+    place = neighbours.index(rendezvous.rank)
+    sharing = sum(theirs[0] == machine[0] for theirs in machines)
+    if config.elastic.elastic and layout.rank in config.environment.launched:  # A replica sees only its own ranks.
+        neighbours = list(config.environment.launched)
+        place, sharing = neighbours.index(layout.rank), len(neighbours)
+    gpus = 0 if layout.use_cuda is False else torch.cuda.device_count()
+    device = choose_device(layout.use_cuda, layout.cuda_id, gpus, place, len(neighbours))
+    best = "fp32"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    elif layout.cuda_id is not None:
+        log.warning("--cuda-id has no effect: this run is on the CPU.")
+    if not config.environment.threads_are_set:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // sharing)))
+    offered, devices = zip(*rendezvous.gather("precisions", [best, [machine, str(device)]]), strict=True)
+    common = next(precision for precision in ("fp32", "fp16", "bf16") if precision in offered)
+    precision = common if config.precision.requested == "auto" else config.precision.requested
+    if device.type == "cuda":
+        if precision == "bf16" and best != "bf16":
+            raise UsageError(
+                f"--precision is bf16, which {torch.cuda.get_device_name(device)} lacks. Use fp16 or auto."
+            )
+        # Under autocast, the products that stay in fp32 do so because they need its digits.
+        torch.backends.cuda.matmul.allow_tf32 = config.precision.tf32 and precision == "fp32"
+    return Hardware(device, precision, sharing, devices.count([machine, str(device)]))
+
+
+def device_budget(memory: MemoryConfig, hardware: Hardware) -> float:
+    if hardware.device.type != "cuda":
+        return memory.device_bytes
+    free = torch.cuda.mem_get_info(hardware.device)[0] + torch.cuda.memory_reserved(hardware.device)
+    return min(memory.device_bytes, _USABLE * free / hardware.ranks_on_device)
+
+
+def make_pools(memory: MemoryConfig, hardware: Hardware) -> Pools:
+    """The books are kept against the budgets only where state is offloaded. A GPU's allocator enforces a cap too."""
+    device = hardware.device
+    if device.type == "cuda" and memory.device_memory:
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, memory.device_bytes / total), device)
+    if memory.where == "cuda":
+        return Pools.unbounded(device)
+    return Pools(
+        Pool(device, device_budget(memory, hardware), "--device-memory" if memory.device_memory else "The GPU"),
+        Pool(CPU, memory.host_bytes / hardware.ranks_on_host, "--cpu-memory-limit"),
+        memory.where,
+    )
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes so far: of tensors on a GPU, and resident in the process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, so every step would fault its activations' pages in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -1,0 +1,1 @@
+"""What a run reports: the terminal, the metrics file, wandb and traces."""

@@ -1,0 +1,64 @@
+"""Progress for people: a live bar on a terminal, and plain lines elsewhere."""
+
+import logging
+import statistics
+import sys
+import time
+from collections import deque
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from highball.common.text import byte_size, duration
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 2.0
+_TRAFFIC = {"dp_bytes": "replicas", "pp_bytes": "stages", "tp_bytes": "tensor-parallel ranks"}
+
+
+class Display:
+    def __init__(self, total_steps: int, steps_per_update: int) -> None:
+        self._total, self._steps_per_update = total_steps, steps_per_update
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._printed = -_SECONDS_BETWEEN_LINES
+        self._bar: Progress | None = None
+        if sys.stdout.isatty():
+            text = TextColumn("{task.description}", markup=False)
+            self._bar = Progress(BarColumn(None), text, console=Console(), expand=True, refresh_per_second=4)
+            self._task = self._bar.add_task("starting", total=total_steps)
+            self._bar.start()
+
+    def record(self, record: dict[str, Any]) -> None:
+        if record["event"] == "valid":
+            log.info(
+                "step %d: held-out loss %.4f, perplexity %.4g",
+                *map(record.get, ("step", "valid.loss", "valid.perplexity")),
+            )
+        if record["event"] != "train":
+            return
+        self._recent.append(record)
+        if self._bar:
+            self._bar.update(self._task, completed=record["step"], description=self._line())
+        elif time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES or record["step"] >= self._total:
+            self._printed = time.monotonic()
+            log.info("%s", self._line())
+
+    def close(self, failed: bool) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _line(self) -> str:
+        latest = self._recent[-1]
+        left = max(0, self._total - latest["step"]) / self._steps_per_update
+        seconds = statistics.median(record["step_s"] for record in self._recent)
+        rate = statistics.median(record["tokens_per_s"] for record in self._recent)
+        sent = {
+            peers: statistics.mean(record.get(key, 0) for record in self._recent) for key, peers in _TRAFFIC.items()
+        }
+        traffic = "".join(f"{byte_size(size)}/update to {peers}  " for peers, size in sent.items() if size)
+        return (
+            f"step {latest['step']}/{self._total}  loss {latest['loss']:.4f}  {rate:,.0f} tokens/s  "
+            f"{traffic}{duration(left * seconds)} left"
+        )

@@ -1,0 +1,154 @@
+"""Turning updates into records, for the display, the metrics file and wandb."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from highball.comm.transport.groups import Groups
+from highball.common.background import finished
+from highball.common.logs import speak
+from highball.common.state_lock import STATE_LOCK
+from highball.common.timeline import TIMELINE, span
+from highball.data_parallel.mode import Outcome, Shared
+from highball.training.config.run_config import Config
+from highball.training.metrics.display import Display
+from highball.training.metrics.metrics_file import MetricsFile
+from highball.training.metrics.profiling import Profiler
+from highball.training.metrics.throughput import Throughput
+from highball.training.metrics.wandb_run import WandbRun
+from highball.training.state import TrainState
+
+
+class Sink(Protocol):
+    def record(self, record: dict[str, Any]) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+class Reporter:
+    """An update's record waits for its sync, which brings the mean loss. Training does not wait for either."""
+
+    def __init__(
+        self,
+        config: Config,
+        progress: TrainState,
+        run_id: str,
+        throughput: Throughput,
+        profiler: Profiler,
+        start: dict[str, Any],
+    ) -> None:
+        self._config = config
+        self._progress = progress
+        self._throughput = throughput
+        self._profiler = profiler
+        self._start = start
+        self._waiting: deque[tuple[dict[str, Any], Future[Shared] | Future[None]]] = deque()
+        self._sent: dict[str, int] = {}
+        self._sinks: dict[str, Sink] = {}
+        self._makers: dict[str, Callable[[], Sink]] = {}
+        if path := config.tracking.metrics_file:
+            self._makers["metrics"] = lambda: MetricsFile(path, resumed=progress.step > 0)
+        if config.tracking.project_name or config.environment.wandb_wanted:
+            self._makers["wandb"] = lambda: WandbRun(config, run_id)
+        self._makers["terminal"] = lambda: Display(progress.total_steps, progress.accumulation)
+        self._time, self._tokens = time.perf_counter(), progress.tokens
+        TIMELINE.take_split(0)
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._emit_known()
+        while self._waiting:  # Their sync never finished.
+            self._emit(self._waiting.popleft()[0])
+        for sink in reversed(self._sinks.values()):
+            sink.close(failed=error is not None)
+
+    def assume(self, duties: Collection[str]) -> None:
+        """From now on, this rank writes these outputs."""
+        started = time.perf_counter()
+        speak("terminal" in duties)
+        for name in (name for name in self._makers if name in duties and name not in self._sinks):
+            self._sinks[name] = self._makers[name]()
+            self._sinks[name].record({"event": "start", "step": self._progress.step, **self._start})
+        self._time += time.perf_counter() - started
+
+    @contextmanager
+    def counting(self, groups: Groups) -> Iterator[None]:
+        """Around an update: what it sends within the replica."""
+        stages, tensor_size = groups.bytes_between_stages, groups.tensor.bytes_sent
+        yield
+        self._sent = {"pp_bytes": groups.bytes_between_stages - stages}
+        if groups.tensor.size > 1:
+            self._sent["tp_bytes"] = groups.tensor.bytes_sent - tensor_size
+
+    def updated(self, outcome: Outcome, replicas: int, peak_memory: int) -> None:
+        now, progress, step = time.perf_counter(), self._progress, outcome.step
+        seconds, tokens = now - self._time, progress.tokens - self._tokens
+        self._time, self._tokens = now, progress.tokens
+        split = TIMELINE.take_split(seconds)
+        self._throughput.add(split, tokens, worked=not step.left_to_others)
+        self._profiler.updated()
+        record = {
+            "event": "train",
+            "step": progress.step,
+            "loss": step.loss,
+            "lr": step.lr,
+            "grad_norm": step.grad_norm,
+            "tokens": progress.tokens,
+            "step_s": seconds,
+            "tokens_per_s": tokens / seconds,
+            "tflops": self._throughput.tflops(tokens, seconds),
+            "dp_bytes": 0,
+            **self._sent,
+            "replicas": replicas,
+            "peak_memory_bytes": peak_memory,
+            "skipped": step.skipped,
+            **split,
+        }
+        record |= {"loss_scale": step.loss_scale} if step.loss_scale else {}
+        self._waiting.append((record | ({"sat_out": True} if step.left_to_others else {}), outcome.shared))
+        if self._sinks and (ranks := self._throughput.of_ranks_when_due()):
+            self.note("ranks", {"ranks": ranks})
+        self._emit_known()
+
+    def evaluated(self, loss: float) -> None:
+        self.note("valid", {"valid.loss": loss, "valid.perplexity": perplexity(loss)})
+        self.catch_up()
+
+    def ended(self, closing_bytes: int) -> None:
+        self.note("ranks", {"ranks": self._throughput.of_ranks_at_the_end()})
+        self.note("end", {"closing_bytes": closing_bytes, **self._throughput.of_job()})
+        self.catch_up()
+
+    def note(self, name: str, values: dict[str, Any]) -> None:
+        """An event, which follows the updates so far."""
+        self._waiting.append(({"event": name, "step": self._progress.step, **values}, finished(None)))
+        self._emit_known()
+
+    def catch_up(self) -> None:
+        """Wait for the records so far. A checkpoint must not get ahead of them, or a kill would leave a gap."""
+        with span("waiting on sync"), STATE_LOCK.released():
+            if self._sinks:
+                for _, shared in self._waiting:
+                    shared.result()
+        self._emit_known()
+
+    def _emit_known(self) -> None:
+        while self._waiting and self._waiting[0][1].done() and not self._waiting[0][1].exception():
+            record, future = self._waiting.popleft()
+            if shared := future.result():
+                record |= {"loss": shared.loss, "dp_bytes": shared.bytes_sent}
+            self._emit(record)
+
+    def _emit(self, record: dict[str, Any]) -> None:
+        for sink in self._sinks.values():
+            sink.record(record)

@@ -1,0 +1,83 @@
+"""One wandb run for the job. It lives on a thread of its own, so that no trouble of wandb's holds up training."""
+
+import logging
+import sys
+from typing import Any
+
+from highball.common.background import Worker
+from highball.common.errors import first_line
+from highball.common.text import without_credentials
+from highball.training.config.run_config import Config
+
+log = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 15
+_FINISH_SECONDS = 60
+
+
+class WandbRun:
+    def __init__(self, config: Config, run_id: str) -> None:
+        self._run: Any = None
+        self._worker = Worker("wandb")
+        self._submit(lambda: self._start(config, config.environment.wandb_run_id or run_id))
+
+    def record(self, record: dict[str, Any]) -> None:
+        if record["event"] in ("train", "valid"):
+            values = {key: value for key, value in record.items() if key != "event"}
+            self._submit(lambda: self._run and self._run.log(values))
+
+    def close(self, failed: bool) -> None:
+        try:
+            self._submit(lambda: self._finish(failed)).result(_FINISH_SECONDS)
+        except TimeoutError:
+            log.warning("wandb did not finish within %d s. `wandb sync` uploads the rest.", _FINISH_SECONDS)
+        self._worker.close()
+
+    def _submit(self, job: Any) -> Any:
+        def guarded() -> None:
+            try:
+                job()
+            except Exception as error:  # Whatever wandb raises, the run matters more.
+                self._run = None
+                log.warning("Training goes on without wandb: %s", first_line(error))
+
+        return self._worker.submit(guarded)
+
+    def _start(self, config: Config, run_id: str) -> None:
+        import wandb
+
+        job = config.network.job_id
+        sys.argv[:] = map(without_credentials, sys.argv)  # wandb uploads the command line.
+
+        def start(**options: Any) -> Any:
+            return wandb.init(
+                project=config.tracking.project_name or "highball",
+                id=run_id,
+                name=config.environment.wandb_name or (job if job != "0" else None),
+                config=config.public_values(),
+                allow_val_change=True,
+                settings=wandb.Settings(console="off", silent=True, init_timeout=_CONNECT_SECONDS),
+                **options,
+            )
+
+        if wandb.setup(wandb.Settings(silent=True)).settings.mode not in ("online", "shared"):
+            self._run = start()
+        else:
+            try:
+                if not wandb.login(prompt=False, verify=False):
+                    raise PermissionError("there is no API key; run `wandb login`")
+                self._run = start(resume="allow")
+                log.info("Tracking in wandb: %s", self._run.url)
+            except Exception as error:
+                wandb.teardown()
+                self._run = start(mode="offline")
+                log.warning("wandb is logging offline, for `wandb sync` to upload later: %s", first_line(error))
+        # wandb drops a step below its last one, which a resume from an earlier checkpoint would be.
+        self._run.define_metric("*", step_metric="step")
+
+    def _finish(self, failed: bool) -> None:
+        if self._run:
+            import wandb
+
+            self._run.finish(exit_code=int(failed))
+            wandb.teardown()

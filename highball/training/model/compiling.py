@@ -1,0 +1,61 @@
+"""Compiling a stage's blocks, where that pays and is possible."""
+
+import logging
+import time
+import warnings
+
+import torch
+
+from highball.common.errors import first_line
+from highball.common.logs import ANY_RANK
+from highball.modules.head import softmax_loss
+from highball.modules.stage import Stage
+from highball.pipeline_parallel.executor import Executor, MicroBatch
+from highball.training.hardware import Hardware
+
+log = logging.getLogger(__name__)
+
+# Compiling takes seconds once its cache is warm, and saves about a quarter of a step. A shorter run is a trial.
+_MIN_UPDATES = 25
+_MIN_FLOPS = 1e12
+_MIN_FLOPS_PER_UPDATE = 1e9  # Below this, an update is mostly spent outside the blocks.
+_SHORT_SEQUENCE = 256
+
+
+def pays(stage: Stage, updates: int, flops_per_update: float) -> bool:
+    """Experts' routing has shapes that change with the data, which defeats the compiler."""
+    has_experts = any("expert" in name for name, _ in stage.model.named_parameters())
+    long_enough = updates >= _MIN_UPDATES and updates * flops_per_update >= _MIN_FLOPS
+    return long_enough and flops_per_update >= _MIN_FLOPS_PER_UPDATE and not has_experts
+
+
+def choose_attention(hardware: Hardware, seq_length: int) -> None:
+    """On a CPU in bf16, torch's fused attention has a fixed cost that short sequences do not win back."""
+    if hardware.device.type == "cpu" and hardware.precision == "bf16" and seq_length <= _SHORT_SEQUENCE:
+        torch.backends.cuda.enable_flash_sdp(False)  # Despite their names, both apply to the CPU.
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+
+
+def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBatch]) -> bool:
+    """Compile now, for one micro-batch of each size, so that a failure costs nothing and no peer waits on it."""
+    log.info("Compiling the blocks (--compile false skips this).")
+    started = time.monotonic()
+    stage.runner.compile()
+    if stage.device.type == "cuda":  # On a CPU, the head's products dwarf the rest.
+        stage.head.fused = torch.compile(softmax_loss, dynamic=True)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for micro_batch in micro_batches:
+                executor.rehearse(micro_batch)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        run_eagerly(stage)
+        reason = first_line(getattr(error, "inner_exception", error))
+        log.warning("The blocks cannot be compiled here, so they run eagerly: %s", reason, extra=ANY_RANK)
+        return False
+    log.info("Compiled in %.0f s.", time.monotonic() - started)
+    return True
+
+
+def run_eagerly(stage: Stage) -> None:
+    stage.runner.compile(enabled=False)
+    stage.head.fused = None

@@ -1,0 +1,205 @@
+"""A rank's part of the model: its stage, with the weights in flat chunks."""
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig
+
+from highball.common.digests import checksum
+from highball.data.tokenizer import Tokenizer
+from highball.modules import build
+from highball.modules.architecture import check_fits, has_own_files, load_architecture, refuse_layerdrop
+from highball.modules.config import ModelConfig
+from highball.modules.derived import Derived
+from highball.modules.loading import Filler, move_frozen
+from highball.modules.lora import base_name, is_adapter
+from highball.modules.tensor_parallel import TensorParallel
+from highball.modules.weight_files import WeightFiles
+from highball.optimizer.chunks import Chunk
+from highball.optimizer.flat import FlatWeights
+from highball.optimizer.pools import Pools
+from highball.optimizer.sharding import Sharding
+from highball.optimizer.stateful import TensorShard
+from highball.training.config.run_config import Config
+from highball.training.hardware import Hardware
+from highball.training.model.chunking import castable_weights, make_chunks
+
+CONSTANT = "constant"  # The kind of piece that training never changes, but that an export needs.
+FILE = "file"  # The bytes of a config or tokenizer file.
+_NOT_THE_MODEL = {
+    "_name_or_path",
+    "architectures",
+    "auto_map",
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+}
+
+
+def open_model(settings: ModelConfig) -> tuple[PreTrainedConfig, Tokenizer]:
+    if has_own_files(settings):
+        architecture = load_architecture(settings)
+        return architecture, Tokenizer(settings.tokenizer_name or str(settings.model_name))
+    tokenizer = Tokenizer(settings.tokenizer_name or "gpt2")
+    architecture = load_architecture(settings, tokenizer.size)
+    architecture.bos_token_id = architecture.eos_token_id = tokenizer.end
+    return architecture, tokenizer
+
+
+@dataclass(frozen=True)
+class ModelShare:
+    """Which part of the model a rank holds."""
+
+    stages: int = 1
+    stage: int = 0
+    tensor_size: int = 1
+    tensor_rank: int = 0
+    sharding: Sharding = field(default_factory=Sharding)
+
+
+def share_of(config: Config) -> ModelShare:
+    layout, by_tensor = config.layout, config.memory.shard_strategy == "tensor"
+    sharding = Sharding(
+        config.sharding_level, layout.data_group_size, layout.topology.replica, by_tensor, config.optimizer.optimizer
+    )
+    return ModelShare(
+        layout.pipeline_group_size,
+        layout.topology.stage,
+        layout.tensor_group_size,
+        layout.topology.tensor_rank,
+        sharding,
+    )
+
+
+class ModelPart:
+    """It is made without memory. After `allocate`, `fill` or a checkpoint gives the values, on the host."""
+
+    def __init__(
+        self,
+        architecture: PreTrainedConfig,
+        tokenizer: Tokenizer | None,
+        settings: ModelConfig,
+        seq_length: int,
+        share: ModelShare | None = None,
+    ) -> None:
+        check_fits(architecture, tokenizer.size if tokenizer else 0, seq_length)
+        self.architecture, self._tokenizer, self.settings = architecture, tokenizer, settings
+        self.share = share = share or ModelShare()
+        if share.stages > 1 or share.tensor_size > 1:
+            refuse_layerdrop(architecture, "--pipeline-group-size" if share.stages > 1 else "--tensor-group-size")
+        elif share.sharding.level > 1:
+            refuse_layerdrop(architecture, f"--dp-mode zero{share.sharding.level}")
+        self.stage, self.summary = build.build_stage(architecture, settings, seq_length, share.stages, share.stage)
+        self.tensor_parallel = TensorParallel(self.stage, share.tensor_size, share.tensor_rank)
+        self.files: list[TensorShard] = []
+        self._castable = castable_weights(self.stage, share.sharding.level)
+        chunks = make_chunks(self.stage, self.tensor_parallel.plan, share.sharding.level, bool(settings.lora_rank))
+        self.weights = FlatWeights(chunks, share.sharding)
+        held = {weight.parameter for chunk in chunks for weight in chunk.spans}
+        self._loose = {name: p for name, p in self.stage.parameters().items() if p not in held}
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self._tokenizer is not None, "A plan needs none."
+        return self._tokenizer
+
+    def allocate(self) -> "ModelPart":
+        for chunk in self.weights.with_frozen:
+            chunk.allocate()
+        for parameter in self._loose.values():
+            parameter.data = torch.empty(parameter.shape)
+        return self
+
+    def fill(self, seed: int, files: WeightFiles | None = None) -> dict[str, str]:
+        """A block at a time, so that no more than one is ever whole. Returns the weights' digests, adapters aside."""
+        filler = Filler(self.stage, self.settings, seed, files)
+        probe = self.stage.probe
+        sites: dict[str, dict[str, nn.Parameter]] = defaultdict(dict)
+        for name, parameter in self.stage.parameters().items():
+            sites[build.chunk_name(probe, parameter) if parameter in probe.places else ""][name] = parameter
+        digests: dict[str, str] = {}
+        for parameters in sites.values():
+            with self._whole(set(parameters.values())):
+                filler.fill(parameters)
+                base = {base_name(name): p.detach() for name, p in parameters.items() if not is_adapter(name)}
+                digests |= {name: checksum(tensor.numpy().data) for name, tensor in base.items()}
+                del base
+        return digests
+
+    @contextmanager
+    def _whole(self, parameters: set[nn.Parameter]) -> Iterator[None]:
+        """Inside, these have memory at their whole size. Afterwards, this rank has kept its share of the values."""
+        chunks = [chunk for chunk in self.weights.with_frozen if next(iter(chunk.spans)).parameter in parameters]
+        parted = [chunk for chunk in chunks if not chunk.fills_in_place]
+        phantoms = {weight.parameter: weight.parameter.data for chunk in parted for weight in chunk.spans}
+        shard_specs = {
+            p: self.tensor_parallel.plan.shard_specs[p]
+            for p in parameters - phantoms.keys()
+            if p in self.tensor_parallel.plan.shard_specs
+        }
+        for parameter in (*phantoms, *shard_specs):
+            parameter.data = torch.empty(parameter.shape)
+        yield
+        for chunk in parted:
+            chunk.keep_own()
+        for parameter, phantom in phantoms.items():
+            parameter.data = phantom
+        for parameter, shard_spec in shard_specs.items():
+            parameter.data = shard_spec.of(parameter.data).clone()
+
+    def start(self, hardware: Hardware, pools: Pools | None = None, on_host: Sequence[Chunk] = ()) -> None:
+        sharded = self.share.sharding.level
+        move_frozen(self.stage, hardware.device, hardware.dtype, self._castable, set(self._loose.values()))
+        build.prepare_lookups(self.stage, narrow=sharded > 0 and hardware.precision != "fp32")
+        self.weights.start_training(pools or Pools.unbounded(hardware.device), hardware.dtype, on_host)
+        if sharded == 3:
+            self.stage.head.frugal = True
+            self.stage.derived = Derived([])  # Its weights are not there before a block runs.
+
+    def identity(self) -> dict[str, Any]:
+        """What makes two models the same one, weights aside."""
+        config = json.loads(self.stage.model.config.to_json_string(use_diff=False))
+        return {
+            **{f"the config's {key}": value for key, value in config.items() if key not in _NOT_THE_MODEL},
+            "the tokenizer's vocabulary": self.tokenizer.vocabulary_digest,
+            "the number of parameters": self.summary.parameters,
+            "--lora-rank": self.settings.lora_rank,
+            "--lora-targets": self.settings.lora_targets and sorted(self.settings.lora_targets.split(",")),
+        }
+
+    def constants(self) -> list[TensorShard]:
+        """A LoRA run saves none: it reads its whole base model again."""
+        frozen: dict[str, Tensor] = {name: parameter.data for name, parameter in self._loose.items()}
+        tensors = {} if self.settings.lora_rank else frozen | self.stage.stored_buffers()
+        return [TensorShard(CONSTANT, name, 0, tensor.reshape(-1), copied=True) for name, tensor in tensors.items()]
+
+    def prepare_files(self) -> None:
+        """So that a checkpoint can be exported without the Hub. A save itself must need no network or other disk."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.architecture.to_json_file(Path(folder, "config.json"))
+            self.tokenizer.hf.save_pretrained(folder)
+            if generation := self._generation_config():
+                generation.to_json_file(Path(folder, "generation_config.json"))
+            contents = {
+                str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+            }
+        self.files = [
+            TensorShard(FILE, name, 0, torch.frombuffer(bytearray(data), dtype=torch.uint8), copied=True)
+            for name, data in sorted(contents.items())
+            if data
+        ]
+
+    def _generation_config(self) -> GenerationConfig | None:
+        try:
+            return GenerationConfig.from_pretrained(self.settings.model_name) if has_own_files(self.settings) else None
+        except (OSError, ValueError):  # Many models have none.
+            return None

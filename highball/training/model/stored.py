@@ -1,0 +1,104 @@
+"""A whole model in one process, from a checkpoint or from a model's own files: for export and evaluation."""
+
+import dataclasses
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, GenerationConfig
+
+from highball.comm.config import NetworkConfig
+from highball.comm.control.rendezvous import Rendezvous
+from highball.common.errors import UsageError
+from highball.common.text import some_of
+from highball.data.tokenizer import Tokenizer
+from highball.data_parallel.mode import WEIGHTS
+from highball.modules import cocktail_files
+from highball.modules.config import ModelConfig
+from highball.optimizer.stateful import TensorShard
+from highball.training.checkpoints.reader import Reader
+from highball.training.checkpoints.search import Checkpoint, find_checkpoint
+from highball.training.checkpoints.storage import Storage
+from highball.training.model.part import FILE, ModelPart, open_model
+
+log = logging.getLogger(__name__)
+
+_PROBE_LENGTH = 2
+
+
+def load_model(paths: Sequence[str], settings: ModelConfig) -> tuple[ModelPart, dict[str, Any] | None]:
+    """The model, and the checkpoint's state if it is one of ours. Without paths, the model that `settings` names."""
+    storages = [Storage("--checkpoint-path", path) for path in paths]
+    for storage in storages:
+        if storage.local and not os.path.isdir(storage.root):
+            raise UsageError(f"--checkpoint-path is {storage.url}, but there is no such folder.")
+    if found := find_checkpoint(storages, Rendezvous(NetworkConfig(), 0, 1), model_only=True):
+        return _from_checkpoint(found, settings), found.state
+    imported = cocktail_files.find_checkpoint(paths[0]) if paths else None
+    if paths and not imported:
+        raise UsageError(f"--checkpoint-path {' '.join(storage.url for storage in storages)} holds no checkpoint.")
+    if imported and not settings.model_name:
+        raise UsageError(f"{imported} is CocktailSGD's, and has no config. Give its model with --model-name.")
+    model = ModelPart(
+        *open_model(settings), dataclasses.replace(settings, untie_embeddings=bool(imported)), _PROBE_LENGTH
+    )
+    model.allocate().fill(0, cocktail_files.open_checkpoint(imported, model.stage.model) if imported else None)
+    return model, None
+
+
+def _from_checkpoint(found: Checkpoint, given: ModelConfig) -> ModelPart:
+    saved, history = found.state["settings"], found.state["lineage"]
+    if given.tokenizer_name or (given.model_name and not saved["lora_rank"]):
+        log.warning(
+            "The checkpoint holds its own model and tokenizer, so --model-name and --tokenizer-name have no effect."
+        )
+    if lost := found.lost_replicas():
+        log.warning("The own weights of replica %s are missing. The shared model stands in.", ", ".join(map(str, lost)))
+    settings = ModelConfig(
+        model_name=given.model_name or saved["model_name"],
+        untie_embeddings=saved["untie_embeddings"] or history["imported"],
+        **{key: saved[key] for key in ("load_pretrained_model", "lora_rank", "lora_alpha", "lora_targets")},
+    )
+    reader = Reader(found)
+    with tempfile.TemporaryDirectory() as folder:
+        _unpack_files(reader, Path(folder))
+        architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model = ModelPart(architecture, Tokenizer(folder), settings, _PROBE_LENGTH).allocate()
+        if Path(folder, "generation_config.json").exists():
+            model.stage.model.generation_config = GenerationConfig.from_pretrained(folder)
+    if settings.lora_rank:
+        digests = model.fill(history["seed"])
+        if differing := [name for name, digest in digests.items() if history["origin"].get(name) != digest]:
+            raise UsageError(
+                f"{settings.model_name} is not the base that these adapters were trained on: {some_of(differing, 2)} "
+                "differ. Give the right one with --model-name."
+            )
+    for tensor_shard in model.constants():
+        reader.want(tensor_shard, partly=True)
+    for chunk in model.weights.chunks:
+        for tensor_shard in chunk.whole().tensor_shards(WEIGHTS, chunk.master):
+            reader.want_model(tensor_shard)
+    reader.read()
+    log.info("Read the model at step %d.", found.step)
+    return model
+
+
+def _unpack_files(reader: Reader, folder: Path) -> None:
+    files = [
+        TensorShard(FILE, name, 0, torch.empty(size, dtype=torch.uint8)) for name, size in reader.sizes(FILE).items()
+    ]
+    for tensor_shard in files:
+        reader.want(tensor_shard)
+    reader.read()
+    for tensor_shard in files:
+        path = (folder / tensor_shard.name).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise UsageError(
+                f"The checkpoint holds a file named {tensor_shard.name!r}, which points outside its folder."
+            )
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(tensor_shard.tensor.numpy().tobytes())

@@ -1,0 +1,16 @@
+from dataclasses import dataclass
+
+from highball.common.settings import Settings, flag
+
+
+@dataclass(frozen=True)
+class PlanConfig(Settings):
+    """Machines to plan for"""
+
+    devices: int | None = flag(
+        None, "Find the best layout for this many devices. It needs --device-memory.", at_least=1, at_most=4096
+    )
+    bandwidth: float = flag(1000.0, "Of each rank's link, in Mbit/s.", above=0)
+    tensor_bandwidth: float | None = flag(None, "Between a stage's slices, in Mbit/s. Default: the same.", above=0)
+    latency: float = flag(1.0, "One way, in milliseconds.", at_least=0)
+    device_tflops: float = flag(100.0, "What one device sustains.", above=0)

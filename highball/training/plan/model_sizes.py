@@ -1,0 +1,87 @@
+"""A model as sizes alone, from which any layout's chunks and activations follow."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedConfig
+
+from highball.common.errors import UsageError
+from highball.modules.architecture import check_fits
+from highball.modules.build import build_stage
+from highball.modules.footprint import measure_footprint
+from highball.modules.partition import choose_cut
+from highball.modules.probe import FRONT
+from highball.modules.tensor_parallel_plan import TensorParallelPlan, plan_tensor_parallel
+from highball.optimizer.chunks import Chunk
+from highball.optimizer.sharded_optimizer import state_bytes
+from highball.optimizer.sharding import Sharding
+from highball.training.config.run_config import Config
+from highball.training.model.chunking import castable_weights, make_chunks
+
+
+class Sized(NamedTuple):
+    chunk: Chunk
+    own: int
+    own_castable: int
+    optimizer_bytes: int
+
+
+class ModelSizes:
+    def __init__(self, architecture: PreTrainedConfig, config: Config, dtype: torch.dtype, on_gpu: bool) -> None:
+        check_fits(architecture, 0, config.data.seq_length)
+        self.dtype, self.on_gpu, self._settings = dtype, on_gpu, config.model
+        uncut = dataclasses.replace(config.model, stage_layers=None, num_layers=None)
+        self.stage, self.summary = build_stage(architecture, uncut, config.data.seq_length)
+        self.back = self.stage.probe.back
+        self.width = self.stage.boundary_shape.numel()
+        self.cut = functools.cache(self._cut)
+        self.tensor_parallel_plan = functools.cache(self._slice_plan)
+        self.chunks = functools.cache(self._chunks)
+        self.frozen = functools.cache(self._frozen)
+        plan = None
+        with contextlib.suppress(UsageError):
+            plan = plan_tensor_parallel(self.stage.model, self.stage.probe.blocks, 1, 0)
+        # A CPU fuses attention only without dropout; a GPU does so always.
+        fused = on_gpu and self.stage.model.config._attn_implementation != "eager"
+        self.footprint = measure_footprint(self.stage, plan, dtype, fused)
+
+    def places(self, stages: int, stage: int) -> list[int]:
+        cut = self.cut(stages)
+        blocks = range(sum(cut[:stage]), sum(cut[: stage + 1]))
+        return [FRONT] * (stage == 0) + list(blocks) + [self.back] * (stage == stages - 1)
+
+    def _cut(self, stages: int) -> list[int]:
+        model_type = self.stage.model.config.model_type
+        return choose_cut(self._settings, stages, self.summary.block_costs, self.summary.head_cost, model_type)
+
+    def _slice_plan(self, tensor_size: int) -> TensorParallelPlan:
+        probe = self.stage.probe
+        return (
+            plan_tensor_parallel(self.stage.model, probe.blocks, tensor_size, 0)
+            if tensor_size > 1
+            else TensorParallelPlan({}, {}, set())
+        )
+
+    def _chunks(self, tensor_size: int, sharding: Sharding) -> list[Sized]:
+        chunks = make_chunks(
+            self.stage, self.tensor_parallel_plan(tensor_size), sharding.level, bool(self._settings.lora_rank)
+        )
+        for chunk in chunks:
+            sharding.divide(chunk)
+        return [Sized(c, c.own_length, c.own_castable, state_bytes(sharding.optimizer, c)) for c in chunks]
+
+    def _frozen(self, tensor_size: int, level: int) -> list[tuple[set[int], int]]:
+        """The places and bytes of the weights that no chunk holds."""
+        castable = castable_weights(self.stage, level)
+        shard_specs = self.tensor_parallel_plan(tensor_size).shard_specs
+        return [
+            (
+                places,
+                p.numel() * (self.dtype.itemsize if p in castable else 4) // (tensor_size if p in shard_specs else 1),
+            )
+            for p, places in self.stage.probe.places.items()
+            if not p.requires_grad and not (level == 3 and self._settings.lora_rank)
+        ]

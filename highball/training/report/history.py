@@ -1,0 +1,87 @@
+"""Reading a metrics file, which may still be growing, and may hold several launches of one run."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from highball.common.errors import UsageError
+from highball.common.text import decoded
+
+MAX_BYTES = 1 << 30
+Record = dict[str, Any]
+
+
+@dataclass
+class History:
+    name: str
+    updates: list[Record] = field(default_factory=list)
+    events: list[Record] = field(default_factory=list)  # All others.
+    unreadable: list[int] = field(default_factory=list)  # Line numbers.
+
+    def of_kind(self, *kinds: str) -> list[Record]:
+        return [record for record in self.events if record["event"] in kinds]
+
+    @property
+    def config(self) -> Record:
+        config = next(reversed(self.of_kind("start")), {}).get("config")
+        return config if isinstance(config, dict) else {}
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.events) and self.events[-1]["event"] == "end"
+
+    @property
+    def ranks(self) -> list[Record]:
+        """The latest totals of each rank; or, before there are any, those of the rank that logs."""
+        for record in reversed(self.of_kind("ranks")):
+            if isinstance(record.get("ranks"), list) and all(isinstance(rank, dict) for rank in record["ranks"]):
+                return list(record["ranks"])
+        steady = self.updates[2:] or self.updates
+        keys = {key for update in steady[-1:] for key in update if key.endswith("_s")} - {"step_s", "tokens_per_s"}
+        return [{"rank": "logging"} | {key: sum(number(u, key) or 0 for u in steady) for key in keys}] if keys else []
+
+
+def number(record: Record, key: str) -> float | None:
+    value = record.get(key)
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 and not math.isnan(value) else None
+
+
+def read_history(path: str, name: str) -> History:
+    try:
+        file = Path(path).expanduser()
+        if file.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{path} is larger than 1 GiB, which is the limit for a metrics file.")
+        lines = decoded(file.read_bytes()).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    history = History(name)
+    for line_number, line in enumerate(lines, start=1):
+        if record := _record_of(line):
+            _add(history, record)
+        elif line.strip() and line_number < len(lines):  # The last may be half written.
+            history.unreadable.append(line_number)
+    if history.unreadable and not (history.updates or history.events):
+        raise UsageError(f"{path}, line {history.unreadable[0]}: this is not a line of a --metrics-file.")
+    return history
+
+
+def _record_of(line: str) -> Record | None:
+    try:
+        record = json.loads(line.strip().lstrip("\ufeff"))
+    except (ValueError, RecursionError):
+        return None
+    usable = isinstance(record, dict) and isinstance(record.get("event"), str) and number(record, "step") is not None
+    return record if usable else None
+
+
+def _add(history: History, record: Record) -> None:
+    if record["event"] != "train":
+        history.events.append(record)
+        return
+    if history.updates and history.updates[-1]["step"] >= record["step"]:  # A resume has gone back.
+        while history.updates and history.updates[-1]["step"] >= record["step"]:
+            history.updates.pop()
+        history.events = [e for e in history.events if e["event"] != "valid" or e["step"] < record["step"]]
+    history.updates.append(record)

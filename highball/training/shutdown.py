@@ -1,0 +1,87 @@
+"""How a rank ends. Whatever the cause, and whichever thread meets it, a rank that holds good state saves it first."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NoReturn, Protocol
+
+from highball.comm.control.rendezvous import Rendezvous
+from highball.comm.membership.membership import Membership
+from highball.common.errors import PeerError, RunHasEnded, Stopped, UsageError
+from highball.common.logs import ANY_RANK
+from highball.common.state_lock import STATE_LOCK
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor(Protocol):
+    """What a rank needs from whatever started it. Any thread may call these."""
+
+    def training(self) -> None:
+        """The rank has begun to train."""
+
+    def saving(self) -> None:
+        """The rank is still making progress with an emergency save."""
+
+    def exit(self, error: BaseException | None) -> NoReturn: ...
+
+    def restart(self, reason: str) -> NoReturn:
+        """Run the rank again, in a new process."""
+
+
+class Shutdown:
+    """The one way out of a rank's process. Parts register with it as they start."""
+
+    def __init__(self, supervisor: Supervisor, timeout: float) -> None:
+        self.cleanup = ExitStack()
+        self._supervisor = supervisor
+        self._timeout = timeout
+        self._once = threading.RLock()
+        self._rendezvous: Rendezvous | None = None
+        self._membership: Membership | None = None
+        self._emergency_save: Callable[[str], object] | None = None
+
+    def add_rendezvous(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous = rendezvous
+
+    def add_membership(self, membership: Membership) -> None:
+        self._membership = membership
+
+    def training_begins(self, emergency_save: Callable[[str], object]) -> None:
+        self._emergency_save = emergency_save
+        self._supervisor.training()
+
+    def end(self, error: BaseException | None) -> NoReturn:
+        """End the process. If several threads call this, the first one's cause counts."""
+        with STATE_LOCK.released():
+            self._once.acquire()
+        if self._emergency_save:
+            self._supervisor.saving()
+        failed = error is not None and not isinstance(error, Stopped | RunHasEnded)
+        if failed and error and self._rendezvous:
+            error = self._rendezvous.explain(error) if isinstance(error, PeerError) else error
+            self._rendezvous.report_failure(error)
+        # The training thread stays in its wait from here on.
+        with STATE_LOCK.borrowed(self._timeout if self._emergency_save else 0):
+            try:
+                self._save_and_leave(error, failed)
+            except Exception:
+                log.warning("Ending this rank has failed too.", exc_info=True, extra=ANY_RANK)
+            if isinstance(error, RunHasEnded):
+                log.info("%s", str(error) or "The other replicas have finished the run.", extra=ANY_RANK)
+                self._supervisor.exit(None)
+            if self._membership and isinstance(error, PeerError) and error.exit_status == 1:
+                self._supervisor.restart(str(error))
+            self._supervisor.exit(error)
+
+    def _save_and_leave(self, error: BaseException | None, failed: bool) -> None:
+        if self._membership and error:  # First, so that the others do not wait for the save.
+            self._membership.close(refusal=str(error) if isinstance(error, UsageError) else None)
+        if self._emergency_save and error and not isinstance(error, RunHasEnded):
+            self._emergency_save("exit")
+        self.cleanup.__exit__(type(error) if error else None, error, None)
+        if self._rendezvous:
+            self._rendezvous.close(failed)
+        if self._membership and not error:
+            self._membership.close(finished=self._emergency_save is not None)

@@ -1,0 +1,120 @@
+"""Learning a model's shape by running its skeleton once, in place of keeping a list of families."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+
+from highball.common.errors import UsageError, first_line
+from highball.modules.head import LogitStep
+from highball.modules.skeleton import probing
+
+FRONT = -1  # The place of what runs before block 0. What runs after the last block has the next number.
+
+
+@dataclass
+class ModelProbe:
+    blocks: nn.ModuleList
+    tokens: Tensor
+    logits: Tensor = field(default_factory=lambda: torch.empty(0))
+    calls: list[int] = field(default_factory=list)  # The blocks, in the order that they ran.
+    block_inputs: dict[int, Tensor] = field(default_factory=dict)
+    block_outputs: dict[int, Any] = field(default_factory=dict)
+    places: dict[Tensor, set[int]] = field(default_factory=lambda: defaultdict(set))  # Where each parameter is used.
+    logit_steps: list[LogitStep] = field(default_factory=list)  # What the model does to its head's output.
+
+    @property
+    def back(self) -> int:
+        return len(self.blocks)
+
+
+def unsupported(model: PreTrainedModel, reason: str) -> UsageError:
+    return UsageError(f"{type(model).__name__} ({model.config.model_type}) is not supported: {reason}.")
+
+
+def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    hidden: Tensor = args[0] if args else kwargs["hidden_states"]
+    return hidden
+
+
+def find_blocks(model: PreTrainedModel) -> nn.ModuleList:
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module)]
+    if not lists:
+        raise unsupported(model, "it has no list of blocks")
+    return max(lists, key=lambda blocks: (len(blocks) == depth, sum(p.numel() for p in blocks.parameters())))
+
+
+class _Observer(TorchFunctionMode):
+    def __init__(self, probe: ModelProbe) -> None:
+        super().__init__()
+        self.probe, self.place = probe, FRONT
+        self.logits: Tensor | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # Asking for a dtype is no use of a weight.
+            for leaf in tree_leaves((args, kwargs)):
+                if isinstance(leaf, nn.Parameter):
+                    self.probe.places[leaf].add(self.place)
+        if args and args[0] is self.logits and isinstance(result, Tensor):
+            if result is not self.logits or function.__name__.endswith("_"):
+                self.probe.logit_steps.append(LogitStep(function, args[1:], kwargs))
+            self.logits = result
+        return result
+
+    def enter_block(self, number: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.place = number
+        self.probe.calls.append(number)
+        self.probe.block_inputs[number] = first_tensor(args, kwargs).clone()
+
+    def leave_block(self, number: int, block: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        self.probe.block_outputs[number] = output
+        if number == self.probe.back - 1:
+            self.place = self.probe.back
+
+    def leave_head(self, head: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        self.logits = output
+
+
+def probe_model(model: PreTrainedModel, seq_length: int) -> ModelProbe:
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        raise unsupported(model, "its head is not a linear layer")
+    # Two sequences that differ in the last token alone, to see that nothing looks ahead.
+    tokens = (torch.arange(min(seq_length, 8)).repeat(2, 1) * 7 + 5) % head.out_features
+    tokens[1, -1] = (tokens[1, -1] + 1) % head.out_features
+    probe = ModelProbe(find_blocks(model), tokens)
+    observer = _Observer(probe)
+    with ExitStack() as hooks:
+        hooks.enter_context(head.register_forward_hook(observer.leave_head))
+        for number, block in enumerate(probe.blocks):
+            hooks.enter_context(
+                block.register_forward_pre_hook(partial(observer.enter_block, number), with_kwargs=True)
+            )
+            hooks.enter_context(block.register_forward_hook(partial(observer.leave_block, number)))
+            for parameter in block.parameters():  # Also those of experts that these tokens do not reach.
+                probe.places[parameter].add(number)
+        try:
+            with probing(model), observer:
+                probe.logits = model(input_ids=tokens, use_cache=False).logits
+        except Exception as error:  # Any architecture's own code runs here.
+            raise unsupported(model, f"a trial forward pass failed ({first_line(error)})") from error
+    if probe.logits is not observer.logits or any(step.uses_weights for step in probe.logit_steps):
+        raise unsupported(model, "its logits are not a plain function of its head's output")
+    # Depth can wash the difference out, so the first block's output is checked as well.
+    for seen in (probe.logits, tree_leaves(probe.block_outputs.get(0))[0]):
+        if seen is not None and seen.shape[:2] == tokens.shape:
+            earlier = seen[:, :-1]
+            if (earlier[0] - earlier[1]).abs().max() > 1e-4 * earlier.abs().max():
+                raise unsupported(model, "it is not causal, since its predictions depend on later tokens")
+    probe.places = dict(probe.places)
+    return probe

@@ -1,0 +1,138 @@
+"""From gradients to new master weights: sum the tied ones, take the whole model's norm, then clip and step, or skip."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from highball.comm.transport.group import Group, wait_all
+from highball.comm.transport.groups import Groups
+from highball.common.errors import HighballError
+from highball.common.logs import ANY_RANK
+from highball.common.state_lock import STATE_LOCK
+from highball.common.timeline import span
+from highball.optimizer.chunks import Chunk, Shard
+from highball.optimizer.config import OptimizerConfig
+from highball.optimizer.loss_scale import LossScale
+from highball.optimizer.schedule import rate_factor
+from highball.optimizer.sharded_optimizer import ShardedOptimizer
+from highball.optimizer.stateful import TensorShard
+
+log = logging.getLogger(__name__)
+
+MAX_FAILURES = 10
+_NORM_PIECE = 1 << 20  # An fp32 sum over many more elements than this loses digits.
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    lr: float
+    grad_norm: float
+    loss_scale: float | None
+    skipped: bool
+    left_to_others: bool = False  # This replica left the update to faster ones.
+
+
+class OptimizerStep:
+    def __init__(
+        self, config: OptimizerConfig, total_updates: int, scale: LossScale, groups: Groups, chunks: Sequence[Chunk]
+    ) -> None:
+        self.failures = 0  # Updates in a row that were not finite, and that a lower loss scale cannot mend.
+        self.diverged = False  # The loss itself, and more than once.
+        self._config, self._scale, self._groups = config, scale, groups
+        self._shards = [shard for chunk in chunks for shard in chunk.own]
+        self.schedule_length = config.total_scheduler_steps or total_updates
+        self._summed = False
+        self.rules = ShardedOptimizer(config, chunks, groups.tensor)
+
+    def step(self, update: int, loss: Tensor, measured: Sequence[Shard], replicas: Group | None) -> StepResult:
+        """`loss` is this rank's share of the update's loss, and `measured` its share of the gradient.
+
+        The shares are summed over the replica's ranks, and over `replicas` if they take this step together. Every rank
+        thus gets the same norm, bit for bit, and they all clip alike and skip alike.
+        """
+        groups = self._groups
+        if not self._summed:
+            self.sum_over_copies()
+        self._summed = False
+        counted = [shard.grad for shard in measured if self._is_first_copy(shard.chunk)]
+        norms = [torch.linalg.vector_norm(part).to(loss.device) for g in counted for part in g.split(_NORM_PIECE)]
+        squares = torch.stack([loss.new_zeros(()), *norms]).double().square().sum()
+        totals = torch.stack([loss.double() / groups.tensor.size, squares])  # Every slice has the whole loss.
+        for group in (groups.tensor, replicas, groups.pipeline):
+            if group is not None:
+                group.all_reduce(totals).wait()
+        with STATE_LOCK.released():  # The only time in an update that the host waits for a GPU.
+            total_loss, squared_norm = totals.tolist()
+
+        scale, config = self._scale.value, self._config
+        norm = math.sqrt(squared_norm) / scale
+        skipped = not (math.isfinite(norm) and math.isfinite(total_loss))
+        if not skipped:
+            excess = max(1.0, (norm + 1e-6) / config.clip_grad) if config.clip_grad else 1.0
+            with span("optimizer"):
+                self.rules.step(self._rate_factor(update), scale * excess)
+            self._keep_copies_equal()
+        self._count_failure(skipped, total_loss, alone=replicas is None)
+        self._scale.record(overflowed=skipped)
+        return StepResult(total_loss, self.rate(update), norm, scale if self._scale.enabled else None, skipped)
+
+    def rate(self, update: int) -> float:
+        return self._config.lr * self._rate_factor(update)
+
+    def _rate_factor(self, update: int) -> float:
+        return rate_factor(self._config.scheduler, update, self._config.warmup_steps, self.schedule_length)
+
+    def tensor_shards(self, replica: int | None = None, copied: bool = False) -> list[TensorShard]:
+        return [tensor_shard._replace(replica=replica, copied=copied) for tensor_shard in self.rules.tensor_shards()]
+
+    def state(self) -> dict[str, Any]:
+        return {"steps_taken": self.rules.steps_taken, "loss_scale": self._scale.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.rules.steps_taken = state["steps_taken"]
+        self._scale.restore(state["loss_scale"])
+
+    def _is_first_copy(self, chunk: Chunk) -> bool:
+        return not (chunk.tied and self._groups.tied.index) and (chunk.tensor_sharded or not self._groups.tensor.index)
+
+    def sum_over_copies(self) -> None:
+        """`step` does this unless it has been done. Slices average even a gradient that each has found whole, since
+        kernels may round it differently."""
+        self._summed = True
+        tensor, tied = self._groups.tensor, self._groups.tied
+        unsharded = [shard for shard in self._shards if tensor.size > 1 and not shard.chunk.tensor_sharded]
+        for weight, _, gradient in (part for shard in unsharded for part in shard.parts(shard.grad)):
+            if not weight.partial:
+                gradient.div_(tensor.size)
+        wait_all([tensor.all_reduce(shard.grad) for shard in unsharded])
+        wait_all([tied.all_reduce(shard.grad) for shard in self._shards if shard.chunk.tied])
+
+    def _keep_copies_equal(self) -> None:
+        groups = self._groups
+        for shard in self._shards:
+            if groups.heterogeneous_tensor_ranks and not shard.chunk.tensor_sharded:
+                groups.tensor.take_from_first(shard.master)
+            if groups.heterogeneous_ends and shard.chunk.tied:
+                groups.tied.take_from_first(shard.master)
+
+    def _count_failure(self, skipped: bool, loss: float, alone: bool) -> None:
+        failed = skipped and not (self._scale.can_fall and math.isfinite(loss))
+        self.failures = self.failures + 1 if failed else 0
+        self.diverged = self.failures > 1 and not math.isfinite(loss)
+        if self.failures == 1 and not self._groups.pipeline.index and not self._groups.tensor.index:
+            log.warning(
+                "An update was skipped, as its loss or gradient is NaN or infinite.", extra=ANY_RANK if alone else None
+            )
+        if self.failures >= MAX_FAILURES:
+            what = "gradient" if math.isfinite(loss) else "loss"
+            advice = ", a lower loss scale or --precision bf16" if self._scale.enabled else ""
+            raise HighballError(
+                f"The {what} has been NaN or infinite for {self.failures} updates in a row, so training stops. "
+                f"No checkpoint was written or removed since. Try a lower --lr{advice}."
+            )

@@ -1,0 +1,118 @@
+import itertools
+import json
+import logging
+
+import pytest
+from transformers import AutoTokenizer
+
+from highball.common.errors import UsageError
+from tests.support import samples
+from tests.support.data import opener, tokenizer_named
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "assistant, say a"},
+    {"role": "assistant", "content": "a"},
+    {"role": "user", "content": "And é?"},
+    {"role": "assistant", "content": "Voilà é"},
+]
+
+
+def shown(task, tokenizer="bytes", seq_length=128):
+    """The sequences as text, with the counted parts in brackets, and the end token as $."""
+    sequences = opener(task, tokenizer, seq_length=seq_length).open(1).train.first(100)
+    decode = tokenizer_named(str(tokenizer)).decode
+    lines = []
+    for tokens, counted in zip(*sequences, strict=True):
+        runs = itertools.groupby(zip(tokens, counted, strict=True), key=lambda pair: pair[1])
+        texts = [(counts, decode([token for token, _ in run])) for counts, run in runs]
+        lines.append("".join(f"[{text}]" if counts else text for counts, text in texts).replace("<|endoftext|>", "$"))
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "2+2=", "completion": "4"}, "2+2=[4$]"),
+        ({"Question": "Why?", "Answer": 42, "id": 1}, "Why?\n[42$]"),
+        ({"instruction": "Add.", "input": "2, 2", "output": "4", "text": "Add. 2, 2 4"}, "Add.\n\n2, 2\n[4$]"),
+        ({"instruction": "Sing.", "context": "", "response": "La"}, "Sing.\n[La$]"),
+        ({"system_prompt": "S", "instruction": "I", "question": "Q", "answer": "A"}, "S\n\nI\n\nQ\n[A$]"),
+        ({"text": "A passage.", "question": "Q", "answer": "A"}, "A passage.\n\nQ\n[A$]"),
+        (
+            {"prompt": CHAT[1:4], "completion": CHAT[4:]},
+            "User: assistant, say a\nAssistant: a\nUser: And é?\nAssistant: [Voilà é\n$]",
+        ),
+        ({"inputs": "Q ", "targets": "A"}, "Q [A$]"),
+        (
+            {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]},
+            "User: Hi\nAssistant: [Yo\n$]",
+        ),
+        (
+            {"Definition": ["Add."], "Instances": [{"input": "1, 1", "output": ["2", "two"]}]},
+            "Add.\n\nInput: 1, 1\nOutput:[ 2$]",
+        ),
+    ],
+)
+def test_the_loss_is_on_the_answers_alone(tmp_path, row, expected):
+    assert shown(samples.write_rows(tmp_path / "rows.jsonl", [row]))[0].rstrip("$") == expected
+
+
+def test_a_conversation_goes_through_the_tokenizers_template(tmp_path, hub_model):
+    folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
+    rendered = AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT, tokenize=False)
+    expected = rendered.replace("\na<|im_end|>", "\n[a<|im_end|>]").replace("Voilà é<|im_end|>", "[Voilà é<|im_end|>]")
+    (line,) = shown(samples.write_rows(tmp_path / "chat.jsonl", [{"messages": CHAT}]), folder)
+    assert line.startswith(expected) and not line[len(expected) :].replace("<|im_end|>", "")
+
+
+def test_the_end_of_a_turn_counts_after_a_newline_too(tmp_path, hub_model):
+    rows = [{"messages": [CHAT[1], {"role": "assistant", "content": "a\n"}]}]
+    (line,) = shown(
+        samples.write_rows(tmp_path / "chat.jsonl", rows),
+        hub_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False),
+    )
+    assert "[a\n<|im_end|>]" in line
+
+
+def test_a_plain_template_stands_in_and_is_exported(job, tmp_path):
+    chats = samples.write_rows(tmp_path / "chat.jsonl", [{"messages": CHAT}] * 3)
+    assert "no chat template" in job.run("--task-name", chats, "--seq-length", 128).ok().stderr
+    prompt = AutoTokenizer.from_pretrained(job.export()).apply_chat_template(
+        CHAT[:2], tokenize=False, add_generation_prompt=True
+    )
+    assert prompt == "System: Be brief.\nUser: assistant, say a\nAssistant:"
+
+
+def test_samples_are_never_split_and_those_cut_short_are_counted(tmp_path, caplog):
+    pairs = [("ab", "c"), ("d", "e"), ("fgh", "i"), ("jklm", "nopqrstu"), ("too long a prompt", "v"), ("w", "x")]
+    path = samples.write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": prompt, "response": answer} for prompt, answer in pairs]
+    )
+    with caplog.at_level(logging.WARNING):
+        assert shown(path, seq_length=8) == ["ab[c$]d[e$]$", "fgh[i$]$$$", "jklm[nopq]", "w[x$]$$$$$"]
+    assert "of 6 samples, 2 were cut short at --seq-length 8, and 1 are left out" in caplog.text
+    assert shown(path, seq_length=64)[0].startswith("ab[c$]d[e$]fgh[i$]jklm[nopqrstu$]too")
+
+
+def test_a_set_in_which_no_token_counts_is_refused(tmp_path):
+    for row in ({"prompt": "a long prompt", "completion": "a"}, {"messages": CHAT[:2]}):
+        with pytest.raises(UsageError, match=r"No token of .*rows\.jsonl counts"):
+            shown(samples.write_rows(tmp_path / "rows.jsonl", [row] * 5), seq_length=8)
+
+
+def test_cocktailsgds_local_task_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("task1_a", "task2_b"):
+        task = {
+            "Definition": [name],
+            "Positive Examples": [{"input": "x", "output": "y"}],
+            "Instances": [{"input": "i", "output": ["o"]}],
+        }
+        samples.write_rows(tmp_path / "natural-instructions" / "tasks" / f"{name}.json", [task])
+    (splits := tmp_path / "natural-instructions" / "splits" / "default").mkdir(parents=True)
+    (splits / "train_tasks.txt").write_text("task2_b\n")
+    assert [line.rstrip("$") for line in shown("ni")] == ["task2_b\n\nInput: i\nOutput:[ o$]"]
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "mmlu-cot.json").write_text(json.dumps({"algebra": "abc", "law": "def"}))
+    assert shown("cot", seq_length=8) == ["[abc$def$]"]

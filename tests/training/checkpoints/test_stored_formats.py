@@ -1,0 +1,56 @@
+"""Checkpoints that earlier releases wrote must open. Run this module to store a sample of the current format."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from highball.training.checkpoints.format import VERSION
+from tests.support import samples
+from tests.support.jobs import Job, layout
+
+STORED = Path(__file__).parent / "stored"
+COMMON = ["--load-pretrained-model", "false", "--optimizer", "muon", "--shuffle", "true", "--total-steps", 6]
+COMMON += ["--train-warmup-steps", 1, "--checkpoint-steps", 3]
+DILOCO = ["--sync-steps", 2, "--sync-fragments", 2, "--outer-lr", 1, "--outer-momentum", 0.4, "--error-decay", 0.6]
+FLAGS = {"v1": [*layout(1, 2, "cocktail_sgd"), *COMMON], "v2": [*layout(1, 2, "diloco", 2), *DILOCO, *COMMON]}
+
+
+def test_the_current_format_has_a_sample():
+    assert sorted(folder.name for folder in STORED.iterdir()) == [f"v{n}" for n in range(1, VERSION + 1)]
+
+
+@pytest.mark.parametrize("sample", sorted(STORED.glob("v*")), ids=lambda folder: folder.name)
+def test_a_stored_checkpoint_exports_and_resumes_as_it_did_when_it_was_written(tmp_path, sample):
+    job = Job(tmp_path, sample, sample / "text.jsonl", *FLAGS[sample.name])
+    shutil.copytree(sample / "checkpoints", job.checkpoints)
+    exported = safetensors.torch.load_file(job.export() / "model.safetensors")
+    torch.testing.assert_close(exported, safetensors.torch.load_file(sample / "exported.safetensors"))
+    assert "starts at its beginning" not in job.run().ok().stderr
+    assert job.column("loss") == pytest.approx(json.loads((sample / "losses.json").read_text()), abs=2e-3)
+
+
+def store_a_sample():
+    sample = STORED / f"v{VERSION}"
+    sample.mkdir(parents=True)
+    samples.tiny_config(
+        "gpt2", hidden_size=4, num_hidden_layers=1, num_attention_heads=2, n_positions=16
+    ).save_pretrained(sample)
+    samples.write_rows(sample / "text.jsonl", [{"text": text} for text in samples.prose(12)])
+    with tempfile.TemporaryDirectory() as scratch:
+        # Relative paths, since a checkpoint holds its flags.
+        shutil.copytree(sample, scratch, dirs_exist_ok=True)
+        job = Job(Path(scratch), ".", "text.jsonl", *FLAGS[sample.name])
+        job.run("--checkpoint-path", "checkpoints", "--metrics-file", "metrics.jsonl", cwd=scratch).ok()
+        halfway = job.saved()[3]
+        shutil.copytree(halfway, sample / "checkpoints" / halfway.name)
+        shutil.copy(job.export("--checkpoint-path", halfway) / "model.safetensors", sample / "exported.safetensors")
+        (sample / "losses.json").write_text(json.dumps(job.column("loss")[3:]))
+
+
+if __name__ == "__main__":
+    store_a_sample()
