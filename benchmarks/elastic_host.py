@@ -10,22 +10,23 @@ from typing import Any
 
 from highball.cli.main import main
 from highball.common.digests import checksum
-from highball.training import trainer as loop
+from highball.data_parallel.outer.vectors import master_weights
+from highball.training.trainer import Trainer
 
-_update = loop.update
+_update = Trainer.update
 
 
-def update(run: Any, reporter: Any) -> None:
+def update(trainer: Any) -> None:
     started = time.monotonic()
-    _update(run, reporter)
-    mode = run.mode
-    commit = mode.context.consensus.latest
-    weights = mode.masters if mode.exact else mode.g
+    _update(trainer)
+    scheduler = trainer.data_parallel.scheduler
+    commit = trainer.coordinator._commits.latest
+    weights = scheduler.outer.global_weights if scheduler else master_weights(trainer.state.model.weights.chunks)
     note = {
-        "rank": run.config.layout.rank,
+        "rank": trainer.config.layout.rank,
         "time": time.time(),
-        "step": run.progress.step,
-        "syncs": run.progress.update if mode.exact else mode.state()["syncs_applied"],
+        "step": trainer.progress.step,
+        "syncs": scheduler.syncs_applied if scheduler else trainer.progress.update,
         "members": commit.quorum.members,
         "history": commit.quorum.first_token,
         "model": "".join(checksum(vector.numpy().data) for vector in weights.values()),
@@ -36,5 +37,5 @@ def update(run: Any, reporter: Any) -> None:
 
 
 if __name__ == "__main__":
-    loop.update = update
+    Trainer.update = update  # type: ignore[method-assign, assignment]
     sys.exit(main(["train", *sys.argv[3:]]))

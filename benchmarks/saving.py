@@ -15,10 +15,10 @@ import torch
 from transformers import GPT2Config
 
 from benchmarks import common
-from highball.comm.control.rendezvous import Rendezvous
-from highball.training import trainer as loop
-from highball.training.assembly import Company, assemble
 from highball.training.config.flags import Parser, build_config
+from highball.training.replica_group import ReplicaGroup
+from highball.training.shutdown import Shutdown
+from highball.training.startup import Startup
 
 _FLAGS = """--load-pretrained-model false --tokenizer-name bytes --seq-length 128 --batch-size 4 --micro-batch-size 4
     --total-steps 1000 --compile false --precision bf16 --use-cuda false --keep-checkpoints 1"""
@@ -42,10 +42,12 @@ def main() -> None:
         training.add_settings()
         config = build_config(training.parse([*_FLAGS.split(), *paths]), {"OMP_NUM_THREADS": "1"})
         torch.set_num_threads(1)
-        run = assemble(config, Company(Rendezvous(config.network, 0, 1)), cleanup, None)
-        assert run is not None
-        reporter = mock.MagicMock()
-
+        shutdown = Shutdown(mock.MagicMock(), config.network.timeout)
+        cleanup.enter_context(shutdown.cleanup)
+        trainer = Startup(config, ReplicaGroup(config, shutdown), shutdown, cleanup).build_trainer(None)
+        assert trainer is not None
+        trainer.reporter = mock.MagicMock()
+        checkpointer = trainer.checkpointer
         blocked: list[float] = []
 
         def timed(call: Callable[[], object]) -> None:
@@ -54,23 +56,22 @@ def main() -> None:
             blocked.append(time.perf_counter() - started)
 
         # These two calls are the only places where training waits for a save.
-        cleanup.enter_context(mock.patch.object(run.saver, "release_state", partial(timed, run.saver.release_state)))
+        cleanup.enter_context(
+            mock.patch.object(checkpointer, "release_state", partial(timed, checkpointer.release_state))
+        )
 
         def seconds(save: bool) -> float:
             """Three updates. With a save, they also show how much the writer and the disk slow the machine."""
             blocked.clear()
             started = time.perf_counter()
             if save:
-                timed(run.save)
+                timed(checkpointer.save)
             for _ in range(3):
-                loop.update(run, reporter)
+                trainer.update()
             return time.perf_counter() - started
 
         def torch_save() -> float:
-            state = {
-                f"{tensor_shard.kind}/{tensor_shard.name}": tensor_shard.tensor
-                for tensor_shard in run.mode.tensor_shards()
-            }
+            state = {f"{shard.kind}/{shard.name}": shard.tensor for shard in trainer.data_parallel.tensor_shards()}
             started = time.perf_counter()
             with open(Path(scratch, "state.pt"), "wb") as file:
                 torch.save(state, file)
@@ -81,9 +82,10 @@ def main() -> None:
         seconds(save=False)
         steps, pauses, lost, peers = [], [], [], []
         for _ in range(flags.rounds):
-            before, saving = seconds(save=False), seconds(save=True)
+            before = seconds(save=False)
+            saving = seconds(save=True)
             pauses.append(sum(blocked))
-            run.saver.wait()
+            checkpointer._saver.wait()
             usual = statistics.mean([before, seconds(save=False)])
             steps.append(usual / 3)
             lost.append(saving - usual)

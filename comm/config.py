@@ -15,11 +15,11 @@ class LayoutConfig(Settings):
 
     pipeline_group_size: int = flag(1, "Stages that the model is cut into.", at_least=1)
     data_group_size: int = flag(1, "Replicas of the pipeline.", at_least=1)
-    tensor_group_size: int = flag(1, "Slices that each stage's attention and MLP are split into.", at_least=1)
+    tensor_group_size: int = flag(1, "Tensor-parallel ranks that share each stage's attention and MLP.", at_least=1)
     world_size: int | None = flag(None, "Ranks in the job; checked against the three sizes' product.", at_least=1)
     rank: int | None = flag(
         None,
-        "This process. Ranks count through slices first, then stages, then replicas. "
+        "This process. Ranks count through tensor-parallel ranks first, then stages, then replicas. "
         "Default for dist_lm_train.py: from torchrun or Slurm.",
         at_least=0,
         per_rank=True,
@@ -69,9 +69,7 @@ class NetworkConfig(Settings):
         variable="GLOO_SOCKET_IFNAME",
         per_rank=True,
     )
-    dist_backend: str | None = flag(
-        None, "Between stages and slices. Default: nccl on GPUs, else gloo.", choices=BACKENDS
-    )
+    dist_backend: str | None = flag(None, "Within a replica. Default: nccl on GPUs, else gloo.", choices=BACKENDS)
     dp_backend: str | None = flag(
         None, "Between replicas. Default: nccl for exact modes on GPUs, else gloo.", choices=BACKENDS
     )

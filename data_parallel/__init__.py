@@ -1,1 +1,1 @@
-"""How replicas agree: one file for each --dp-mode."""
+"""How replicas agree. `factory.py` lists the modes, and `data_parallel.py` runs one update of any of them."""

@@ -1,4 +1,4 @@
-"""From gradients to new master weights: sum the tied ones, take the whole model's norm, then clip and step, or skip."""
+"""One inner step: sum the gradients of weights that several ranks hold, take the norm, and clip and step, or skip."""
 
 import logging
 import math
@@ -35,52 +35,63 @@ class StepResult:
     grad_norm: float
     loss_scale: float | None
     skipped: bool
-    left_to_others: bool = False  # This replica left the update to faster ones.
+    left_to_others: bool = False  # This replica is a straggler, and left the update to faster ones.
 
 
 class OptimizerStep:
+    """Wraps the optimizer with the learning-rate schedule, clipping and the loss scale. It is Stateful."""
+
     def __init__(
-        self, config: OptimizerConfig, total_updates: int, scale: LossScale, groups: Groups, chunks: Sequence[Chunk]
+        self,
+        config: OptimizerConfig,
+        total_updates: int,
+        loss_scale: LossScale,
+        groups: Groups,
+        chunks: Sequence[Chunk],
     ) -> None:
-        self.failures = 0  # Updates in a row that were not finite, and that a lower loss scale cannot mend.
-        self.diverged = False  # The loss itself, and more than once.
-        self._config, self._scale, self._groups = config, scale, groups
-        self._shards = [shard for chunk in chunks for shard in chunk.own]
+        self.sharded_optimizer = ShardedOptimizer(config, chunks, groups.tensor)
+        self.loss_scale = loss_scale
+        self.peak_rate = config.lr
         self.schedule_length = config.total_scheduler_steps or total_updates
-        self._summed = False
-        self.rules = ShardedOptimizer(config, chunks, groups.tensor)
+        self.failures = 0  # Updates in a row that were not finite, and that a lower loss scale cannot mend.
+        self.diverged = False  # The loss itself has not been finite, and more than once.
+        self._config = config
+        self._groups = groups
+        self._shards = [shard for chunk in chunks for shard in chunk.own]
+        self._copies_are_summed = False
 
     def step(self, update: int, loss: Tensor, measured: Sequence[Shard], replicas: Group | None) -> StepResult:
-        """`loss` is this rank's share of the update's loss, and `measured` its share of the gradient.
+        """Take the step. `loss` is this rank's share of the loss, and `measured` its share of the gradient's norm.
 
         The shares are summed over the replica's ranks, and over `replicas` if they take this step together. Every rank
         thus gets the same norm, bit for bit, and they all clip alike and skip alike.
         """
         groups = self._groups
-        if not self._summed:
+        if not self._copies_are_summed:
             self.sum_over_copies()
-        self._summed = False
+        self._copies_are_summed = False
         counted = [shard.grad for shard in measured if self._is_first_copy(shard.chunk)]
         norms = [torch.linalg.vector_norm(part).to(loss.device) for g in counted for part in g.split(_NORM_PIECE)]
         squares = torch.stack([loss.new_zeros(()), *norms]).double().square().sum()
-        totals = torch.stack([loss.double() / groups.tensor.size, squares])  # Every slice has the whole loss.
+        totals = torch.stack([loss.double() / groups.tensor.size, squares])  # Each has the whole loss.
         for group in (groups.tensor, replicas, groups.pipeline):
             if group is not None:
                 group.all_reduce(totals).wait()
         with STATE_LOCK.released():  # The only time in an update that the host waits for a GPU.
             total_loss, squared_norm = totals.tolist()
 
-        scale, config = self._scale.value, self._config
+        scale = self.loss_scale.value
+        config = self._config
         norm = math.sqrt(squared_norm) / scale
         skipped = not (math.isfinite(norm) and math.isfinite(total_loss))
         if not skipped:
             excess = max(1.0, (norm + 1e-6) / config.clip_grad) if config.clip_grad else 1.0
             with span("optimizer"):
-                self.rules.step(self._rate_factor(update), scale * excess)
+                self.sharded_optimizer.step(self._rate_factor(update), scale * excess)
             self._keep_copies_equal()
         self._count_failure(skipped, total_loss, alone=replicas is None)
-        self._scale.record(overflowed=skipped)
-        return StepResult(total_loss, self.rate(update), norm, scale if self._scale.enabled else None, skipped)
+        self.loss_scale.record(overflowed=skipped)
+        return StepResult(total_loss, self.rate(update), norm, scale if self.loss_scale.enabled else None, skipped)
 
     def rate(self, update: int) -> float:
         return self._config.lr * self._rate_factor(update)
@@ -88,24 +99,30 @@ class OptimizerStep:
     def _rate_factor(self, update: int) -> float:
         return rate_factor(self._config.scheduler, update, self._config.warmup_steps, self.schedule_length)
 
-    def tensor_shards(self, replica: int | None = None, copied: bool = False) -> list[TensorShard]:
-        return [tensor_shard._replace(replica=replica, copied=copied) for tensor_shard in self.rules.tensor_shards()]
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_taken": self.sharded_optimizer.steps_taken, "loss_scale": self.loss_scale.state()}
 
-    def state(self) -> dict[str, Any]:
-        return {"steps_taken": self.rules.steps_taken, "loss_scale": self._scale.state()}
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sharded_optimizer.steps_taken = state["steps_taken"]
+        self.loss_scale.restore(state["loss_scale"])
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.rules.steps_taken = state["steps_taken"]
-        self._scale.restore(state["loss_scale"])
+    def tensor_shards(self) -> list[TensorShard]:
+        return self.sharded_optimizer.tensor_shards()
 
     def _is_first_copy(self, chunk: Chunk) -> bool:
-        return not (chunk.tied and self._groups.tied.index) and (chunk.tensor_sharded or not self._groups.tensor.index)
+        """A weight that several ranks hold counts in the norm on the first of them only."""
+        if chunk.tied and self._groups.tied.index:
+            return False
+        return chunk.tensor_sharded or not self._groups.tensor.index
 
     def sum_over_copies(self) -> None:
-        """`step` does this unless it has been done. Slices average even a gradient that each has found whole, since
-        kernels may round it differently."""
-        self._summed = True
-        tensor, tied = self._groups.tensor, self._groups.tied
+        """Sum the gradients of weights that several ranks hold. `step` does this unless it has been done.
+
+        Tensor-parallel ranks average even a gradient that each has found whole, since kernels may round it differently.
+        """
+        self._copies_are_summed = True
+        tensor = self._groups.tensor
+        tied = self._groups.tied
         unsharded = [shard for shard in self._shards if tensor.size > 1 and not shard.chunk.tensor_sharded]
         for weight, _, gradient in (part for shard in unsharded for part in shard.parts(shard.grad)):
             if not weight.partial:
@@ -122,7 +139,7 @@ class OptimizerStep:
                 groups.tied.take_from_first(shard.master)
 
     def _count_failure(self, skipped: bool, loss: float, alone: bool) -> None:
-        failed = skipped and not (self._scale.can_fall and math.isfinite(loss))
+        failed = skipped and not (self.loss_scale.can_fall and math.isfinite(loss))
         self.failures = self.failures + 1 if failed else 0
         self.diverged = self.failures > 1 and not math.isfinite(loss)
         if self.failures == 1 and not self._groups.pipeline.index and not self._groups.tensor.index:
@@ -131,7 +148,7 @@ class OptimizerStep:
             )
         if self.failures >= MAX_FAILURES:
             what = "gradient" if math.isfinite(loss) else "loss"
-            advice = ", a lower loss scale or --precision bf16" if self._scale.enabled else ""
+            advice = ", a lower loss scale or --precision bf16" if self.loss_scale.enabled else ""
             raise HighballError(
                 f"The {what} has been NaN or infinite for {self.failures} updates in a row, so training stops. "
                 f"No checkpoint was written or removed since. Try a lower --lr{advice}."

@@ -27,7 +27,7 @@ HEARTBEAT_SECONDS = 0.5
 _FAREWELL_SECONDS = 3.0  # How long a failing rank waits for the store.
 _NOTICE_SECONDS = 15.0
 _CLOCK_READINGS = 100
-_BEATS_BETWEEN_NOTICES = 6
+_BEATS_BETWEEN_TOTALS = 6
 _FAILURE = "failure"
 _LEFT = "left"  # The ranks that have left in good order, each followed by a comma.
 
@@ -56,8 +56,8 @@ class Rendezvous:
         self.bytes_sent = 0
         self._failure: str | None = None
         self._server: dist.Store | None = None
-        self._notice: Any = None
-        self._notices: list[Any] = []
+        self._totals: Any = None
+        self._shared_totals: list[Any] = []
         self._beats_sent = 0
         self._series = Counter[str]()
         self._listeners: dict[int, Endpoint] = {}
@@ -149,12 +149,12 @@ class Rendezvous:
             self._listeners = {rank: (address, port) for rank, (address, port) in enumerate(endpoints)}
         return self._listeners
 
-    def pin(self, notice: Any) -> None:
-        """Post a value that the first rank sees in `notices` within a few seconds."""
-        self._notice = notice
+    def share_totals(self, totals: Any) -> None:
+        """Post a value that the first rank sees in `shared_totals` within a few seconds."""
+        self._totals = totals
 
-    def notices(self) -> list[Any]:
-        return self._notices
+    def shared_totals(self) -> list[Any]:
+        return self._shared_totals
 
     def first_ranks_zero(self) -> float:
         """One moment, by this rank's `time.perf_counter`, to within half the quickest round trip to the store.
@@ -304,15 +304,15 @@ class Rendezvous:
         with contextlib.suppress(NetworkError):  # The monitor, or whoever needs the store next, reports its loss.
             self.store.call(lambda store: store.add(f"living/{self.rank}", 1))
             self._failure = self._failure or self.store.read(_FAILURE)
-            if self._notice and self._beats_sent % _BEATS_BETWEEN_NOTICES == 0:
-                self.store.call(self._exchange_notices)
+            if self._totals and self._beats_sent % _BEATS_BETWEEN_TOTALS == 0:
+                self.store.call(self._exchange_totals)
             self._beats_sent += 1
 
-    def _exchange_notices(self, store: dist.Store) -> None:
-        store.set(f"notice/{self.rank}", json.dumps(self._notice))
-        keys = [f"notice/{rank}" for rank in range(self.size)]
+    def _exchange_totals(self, store: dist.Store) -> None:
+        store.set(f"totals so far/{self.rank}", json.dumps(self._totals))
+        keys = [f"totals so far/{rank}" for rank in range(self.size)]
         if self.rank == 0 and store.check(keys):
-            self._notices = list(map(json.loads, store.multi_get(keys)))
+            self._shared_totals = list(map(json.loads, store.multi_get(keys)))
 
 
 class RankFailure(PeerError):

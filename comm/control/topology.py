@@ -86,6 +86,11 @@ class Topology:
         return self.position // self.tensor_size
 
     @property
+    def stage_in_job(self) -> int:
+        """The stage's number when those of all replicas are counted through."""
+        return self.rank // self.tensor_size
+
+    @property
     def tensor_rank(self) -> int:
         return self.rank % self.tensor_size
 

@@ -20,7 +20,6 @@ from highball.comm.membership.status_store import GroupStore
 from highball.comm.membership.transactions import Attempt, Committed, Transaction, Transactions
 from highball.comm.transport.gloo import Gloo, StagedGloo
 from highball.comm.transport.group import Group
-from highball.comm.transport.groups import Groups
 from highball.comm.transport.streams import CPU
 from highball.common.background import Task
 from highball.common.errors import PeerError
@@ -89,10 +88,12 @@ def open_group(
 
 
 class CommitProtocol(Transactions):
-    elastic = True
+    """Runs transactions among the current quorum's members, and reconnects them whenever the quorum changes."""
 
-    def __init__(self, groups: Groups, membership: Membership, device: torch.device) -> None:
-        super().__init__(groups)
+    members_change = True
+
+    def __init__(self, membership: Membership, device: torch.device) -> None:
+        super().__init__(Group.alone("data"))
         self.latest: CommitResult | None = None
         self._membership = membership
         self._topology = membership.topology
@@ -114,7 +115,7 @@ class CommitProtocol(Transactions):
 
     def barrier(self) -> None:
         """Run an empty transaction, which keeps the members in step while they wait."""
-        self.now(lambda data, left_out: Attempt(None, {}))
+        self.run_and_commit(lambda data, left_out: Attempt(None, {}))
 
     def run(self, transaction: Transaction[T]) -> Committed[T]:
         membership = self._membership
@@ -194,7 +195,7 @@ class CommitProtocol(Transactions):
     def _apply(self, result: CommitResult) -> None:
         self.latest = result
         devices = {(self._topology.position_of(rank), m.info.device) for rank, m in result.quorum.ranks.items()}
-        self._groups.heterogeneous_replicas = len(devices) > self._topology.replica_size
+        self.heterogeneous = len(devices) > self._topology.replica_size
 
     def _accusations(self, data: Group, accused: Mapping[int, str]) -> list[int]:
         for member, fault in accused.items():
@@ -232,7 +233,7 @@ class CommitProtocol(Transactions):
                     group.abort()
                 return
             self._connected = _QuorumGroups(quorum, *opened)
-            self._groups.data = self._connected.data
+            self.group = self._connected.data
             membership.changed.notify_all()
 
     def _disconnect(self) -> None:

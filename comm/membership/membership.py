@@ -115,10 +115,10 @@ class Membership:
             vars(self.status).update(fields)
         self._wake.set()
 
-    def pin(self, throughput: dict[str, float]) -> None:
-        self.status.throughput = throughput
+    def share_totals(self, totals: dict[str, float]) -> None:
+        self.status.throughput = totals
 
-    def notices(self) -> list[Any]:
+    def shared_totals(self) -> list[Any]:
         return [status.throughput for status in self.view.statuses.values()]
 
     @property

@@ -2,15 +2,16 @@
 
 import importlib
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
-from highball.comm.config import LayoutConfig, NetworkConfig
+from highball.comm.config import NetworkConfig
 from highball.comm.control.addresses import steer_nccl
 from highball.comm.control.rendezvous import Rendezvous
+from highball.comm.control.topology import Topology
 from highball.comm.transport.gloo import Gloo, StagedGloo
 from highball.comm.transport.group import Group, Transport, wait_all
 from highball.comm.transport.nccl import CupyNccl, TorchNccl
@@ -20,13 +21,15 @@ from highball.common.errors import HighballError, UsageError, first_line
 OTHER_BACKENDS: dict[str, Callable[..., Transport]] = {}  # From `register_backend`.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Groups:
+    """The groups that one rank belongs to."""
+
     pipeline: Group  # The stages of this replica.
     data: Group  # This stage in every replica.
     tied: Group  # The first and last stage of this replica, if this rank is one and they share weights.
-    tensor: Group = field(default_factory=lambda: Group.alone("tensor"))  # The slices of this stage.
-    # Unlike devices round an optimizer's step differently, so copies of a weight on them would drift apart.
+    tensor: Group = field(default_factory=lambda: Group.alone("tensor"))  # The ranks that share this stage.
+    # Heterogeneous devices round an optimizer's step differently, so copies of a weight on them would drift apart.
     heterogeneous_replicas: bool = False
     heterogeneous_ends: bool = False
     heterogeneous_tensor_ranks: bool = False
@@ -106,7 +109,7 @@ def choose_backend(flag: str, requested: str | None, gpus: Sequence[str | None])
 
 def build_groups(
     rendezvous: Rendezvous,
-    layout: LayoutConfig,
+    topology: Topology,
     network: NetworkConfig,
     device: torch.device,
     tied: bool,
@@ -123,40 +126,33 @@ def build_groups(
             prove(group, device, as_chain=name == "pipeline")
         return group
 
-    def unlike(groups: Iterable[Sequence[str]]) -> bool:
-        return any(len(set(members)) > 1 for members in groups)
+    def differ_anywhere(ranks_of: Callable[[Topology], Sequence[int]]) -> bool:
+        """Whether any of the job's groups of this kind has members that round differently."""
+        views = map(topology.seen_from, range(topology.world_size))
+        return any(len({kinds[rank] for rank in ranks_of(view)}) > 1 for view in views)
 
-    rank, width, tensor_size = rendezvous.rank, layout.topology.replica_size, layout.tensor_group_size
-    pipeline = range(rank - rank % width + layout.topology.tensor_rank, rank - rank % width + width, tensor_size)
-    ends = sorted({pipeline[0], pipeline[-1]})
-    firsts = [other for other in range(rendezvous.size) if other % width < tensor_size]
+    holds_tied = tied and topology.rank in topology.end_ranks
+    within_replica = ("--dist-backend", network.dist_backend)
     return Groups(
-        pipeline=build("pipeline", pipeline, "--dist-backend", network.dist_backend),
-        data=build("data", layout.topology.data_ranks, "--dp-backend", network.dp_backend),
-        tied=build("tied-weights", ends if tied and rank in ends else [rank], "--dist-backend", network.dist_backend),
-        tensor=build(
-            "tensor",
-            range(rank - layout.topology.tensor_rank, rank - layout.topology.tensor_rank + tensor_size),
-            "--dist-backend",
-            network.dist_backend,
-        ),
-        heterogeneous_replicas=unlike(kinds[lane::width] for lane in range(width)),
-        heterogeneous_ends=tied and unlike((kinds[first], kinds[first + width - tensor_size]) for first in firsts),
-        heterogeneous_tensor_ranks=unlike(
-            kinds[first : first + tensor_size] for first in range(0, rendezvous.size, tensor_size)
-        ),
+        pipeline=build("pipeline", topology.pipeline_ranks, *within_replica),
+        data=build("data", topology.data_ranks, "--dp-backend", network.dp_backend),
+        tied=build("tied-weights", topology.end_ranks if holds_tied else [topology.rank], *within_replica),
+        tensor=build("tensor", topology.tensor_ranks, *within_replica),
+        heterogeneous_replicas=differ_anywhere(lambda view: view.data_ranks),
+        heterogeneous_ends=tied and differ_anywhere(lambda view: view.end_ranks),
+        heterogeneous_tensor_ranks=differ_anywhere(lambda view: view.tensor_ranks),
     )
 
 
 def device_kind(device: torch.device, placement: str, rank: int) -> str:
-    """Of what steps the weights. Under auto, each rank settles for itself which it steps on the host."""
+    """Describe the device that steps the weights. Under auto, each rank decides which it steps on the host."""
     if device.type == "cuda" and placement == "auto":
         return f"rank {rank}"
     return _identify(CPU if placement == "cpu" else device)[1]
 
 
 def _identify(device: torch.device) -> tuple[str | None, str]:
-    """Which card this is, if any, and all that decides how it rounds."""
+    """Return the GPU's UUID, if it is one, and a description of all that decides how the device rounds."""
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         return str(card.uuid), f"{torch.__version__} {card.name}"

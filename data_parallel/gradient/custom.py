@@ -1,16 +1,17 @@
-"""DP modes from outside the package. Their interface is small, so that it can be kept while the rest changes."""
+"""Gradient syncs from outside the package. Their interface is small, so that it can be kept while the rest changes."""
 
 from abc import ABC, abstractmethod
 
 from torch import Tensor
 
 from highball.comm.transport.group import Group
+from highball.comm.transport.groups import Groups
 from highball.data_parallel.gradient.allreduce import AllReduce
-from highball.data_parallel.mode import Context, Outcome
+from highball.data_parallel.gradient.gradient_sync import ReducedGradients
 from highball.optimizer.chunks import Chunk
-from highball.optimizer.stateful import TensorShard
-
-MODE_STATE = "mode_state"
+from highball.optimizer.flat import FlatWeights
+from highball.optimizer.stateful import MODE_STATE, TensorShard
+from highball.optimizer.step import OptimizerStep, StepResult
 
 
 class GradientMode(ABC):
@@ -27,30 +28,32 @@ class GradientMode(ABC):
         """
 
 
-class Custom(AllReduce):
-    def __init__(self, mode: type[GradientMode], context: Context) -> None:
-        super().__init__(context)
-        self._mode = mode()
-        self._states = {chunk: chunk.grad.new_zeros(chunk.length) for chunk in self.chunks if mode.keeps_state}
+class CustomGradientSync(AllReduce):
+    """All-reduce, with a user's GradientMode in place of the sum."""
+
+    def __init__(self, mode: GradientMode, weights: FlatWeights, groups: Groups, optimizer: OptimizerStep) -> None:
+        super().__init__(weights, groups)
+        self._mode = mode
+        self._optimizer = optimizer
+        self._states = {chunk: chunk.grad.new_zeros(chunk.length) for chunk in weights.chunks if mode.keeps_state}
 
     def gradient_ready(self, chunk: Chunk) -> None:
-        """Too early: a checkpoint may still be reading the state."""
+        """It is too early to call the mode, since a checkpoint may still be reading its state."""
 
-    def finish_update(self, update: int, loss: Tensor, tokens: int) -> Outcome:
-        self.updater.sum_over_copies()  # So that every copy of a weight builds the same state.
-        for chunk in self.chunks:
-            self._mode.reduce(chunk.name, chunk.grad, self._states.get(chunk), self.groups.data)
-        outcome = super().finish_update(update, loss, tokens)
-        if outcome.step.skipped:
+    def reduce(self, loss: Tensor, tokens: int) -> ReducedGradients:
+        self._optimizer.sum_over_copies()  # So that every copy of a weight builds the same state.
+        for chunk in self._weights.chunks:
+            self._mode.reduce(chunk.name, chunk.grad, self._states.get(chunk), self._group)
+        return super().reduce(loss, tokens)
+
+    def after_step(self, step: StepResult) -> None:
+        super().after_step(step)
+        if step.skipped:
             for state in self._states.values():
                 state.nan_to_num_(0, 0, 0)
-        return outcome
 
     def tensor_shards(self) -> list[TensorShard]:
-        replica = self.context.replica
-        own = [
-            tensor_shard
-            for chunk, state in self._states.items()
-            for tensor_shard in chunk.whole().tensor_shards(MODE_STATE, state, replica)
-        ]
-        return super().tensor_shards() + own
+        shards = []
+        for chunk, state in self._states.items():
+            shards += chunk.whole().tensor_shards(MODE_STATE, state, replica=self._group.index)
+        return shards

@@ -1,7 +1,7 @@
-"""Following forward and backward through a stage: gathering weights before they are used, sending gradients after.
+"""ZeRO 2 and 3 during a pass: gathering a block's weights before it runs, and sending its gradient afterwards.
 
-Every transfer comes from an itinerary that is laid down beforehand. The model only says how far it has come, so the
-replicas' transfers match even if one of them skips a block.
+The order of the transfers is worked out beforehand. The model only says which block it has reached, so the replicas'
+transfers match even if one of them skips a block.
 """
 
 import itertools
@@ -17,6 +17,8 @@ from highball.optimizer.offload import Cache
 
 
 class BlockAccess(NamedTuple):
+    """What one pass needs at one place of the model: the embeddings, a block or the head."""
+
     place: int
     reads: list[Chunk]  # Their weights must be whole.
     writes: list[Chunk]  # They get gradient.
@@ -24,6 +26,7 @@ class BlockAccess(NamedTuple):
 
 
 def access_order(chunks: Sequence[Chunk], route: Sequence[int], kind: Pass) -> list[BlockAccess]:
+    """List the accesses of one pass, where `route` holds the places in the order of the forward pass."""
     accesses: list[BlockAccess] = []
     seen: set[Chunk] = set()
     for place in route:
@@ -40,22 +43,28 @@ def access_order(chunks: Sequence[Chunk], route: Sequence[int], kind: Pass) -> l
     return accesses
 
 
-def gather(chunk: Chunk, data: Group) -> list[Transfer]:
-    """In place: every replica's shards arrive straight in the working copy."""
+def gather_weights(chunk: Chunk, data: Group) -> list[Transfer]:
+    """Gather a chunk in place: every replica's shards arrive straight in the working copy."""
     ranges = [[chunk.working.bytes(shard.start, shard.stop) for shard in shards] for shards in chunk.buckets]
     return [all_gather(parts, data) for parts in ranges]
 
 
 class ParameterCoordinator:
+    """The PassObserver of ZeRO. It keeps a chunk's weights and gradient whole only while a pass is at that chunk."""
+
     def __init__(self, chunks: Sequence[Chunk], data: Group, reducer: Reducer, cache: Cache, overlap: bool) -> None:
-        self._chunks, self._data, self._reducer, self._cache, self._overlap = chunks, data, reducer, cache, overlap
+        self._chunks = chunks
+        self._data = data
+        self._reducer = reducer
+        self._cache = cache
+        self._overlap = overlap
         self._access_orders: dict[Pass, list[BlockAccess]] = {}
         self._accesses: list[BlockAccess] = []
         self._pass_ends: list[int] = []
         self._next = 0
         self._rehearsal = False
         self._gathered: dict[Chunk, list[Transfer]] = {}
-        self._leaving: list[Chunk] = []
+        self._leaving: list[Chunk] = []  # Their gradients are complete, and are sent at the next access.
 
     def begin(self, route: Sequence[int], passes: Sequence[Pass], rehearsal: bool) -> None:
         if self._pass_ends:
@@ -63,7 +72,8 @@ class ParameterCoordinator:
         self._access_orders = self._access_orders or {kind: access_order(self._chunks, route, kind) for kind in Pass}
         self._accesses = [access for kind in passes for access in self._access_orders[kind]]
         self._pass_ends = list(itertools.accumulate(len(self._access_orders[kind]) for kind in passes))[::-1]
-        self._next, self._rehearsal = 0, rehearsal
+        self._next = 0
+        self._rehearsal = rehearsal
 
     def reach(self, place: int) -> None:
         while self._next < self._pass_ends[-1]:
@@ -86,7 +96,8 @@ class ParameterCoordinator:
         self._send_gradients()
 
     def _advance(self) -> BlockAccess:
-        access, self._next = self._accesses[self._next], self._next + 1
+        access = self._accesses[self._next]
+        self._next += 1
         ahead = self._accesses[self._next].reads if self._overlap and self._next < len(self._accesses) else []
         self._release(keep=access.reads + ahead)
         for chunk in access.reads + ahead:
@@ -114,7 +125,7 @@ class ParameterCoordinator:
         kept = self._cache.fetch(chunk, self._upcoming())
         for shard in chunk.own:
             chunk.working.copy(shard.start, kept, shard.at, shard.length)
-        self._gathered[chunk] = [] if self._rehearsal else gather(chunk, self._data)
+        self._gathered[chunk] = [] if self._rehearsal else gather_weights(chunk, self._data)
 
     def _upcoming(self) -> Iterator[Chunk]:
         """The next batch goes the same way."""

@@ -1,4 +1,4 @@
-"""Summing gradients at their owners. Each replica sends the others their shards, and adds up its own in fp32.
+"""Reduce-scatter for ZeRO. Each replica sends the others their shards, and adds up its own in fp32.
 
 gloo's reduce-scatter would send twice as much.
 """
@@ -15,19 +15,24 @@ SLAB = 1 << 22  # Elements that may be arriving at once, from all peers together
 
 
 def in_slabs(chunk: Chunk) -> bool:
+    """Whether the chunk's gradient is sent a slab at a time, to bound the buffers that receive it."""
     return any(weight.table for weight in chunk.spans)
 
 
 class Reducer:
     def __init__(self, data: Group, overlap: bool) -> None:
-        self._data, self._overlap = data, overlap
+        self._data = data
+        self._overlap = overlap
         self.in_flight: Chunk | None = None
         self._unsent: deque[list[Tensor]] = deque()  # Slabs, each with a part for every replica.
         self._arriving: deque[tuple[Transfer, Tensor, dict[int, Tensor]]] = deque()
 
     def start(self, chunk: Chunk) -> None:
-        """One chunk is in flight at a time. A block leaves at once, to hide behind compute. A table is often far
-        larger, and has little to hide behind, so it leaves a slab at a time."""
+        """Start summing a chunk's gradient, once the previous chunk is done.
+
+        A block is sent whole, to hide behind compute. An embedding table is often far larger, and has little compute
+        to hide behind, so it is sent a slab at a time.
+        """
         self.finish()
         self.in_flight = chunk
         most = SLAB // max(1, len(self._data.peers)) if in_slabs(chunk) else chunk.length
@@ -40,7 +45,8 @@ class Reducer:
             self.finish()
 
     def finish(self) -> None:
-        chunk, self.in_flight = self.in_flight, None
+        chunk = self.in_flight
+        self.in_flight = None
         while self._arriving:
             self._add_next()
             if self._unsent:
@@ -51,7 +57,8 @@ class Reducer:
             chunk.fresh_lease.release()
 
     def _send_next(self) -> None:
-        data, parts = self._data, self._unsent.popleft()
+        data = self._data
+        parts = self._unsent.popleft()
         theirs = {peer: torch.empty_like(parts[data.index]) for peer in data.peers}
         self._arriving.append(
             (data.exchange({peer: parts[peer] for peer in data.peers}, theirs), parts[data.index], theirs)

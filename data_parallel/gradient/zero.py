@@ -1,57 +1,66 @@
-"""Exact data parallelism with sharded state (ZeRO; Rajbhandari et al., 2020). Each replica owns a shard of every chunk.
+"""ZeRO (Rajbhandari et al., 2020): exact data parallelism in which each replica owns one shard of every chunk.
 
-It receives that shard's gradients, sums them in fp32, and steps its fp32 master.
+A replica receives its shard's gradients from the others, sums them in fp32, and steps its fp32 master weights.
 
-    level 1   Gradients are sent once, during the update's last backward. The new weights go back in 16 bits.
-    level 2   A chunk's gradient exists only while backward is in it, so it is sent for every micro-batch.
+    level 1   Gradients are sent once, during the update's last backward pass. The new weights go back in 16 bits.
+    level 2   A chunk's gradient exists only while backward is in that chunk, so it is sent for every micro-batch.
     level 3   Its weights, too, exist only while they are used, so they are gathered for every pass.
 """
 
+from collections import Counter
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from highball.comm.transport.group import wait_all
-from highball.common.background import finished
-from highball.data_parallel.gradient.parameter_coordinator import ParameterCoordinator, gather
+from highball.comm.transport.group import Group, wait_all
+from highball.data_parallel.gradient.gradient_sync import GradientSync, ReducedGradients
+from highball.data_parallel.gradient.parameter_coordinator import ParameterCoordinator, access_order, gather_weights
 from highball.data_parallel.gradient.reducer import Reducer
-from highball.data_parallel.mode import WEIGHTS, Context, Mode, Outcome, Shared
 from highball.optimizer.chunks import Chunk
+from highball.optimizer.flat import FlatWeights, Pass
 from highball.optimizer.offload import Cache
-from highball.optimizer.stateful import TensorShard
 
 
-class Zero(Mode):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        weights, data = context.weights, self.groups.data
+class Zero(GradientSync):
+    replicates_state = False
+
+    def __init__(self, weights: FlatWeights, group: Group, overlap: bool = True, cache: Cache | None = None) -> None:
+        super().__init__(weights, group)
         self._level = weights.sharding.level
-        self._own = [shard for chunk in self.chunks for shard in chunk.own]
-        self._reducer = Reducer(data, context.overlap)
-        self._cache = context.cache or Cache(weights.pools.device)
+        self._reducer = Reducer(group, overlap)
+        self._cache = cache or Cache(weights.pools.device)
         if self._level >= 2:
-            weights.observer = ParameterCoordinator(
-                weights.with_frozen, data, self._reducer, self._cache, context.overlap
-            )
+            weights.observer = ParameterCoordinator(weights.with_frozen, group, self._reducer, self._cache, overlap)
         self.publish()
+
+    @staticmethod
+    def gathers_per_iteration(
+        chunks: Sequence[Chunk], places: Sequence[int], passes: Sequence[Pass], overlap: bool
+    ) -> Counter[Chunk]:
+        """How often level 3 gathers each chunk in these passes. A chunk stays if the next block reads it too."""
+        orders = {kind: access_order(chunks, places, kind) for kind in set(passes)}
+        reads = [set(access.reads) for kind in passes for access in orders[kind]]
+        gathers = Counter[Chunk]()
+        held = set[Chunk]()
+        for needed, needed_next in zip(reads, [*reads[1:], set()], strict=True):
+            kept = needed | needed_next if overlap else needed
+            gathers.update(kept - held)
+            held = kept
+        return gathers
 
     def gradient_ready(self, chunk: Chunk) -> None:
         if self._level == 1:
             self._reducer.start(chunk)
 
-    def finish_update(self, update: int, loss: Tensor, tokens: int) -> Outcome:
+    def reduce(self, loss: Tensor, tokens: int) -> ReducedGradients:
         self._reducer.finish()
-        step = self.updater.step(update, loss, self._own, self.groups.data)
-        if not step.skipped:
-            self.publish()
-        return Outcome(step, finished(Shared(step.loss, self.bytes_this_update)))
+        return ReducedGradients(loss, [shard for chunk in self._weights.chunks for shard in chunk.own], self._group)
 
     def publish(self) -> None:
         transfers = []
-        for chunk in self.chunks:
+        for chunk in self._weights.chunks:
             chunk.publish()
-            transfers += gather(chunk, self.groups.data) if self._level < 3 else []
+            if self._level < 3:
+                transfers += gather_weights(chunk, self._group)
         self._cache.refresh()
         wait_all(transfers)
-
-    def tensor_shards(self) -> list[TensorShard]:
-        masters = [tensor_shard for shard in self._own for tensor_shard in shard.tensor_shards(WEIGHTS, shard.master)]
-        return masters + self.updater.tensor_shards()

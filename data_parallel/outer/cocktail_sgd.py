@@ -1,40 +1,66 @@
-"""CocktailSGD (Wang et al., ICML 2023): replicas step alone, and trade compressed differences while they compute.
+"""CocktailSGD (Wang et al., ICML 2023): a heavily compressed sync after every inner step, hidden behind the next.
 
-Each replica has its own weights x and a copy of the shared weights g, and keeps an error e for the shard it owns.
-A sync starts when a step ends, and runs behind the next forward and backward:
+A sync starts when an inner step ends, and travels during the next forward and backward pass:
 
-    1. c = compress(x − g); shard j of c goes to owner j.
-    2. The owner forms s = mean(c) + e, and sends ŝ = compress(s) to all.
+    c = compress(x − θ)          the pseudo-gradient: the local weights minus the global ones
+    ŝ = compress(mean(c) + e)    aggregation, with error feedback e; see aggregation.py
 
-When backward is done:
+It is applied when backward is done, just before the next inner step:
 
-    3. x += ηŝ − c,  g += ηŝ,  e = s − ŝ.
-    4. Clip, and step x with the replica's own gradient.
+    x = x − c + ηŝ
+    θ = θ + ηŝ
 
-g is bit-identical on all replicas. With the paper's η = 1, a sync leaves mean(x) + e unchanged.
+    x   local_weights      c   result.sent      η   step.lr (--outer-lr)
+    θ   global_weights     ŝ   step.mean
+
+With the paper's η = 1, a sync leaves mean(x) + e unchanged.
 """
 
-from torch import Tensor
+from collections.abc import Sequence
+from typing import Any
 
-from highball.data_parallel.messages import Tally
-from highball.data_parallel.mode import Outcome
-from highball.data_parallel.outer.outer_sync import SteppingAlone
-from highball.data_parallel.outer.peer_aggregator import Sync, Vector
+from highball.data_parallel.outer.aggregation import OuterStep, SyncResult
+from highball.data_parallel.outer.outer_sync import OuterState, OuterSync
+from highball.data_parallel.outer.settings import SyncSettings
+from highball.data_parallel.outer.vectors import Segment, Vector
+
+_BITS_DENSITY_AND_MASK = [
+    (8, 1.0, 1.0),
+    (4, 1.0, 1.0),
+    (4, 0.5, 0.4),
+    (4, 0.5, 0.2),
+    (4, 0.2, 0.2),
+    (4, 0.2, 0.1),
+    (4, 0.1, 0.1),
+    (3, 0.05, 0.1),
+    (3, 0.02, 0.1),
+]
 
 
-class CocktailSGD(SteppingAlone):
-    def _update_alone(self, update: int, loss: Tensor, tokens: int) -> Outcome:
-        self._take_sync()
-        step = self._step(update, loss)
-        self._updates_since_sync += 1
-        if self._updates_since_sync < self.rule.sync_steps:
-            return self._without_sync(step)
-        self._updates_since_sync = 0
-        return self._with_sync(step, Tally(step.loss, tokens))
+class CocktailSGD(OuterSync):
+    own_span_is_exact = False
+    applies_before_step = True
+    link_candidates = tuple(
+        {"quant_bits": bits, "topk_ratio": density, "randomp_ratio": mask}
+        for bits, density, mask in _BITS_DENSITY_AND_MASK
+    )
 
-    def _difference(self) -> tuple[Vector, Vector]:
-        return self.x, self.g
+    def take_snapshot(self, segments: Sequence[Segment]) -> Vector:
+        """No copy is needed, since the local weights do not change before the sync is applied."""
+        return self.local_weights
 
-    def _apply(self, sync: Sync) -> None:
-        sync.add_sent(-1.0, self.x)
-        sync.add_merged(self.rule.outer_rate(len(sync.merged)), self.x, self.g)
+    @staticmethod
+    def outer_step(step: OuterStep, global_weights: Vector, state: OuterState) -> None:
+        step.mean.add_to(global_weights, alpha=step.lr)
+
+    def apply(self, result: SyncResult, snapshot: Vector) -> None:
+        """This touches only the few positions that were sent, and decodes the mean once for both x and θ."""
+        if result.sent is None:
+            super().apply(result, snapshot)
+            return
+        result.sent.add_to(self.local_weights, alpha=-1.0)
+        result.step.mean.add_to(self.local_weights, self.global_weights, alpha=result.step.lr)
+
+    @classmethod
+    def settings_for_interval(cls, settings: SyncSettings) -> dict[str, Any]:
+        return {}

@@ -1,50 +1,61 @@
-"""DiLoCo (Douillard et al., 2023), streamed (2025); and local SGD, which is its plainest case.
+"""DiLoCo (Douillard et al., 2023) with streaming (Douillard et al., 2025), and local SGD, which is its plainest case.
 
-After H local updates, for each fragment in turn:
+Every H inner steps, for each fragment of the model in turn:
 
-    c = compress(x₀ − g)
-    ŝ = compress(mean(c) + e),   e = β(mean(c) + e − ŝ)
-    m = μm + ŝ,   g += η(ŝ + μm)
-    x₀ → g + β(x₀ − g_before − c)
+    Δ = x₀ − θ                         the pseudo-gradient: the snapshot x₀ of the local weights, minus the global ones
+    ŝ = compress(mean(compress(Δ)))    aggregation, with error feedback; see aggregation.py
+    m = μm + ŝ                         the outer step: SGD with Nesterov momentum
+    θ = θ + η(ŝ + μm)
+    x = (x − x₀) + θ + β(Δ − compress(Δ))
 
-So what compression lost stays in the replica's weights, where training goes on refining it, and fades by β. `local` has
-no compression, η = 1 and μ = 0, which leaves g = mean(x₀).
+    x   local_weights        η   step.lr (--outer-lr)                 H   --sync-steps
+    θ   global_weights       μ   step.momentum (--outer-momentum)     ŝ   step.mean
+    m   state[MOMENTUM]      β   settings.error_decay
+
+The last line keeps x − x₀, the progress made while the sync travelled. It also leaves what compression lost in the
+worker's weights, where training goes on refining it, and where it fades by β at each sync.
+
+`--dp-mode local` has no compression, η = 1 and μ = 0, so that θ becomes the mean of the snapshots.
 """
 
-import torch
+from typing import Any
 
-from highball.data_parallel.mode import OUTER_MOMENTUM, copies
-from highball.data_parallel.outer.peer_aggregator import Sync, Vector
-from highball.data_parallel.outer.schedule import Rounds
-from highball.optimizer.stateful import TensorShard
+from highball.data_parallel.outer.aggregation import OuterStep
+from highball.data_parallel.outer.outer_sync import OuterState, OuterSync, StateKind
+from highball.data_parallel.outer.settings import SyncSettings
+from highball.data_parallel.outer.vectors import Vector
+
+MOMENTUM = "outer_momentum"
+_LONGEST_INTERVAL_WITHOUT_MOMENTUM = 12  # Outer momentum pays only when syncs are rarer than this.
+_STEPS_AND_BITS = [(4, 8), (4, 4), (4, 1), (8, 1), (12, 1), (20, 1), (36, 1), (72, 1), (144, 1), (288, 1)]
 
 
-class DiLoCo(Rounds):
-    _momentum: Vector = {}  # noqa: RUF012
+class DiLoCo(OuterSync):
+    link_candidates = tuple({"sync_steps": steps, "quant_bits": bits} for steps, bits in _STEPS_AND_BITS)
 
-    @property
-    def m(self) -> Vector:
-        """It is made on first use, since --link-mbit may turn the momentum on after a resume."""
-        if not self._momentum and self.rule.outer_momentum:
-            self._momentum = {chunk: torch.zeros_like(g) for chunk, g in self.g.items()}
-        return self._momentum
+    @classmethod
+    def state_kinds(cls, settings: SyncSettings) -> list[StateKind]:
+        return [StateKind(MOMENTUM, is_global=True)] if settings.outer_momentum else []
 
-    def _successor(self, sync: Sync, lost: Vector) -> Vector:
-        eta = self.rule.outer_rate(len(sync.merged))
-        mu = self.rule.outer_momentum
-        beta = self.rule.error_decay
-        sync.add_merged(eta, self.g)
-        if mu:
-            for chunk in lost:
-                self.m[chunk].mul_(mu)
-            sync.add_merged(1.0, self.m)
-            for chunk in lost:
-                self.g[chunk].add_(self.m[chunk] * (eta * mu))  # Not fused, so that every device rounds alike.
-        return {chunk: rest.mul_(beta).add_(self.g[chunk]) for chunk, rest in lost.items()}
+    @staticmethod
+    def outer_step(step: OuterStep, global_weights: Vector, state: OuterState) -> None:
+        step.mean.add_to(global_weights, alpha=step.lr)
+        if not step.momentum:
+            return
+        momentum = state[MOMENTUM]
+        for segment in step.segments:
+            momentum[segment].mul_(step.momentum)
+        step.mean.add_to(momentum)
+        for segment in step.segments:
+            # The product and the sum are not fused, so that every device rounds alike.
+            global_weights[segment].add_(momentum[segment] * (step.lr * step.momentum))
 
-    def _part_ways(self) -> None:
-        super()._part_ways()
-        self._momentum = {}
+    def update_local_weights(self, snapshot: Vector, compression_error: Vector) -> None:
+        for segment in snapshot:
+            restart = compression_error[segment].mul_(self.settings.error_decay).add_(self.global_weights[segment])
+            self.local_weights[segment].sub_(snapshot[segment]).add_(restart)
 
-    def tensor_shards(self) -> list[TensorShard]:
-        return super().tensor_shards() + copies(OUTER_MOMENTUM, self.m if self.g and self.rule.outer_momentum else {})
+    @classmethod
+    def settings_for_interval(cls, settings: SyncSettings) -> dict[str, Any]:
+        momentum = settings.outer_momentum if settings.sync_steps > _LONGEST_INTERVAL_WITHOUT_MOMENTUM else 0.0
+        return super().settings_for_interval(settings) | {"outer_momentum": momentum}

@@ -1,184 +1,318 @@
-"""A compressed mean through owners: each replica merges one shard for all, so its traffic does not grow with them."""
+"""Aggregation among peers. Each worker aggregates one span of every segment, so its traffic does not grow with them.
+
+    1. Every worker compresses its pseudo-gradient, and sends span j of it to worker j.
+    2. Worker j aggregates what it received, and sends the compressed mean of span j to all.
+
+A message is a header, and then one payload for each segment.
+"""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import struct
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from highball.comm.compression.format import Format
-from highball.comm.compression.kernels import kernels_for
-from highball.comm.compression.mask import MAX_LENGTH, Mask, choose_mask, key_of, masked_count
-from highball.comm.membership.transactions import Attempt
+from highball.comm.compression.mask import MAX_LENGTH
+from highball.comm.membership.transactions import Attempt, Committed, Transactions
 from highball.comm.transport.group import Group, wait_all
+from highball.comm.transport.streams import Mark, SideStream
+from highball.common.background import Worker
 from highball.common.errors import UsageError
-from highball.data_parallel.config import SyncRule
-from highball.data_parallel.messages import HEADER_BYTES, Tally, largest_value, new_message, read_headers
+from highball.common.timeline import span as timed
+from highball.data_parallel.outer.aggregation import (
+    Aggregator,
+    Contribution,
+    OuterStep,
+    SyncResult,
+    SyncStats,
+    aggregate,
+    normalized,
+)
+from highball.data_parallel.outer.settings import SyncSettings
+from highball.data_parallel.outer.vectors import Codec, CompressedVector, Segment, Span, Vector, payload_bytes
 from highball.data_parallel.screening import faults_among
-from highball.optimizer.chunks import Chunk, Shard
+from highball.optimizer.stateful import ERROR, TensorShard
 
-Vector = Mapping[Chunk, Tensor]
-Errors = dict[Chunk, tuple[Shard, Tensor]]  # What an owner's compression has not delivered, and of which shard.
+_HEADER = struct.Struct("<IQdfff")  # The sync's number, the message's length, and SyncStats.
+
+ErrorFeedback = dict[Segment, tuple[Span, Tensor]]  # For each segment, the span that this worker aggregates, and e.
 
 
-class Offer(NamedTuple):
-    """A replica's side of a sync. It contributes x − base."""
+def bytes_per_update(lengths: Sequence[int], settings: SyncSettings, workers: int) -> float:
+    """What a worker sends on average, for segments of these lengths."""
+    payloads = sum(payload_bytes(settings, length // workers) for length in lengths)
+    return 2 * (workers - 1) * (settings.sync_fragments * _HEADER.size + payloads) / settings.sync_steps
+
+
+def memory_per_weight(settings: SyncSettings, workers: int) -> float:
+    """Bytes, for the error feedback, the final average, and one fragment's next error feedback and messages."""
+    messages = 3 * payload_bytes(settings, 1 << 24) / (1 << 24)
+    return 4 / workers + 4 + (4 / workers + messages) / settings.sync_fragments
+
+
+def _span_of(segment: Segment, index: int, count: int) -> Span:
+    return Span(segment, segment.length * index // count, segment.length * (index + 1) // count, index)
+
+
+class AppliedSync(NamedTuple):
+    """A sync as a joining replica needs it, in order to take the same outer step."""
 
     number: int
-    x: Vector
-    base: Vector
-    errors: Errors
-    tally: Tally
-    exact_at_home: bool  # Its own shard crosses no link, and is then not compressed on the way in.
-    usual_size: float | None  # If set, messages are screened, and values within reach of this size always pass.
+    segments: list[str]
+    messages: list[Tensor]  # The means, by aggregator.
 
 
-@dataclass
-class Sync:
-    """A finished exchange. It has changed no state yet."""
+class _Messages:
+    """The layout of one sync's messages, among `count` aggregators."""
 
-    number: int
-    owners: "Owners"
-    merged: list[Tensor]  # By owner.
-    tally: Tally
-    sent: dict[int, Tensor] = field(default_factory=dict)  # This replica's contribution, by owner.
-    errors: Errors = field(default_factory=dict)
-    left_out: bool = False
-    bytes_sent: int = 0
+    def __init__(self, settings: SyncSettings, segments: Sequence[Segment], count: int, number: int) -> None:
+        self.number = number
+        self._spans = [[_span_of(segment, index, count) for segment in segments] for index in range(count)]
+        self._sizes = [[payload_bytes(settings, span.length) for span in spans] for spans in self._spans]
 
-    def add_sent(self, weight: float, target: Vector) -> None:
-        self.owners.add(self.number, self.sent, weight, target)
+    def new(self, index: int, stats: SyncStats, device: torch.device) -> Tensor:
+        """A message to or from this aggregator, with its header filled in."""
+        message = torch.empty(_HEADER.size + sum(self._sizes[index]), dtype=torch.uint8, device=device)
+        header = bytearray(_HEADER.pack(self.number, len(message), *stats))
+        message[: _HEADER.size] = torch.frombuffer(header, dtype=torch.uint8)
+        return message
 
-    def add_merged(self, weight: float, *targets: Vector) -> None:
-        self.owners.add(self.number, dict(enumerate(self.merged)), weight, *targets)
+    def payloads(self, index: int, message: Tensor) -> list[tuple[Span, Tensor]]:
+        if not self._sizes[index]:
+            return []
+        payloads = message[_HEADER.size :].split(self._sizes[index])
+        return [(span, payload) for span, payload in zip(self._spans[index], payloads, strict=True) if span.length]
 
-
-def _format_of(rule: SyncRule) -> Format:
-    return Format(rule.quant_bits, rule.topk_ratio, rule.quant_bucket_size, rule.quant_stochastic)
-
-
-def _payload_size(rule: SyncRule, length: int) -> int:
-    return _format_of(rule).size(masked_count(rule.random_method, rule.randomp_ratio, length)) if length else 0
+    def all_payloads(self, messages: Mapping[int, Tensor]) -> list[tuple[Span, Tensor]]:
+        return [payload for index, message in messages.items() for payload in self.payloads(index, message)]
 
 
-def bytes_an_update(lengths: Sequence[int], rule: SyncRule, replicas: int) -> float:
-    """What a replica sends on average, for chunks of these lengths."""
-    each = rule.sync_fragments * HEADER_BYTES + sum(_payload_size(rule, length // replicas) for length in lengths)
-    return 2 * (replicas - 1) * each / rule.sync_steps
+@dataclass(frozen=True)
+class _PeerResult(SyncResult):
+    applied: AppliedSync | None = None
+    error_feedback: ErrorFeedback = field(default_factory=dict)
+    error_decay: float = 1.0
 
 
-class Owners:
-    def __init__(self, chunks: Sequence[Chunk], rule: SyncRule, seed: int, count: int, device: torch.device) -> None:
-        self._rule = rule
-        self._seed = seed
+class _Exchange:
+    """One attempt at a sync. `members` of the group contribute and aggregate; any others only receive the mean."""
+
+    def __init__(
+        self,
+        group: Group,
+        members: Sequence[int],
+        contribution: Contribution,
+        error_feedback: ErrorFeedback,
+        codec: Codec,
+        device: torch.device,
+        usual_size: float | None,
+    ) -> None:
+        """If `usual_size` is given, messages are screened for implausible values."""
+        self._group = group
+        self._members = members
+        self._contribution = contribution
+        self._error_feedback = error_feedback
+        self._codec = codec
         self._device = device
-        self._format = _format_of(rule)
-        self._kernels = kernels_for(device, self._format)
-        self.shards = [[chunk.shard(owner, count) for chunk in chunks] for owner in range(count)]
-        for chunk in chunks:
-            if chunk.length > MAX_LENGTH * count:
-                raise UsageError(
-                    f"{chunk.name} has {chunk.length:,} weights, but the limit is {MAX_LENGTH:,} a replica."
-                )
-        self._sizes = [[_payload_size(rule, shard.length) for shard in shards] for shards in self.shards]
+        self._usual_size = usual_size
+        self._messages = _Messages(contribution.settings, contribution.segments, len(members), contribution.number)
+        self._difference = contribution.pseudo_gradient()
+        self._new_error_feedback: ErrorFeedback = {}
+        self._faults: dict[int, str] = {}
 
-    def exchange(self, data: Group, members: Sequence[int], offer: Offer) -> Attempt[Sync]:
-        """`members` of the group contribute, and own a shard each; any others only listen. This reads only."""
-        number, bytes_before = offer.number, data.bytes_sent
-        place = members.index(data.index) if data.index in members else None
-        merged = [self._message(owner, number, offer.tally) for owner in range(len(members))]
-        from_owners = {member: merged[owner] for owner, member in enumerate(members) if owner != place}
-        sync = Sync(number, self, merged, offer.tally, left_out=place is None)
-        accused = dict[int, str]()
-        if place is None:
-            data.exchange({}, from_owners).wait()
+    def run(self) -> Attempt[_PeerResult]:
+        group, members, contribution = self._group, self._members, self._contribution
+        bytes_before = group.bytes_sent
+        means = {index: self._new_message(index, contribution.stats) for index in range(len(members))}
+        sent = None
+        if group.index in members:
+            sent = self._contribute(members.index(group.index), means)
         else:
-            sync.sent = {
-                owner: self._contribution(owner, place, offer)
-                for owner in range(len(members))
-                if owner != place or not offer.exact_at_home
-            }
-            received = sync.sent.get(place, merged[place]).repeat(len(members), 1)
-            others = [(owner, member) for owner, member in enumerate(members) if owner != place]
-            arriving = data.exchange({m: sync.sent[o] for o, m in others}, {m: received[o] for o, m in others})
-            # gloo sends only once it hears that the receive is posted, which on a long link is worth doing now.
-            early = [data.exchange({}, from_owners)] if data.posts_early else []
-            arriving.wait()
-            rows = {o: received[o] for o in range(len(members)) if o != place or not offer.exact_at_home}
-            tallies, accused = self._read({members[o]: (place, row) for o, row in rows.items()}, offer)
-            tallies.setdefault(data.index, offer.tally)
-            merged[place] = self._merge(place, received, [tallies.get(member) for member in members], offer, sync)
-            wait_all([data.exchange(dict.fromkeys(data.peers, merged[place]), {} if early else from_owners), *early])
-        tallies, faults = self._read({member: (owner, merged[owner]) for owner, member in enumerate(members)}, offer)
-        sync.tally = next(iter(tallies.values()), offer.tally)
-        sync.bytes_sent = data.bytes_sent - bytes_before
-        return Attempt(sync, faults | accused)
+            group.exchange({}, {members[index]: mean for index, mean in means.items()}).wait()
+        stats = self._check({members[index]: (index, mean) for index, mean in means.items()})
+        settings = contribution.settings
+        mean = CompressedVector(self._codec, self._messages.all_payloads(means))
+        own_spans = [span for span, _ in self._new_error_feedback.values()]
+        result = _PeerResult(
+            step=OuterStep(contribution.segments, mean, settings.outer_rate(len(members)), settings.outer_momentum),
+            stats=next(iter(stats.values()), contribution.stats),
+            sent=None if sent is None else CompressedVector(self._codec, self._messages.all_payloads(sent)),
+            sent_exactly=own_spans if contribution.own_span_is_exact else (),
+            bytes_sent=group.bytes_sent - bytes_before,
+            applied=AppliedSync(contribution.number, [s.name for s in contribution.segments], list(means.values())),
+            error_feedback=self._new_error_feedback,
+            error_decay=settings.error_decay,
+        )
+        return Attempt(result, self._faults)
 
-    def add(self, number: int, messages: Mapping[int, Tensor], weight: float, *targets: Vector) -> None:
-        """To one or two targets, add weight × the vector that the messages for these owners encode."""
-        for owner, message in messages.items():
-            for shard, mask, payload in self._parts(owner, number, message):
-                parts = (shard.of(target[shard.chunk]) for target in targets)
-                self._kernels.add_decoded(payload, mask, self._format, weight, *parts)
+    def _contribute(self, own: int, means: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Do both steps as aggregator number `own`. This fills `means`, and returns what was sent, by aggregator."""
+        group = self._group
+        others = {index: member for index, member in enumerate(self._members) if index != own}
+        compressed = [*others] if self._contribution.own_span_is_exact else list(range(len(self._members)))
+        sent = {index: self._compress(index, own) for index in compressed}
+        received = {member: torch.empty_like(means[own]) for member in others.values()}
+        arriving = group.exchange({member: sent[index] for index, member in others.items()}, received)
+        from_others = {member: means[index] for index, member in others.items()}
+        # gloo sends only once it hears that the receive is posted, which on a long link is worth doing now.
+        early = [group.exchange({}, from_others)] if group.posts_early else []
+        arriving.wait()
+        if own in sent:
+            received[group.index] = sent[own]
+        means[own] = self._aggregate(own, received)
+        wait_all([group.exchange(dict.fromkeys(group.peers, means[own]), {} if early else from_others), *early])
+        return sent
 
-    def _contribution(self, owner: int, place: int, offer: Offer) -> Tensor:
-        message = self._message(owner, offer.number, offer.tally)
-        for shard, mask, payload in self._parts(owner, offer.number, message):
-            key = key_of(mask, offer.number, shard.chunk.name, self._seed, "replica", place)
-            x, base = shard.of(offer.x[shard.chunk]), shard.of(offer.base[shard.chunk])
-            self._kernels.encode(x, base, mask, self._format, key, payload)
+    def _compress(self, index: int, own: int) -> Tensor:
+        message = self._new_message(index, self._contribution.stats)
+        minuend, subtrahend = self._difference
+        for span, payload in self._messages.payloads(index, message):
+            self._codec.encode(span, span.of(minuend), span.of(subtrahend), ("replica", own), payload)
         return message
 
-    def _merge(self, place: int, received: Tensor, tallies: list[Tally | None], offer: Offer, sync: Sync) -> Tensor:
-        """compress(mean + error), with what that loses in `sync.errors`. A row without a tally is unusable."""
-        number, usable = offer.number, [tally for tally in tallies if tally]
-        weights = [tally.weight / (sum(t.weight for t in usable) or 1) if tally else 0 for tally in tallies]
-        message = self._message(place, number, Tally.of_all(usable))
-        parts = zip(self._parts(place, number, message), self._parts(place, number, received), strict=True)
-        for (shard, mask, payload), (_, _, rows) in parts:
-            held, error = offer.errors.get(shard.chunk, (None, None))
-            total = error.clone() if error is not None and held == shard else torch.zeros_like(shard.master)
-            for row, weight in enumerate(weights):
-                if weight and row == place and offer.exact_at_home:
-                    total.add_(shard.of(offer.x[shard.chunk]) - shard.of(offer.base[shard.chunk]), alpha=weight)
-                elif weight:
-                    self._kernels.add_decoded(rows[row], mask, self._format, weight, total)
-            key = key_of(mask, number, shard.chunk.name, self._seed, "owner", place)
-            self._kernels.encode(total, None, mask, self._format, key, payload)
-            self._kernels.add_decoded(payload, mask, self._format, -1.0, total)
-            sync.errors[shard.chunk] = shard, total
-        return message
+    def _aggregate(self, own: int, received: Mapping[int, Tensor]) -> Tensor:
+        stats = self._check({member: (own, message) for member, message in sorted(received.items())})
+        stats.setdefault(self._group.index, self._contribution.stats)
+        usable = sorted(stats)
+        weights = dict(zip(usable, normalized([stats[member].weight for member in usable]), strict=True))
+        payloads = {member: dict(self._messages.payloads(own, message)) for member, message in received.items()}
+        minuend, subtrahend = self._difference
 
-    def _read(
-        self, messages: Mapping[int, tuple[int, Tensor]], offer: Offer
-    ) -> tuple[dict[int, Tally], dict[int, str]]:
-        """Of each member's message for an owner: the tallies of the sound ones, and the faults of the others."""
+        def values_of(member: int, span: Span) -> Tensor:
+            return payloads[member][span] if member in payloads else span.of(minuend) - span.of(subtrahend)
+
+        mean = self._new_message(own, SyncStats.combine([stats[member] for member in usable]))
+        for span, payload in self._messages.payloads(own, mean):
+            held_span, error = self._error_feedback.get(span.segment, (None, None))
+            total = error.clone() if error is not None and held_span == span else torch.zeros_like(span.of(minuend))
+            terms = ((weight, values_of(member, span)) for member, weight in weights.items() if weight)
+            aggregate(self._codec, span, terms, total, payload)
+            self._new_error_feedback[span.segment] = (span, total)
+        return mean
+
+    def _check(self, messages: Mapping[int, tuple[int, Tensor]]) -> dict[int, SyncStats]:
+        """Given each member's message and the aggregator that it is for, return the stats of the sound ones."""
         if not messages:
-            return {}, {}
-        headers = dict(zip(messages, read_headers([message for _, message in messages.values()]), strict=True))
+            return {}
+        rows = torch.stack([message[: _HEADER.size] for _, message in messages.values()]).cpu().numpy()
+        headers = dict(zip(messages, map(_HEADER.unpack, rows), strict=True))
+        stats = {member: SyncStats(*header[2:]) for member, header in headers.items()}
         faults = {}
-        if offer.usual_size is not None:
-            sizes = {member: self._largest(*messages[member], offer.number) for member in messages}
-            sizes |= {m: math.nan for m, (_, _, tally) in headers.items() if not all(0 <= n < math.inf for n in tally)}
-            faults = faults_among(sizes, offer.usual_size)
-        for member, (number, length, _) in headers.items():
-            if (number, length) != (offer.number, due := len(messages[member][1])):
-                faults[member] = f"{length} bytes for sync {number}, but {due} bytes for sync {offer.number} were due"
-        return {member: header.tally for member, header in headers.items() if member not in faults}, faults
+        if self._usual_size is not None:
+            sizes = {member: self._largest_value(*messages[member]) for member in messages}
+            sizes |= {member: math.nan for member in messages if not all(0 <= n < math.inf for n in stats[member])}
+            faults = faults_among(sizes, self._usual_size)
+        for member, (number, length, *_) in headers.items():
+            due = (self._messages.number, len(messages[member][1]))
+            if (number, length) != due:
+                faults[member] = f"{length} bytes for sync {number}, but {due[1]} bytes for sync {due[0]} were due"
+        self._faults = faults | self._faults
+        return {member: stats[member] for member in messages if member not in faults}
 
-    def _largest(self, owner: int, message: Tensor, number: int) -> float:
-        sizes = [largest_value(part, self._format, mask.count) for _, mask, part in self._parts(owner, number, message)]
+    def _largest_value(self, index: int, message: Tensor) -> float:
+        sizes = [self._codec.largest_value(span, payload) for span, payload in self._messages.payloads(index, message)]
         return float(torch.stack(sizes).max()) if sizes else 0.0
 
-    def _message(self, owner: int, number: int, tally: Tally) -> Tensor:
-        return new_message(sum(self._sizes[owner]), number, tally, self._device)
+    def _new_message(self, index: int, stats: SyncStats) -> Tensor:
+        return self._messages.new(index, stats, self._device)
 
-    def _parts(self, owner: int, number: int, message: Tensor) -> Iterator[tuple[Shard, Mask, Tensor]]:
-        method, ratio = self._rule.random_method, self._rule.randomp_ratio
-        payloads = message[..., HEADER_BYTES:].split(self._sizes[owner], dim=-1) if self._sizes[owner] else ()
-        for shard, payload in zip(self.shards[owner], payloads, strict=True):
-            if shard.length:
-                mask = choose_mask(method, ratio, shard.length, f"{shard.chunk.name}/{owner}", self._seed, number)
-                yield shard, mask, payload
+
+class PeerAggregator(Aggregator):
+    """Each sync is a transaction, so in an elastic job one that fails is run again among the survivors."""
+
+    def __init__(
+        self, transactions: Transactions, settings: SyncSettings, seed: int, device: torch.device, inner_lr: float
+    ) -> None:
+        self.workers_change = transactions.members_change
+        self.error_feedback: ErrorFeedback = {}
+        self.applied: list[AppliedSync] | None = None  # Set this to a list to have every applied sync added to it.
+        self._transactions = transactions
+        self._seed = seed
+        self._device = device
+        self._inner_lr = inner_lr
+        self._worker = Worker("sync")
+        self._stream = SideStream(device)
+        self._in_flight: Committed[_PeerResult] | None = None
+        Codec(settings, seed, 0, device)  # This loads the kernels now, so that no peer waits for that.
+
+    def begin(self, local_weights: Vector) -> None:
+        group = self._transactions.group
+        for segment in local_weights:
+            if segment.length > MAX_LENGTH * max(2, group.size):
+                limit = f"the limit is {MAX_LENGTH:,} a replica"
+                raise UsageError(f"{segment.name} has {segment.length:,} weights, but {limit}.")
+        # Where workers change, so do the spans, and the first sync makes the error feedback.
+        spans = [] if self.workers_change else [_span_of(s, group.index, group.size) for s in local_weights]
+        self.error_feedback = {s.segment: (s, torch.zeros_like(s.of(local_weights))) for s in spans if s.length}
+
+    def start(self, contribution: Contribution) -> Future[SyncResult]:
+        stepped = Mark(self._device)
+        codec = Codec(contribution.settings, self._seed, contribution.number, self._device)
+        # An optimizer moves a weight by about the learning rate in each update.
+        usual_size = self._inner_lr * contribution.settings.sync_steps if self.workers_change else None
+
+        def attempt(group: Group, left_out: frozenset[int]) -> Attempt[_PeerResult]:
+            members = [member for member in range(group.size) if member not in left_out]
+            with timed("sync"), self._stream.after(stepped):  # It ends by reading headers, so the stream is then idle.
+                return _Exchange(
+                    group, members, contribution, self.error_feedback, codec, self._device, usual_size
+                ).run()
+
+        def sync() -> SyncResult:
+            self._in_flight = self._transactions.run(attempt)
+            return self._in_flight.result
+
+        return self._worker.submit(sync)
+
+    def commit(self, result: SyncResult, local_weights: Vector) -> None:
+        assert self._in_flight and result is self._in_flight.result
+        own, commit_transaction = self._in_flight
+        self._in_flight = None
+        assert own.applied is not None
+        for segment in own.step.segments:
+            old_span, old_error = self.error_feedback.pop(segment, (None, None))
+            new_span, new_error = own.error_feedback.get(segment, (None, None))
+            if own.sent is not None and old_span and old_error is not None and old_span != new_span:
+                # The workers have changed. Moving the old error into this worker's weights keeps mean(x) + e.
+                old_span.of(local_weights).add_(old_error, alpha=len(own.applied.messages))
+            if new_span and new_error is not None:
+                decayed = new_error if own.error_decay == 1 else new_error.mul_(own.error_decay)
+                self.error_feedback[segment] = (new_span, decayed)
+        commit_transaction()
+        if self.applied is not None:
+            self.applied.append(own.applied)
+
+    def outer_step_of(self, applied: AppliedSync, settings: SyncSettings, segments: Sequence[Segment]) -> OuterStep:
+        """Rebuild the outer step of a sync that this worker took no part in."""
+        by_name = {segment.name: segment for segment in segments}
+        synced = [by_name[name] for name in applied.segments]
+        layout = _Messages(settings, synced, len(applied.messages), applied.number)
+        means = {index: message.to(self._device) for index, message in enumerate(applied.messages)}
+        mean = CompressedVector(Codec(settings, self._seed, applied.number, self._device), layout.all_payloads(means))
+        return OuterStep(synced, mean, settings.outer_rate(len(means)), settings.outer_momentum)
+
+    def final_average(self, local_weights: Vector, global_weights: Vector) -> tuple[Vector, int]:
+        def average(group: Group, left_out: frozenset[int]) -> Attempt[tuple[Vector, int]]:
+            bytes_before = group.bytes_sent
+            change = {s: (local_weights[s] - global_weights[s]) / group.size for s in global_weights}
+            for span, error in self.error_feedback.values():
+                span.of(change).add_(error)
+            if self.workers_change:
+                for values in change.values():
+                    values.nan_to_num_(0, 0, 0)  # A faulty replica must not spoil the run's result.
+            wait_all([group.all_reduce(values) for values in change.values()])
+            final = {segment: values.add_(global_weights[segment]) for segment, values in change.items()}
+            return Attempt((final, group.bytes_sent - bytes_before), {})
+
+        return self._transactions.run_and_commit(average)
+
+    def tensor_shards(self) -> list[TensorShard]:
+        held = self.error_feedback.values()
+        return [shard for span, error in held for shard in span.segment.tensor_shards(ERROR, error, span.start)]
+
+    def close(self) -> None:
+        self._worker.close()

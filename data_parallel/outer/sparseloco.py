@@ -1,37 +1,47 @@
-"""SparseLoCo (Sarfi et al., 2025): error feedback takes the place of outer momentum.
+"""SparseLoCo (Sarfi et al., 2025): DiLoCo with top-k compression, where error feedback replaces the outer momentum.
 
-After H local updates, with the replica's residual r and the owner's error e:
+Every H inner steps:
 
-    c = compress(x₀ − g + r),    r = β(x₀ − g + r − c)
-    ŝ = compress(mean(c) + e),   e = β(mean(c) + e − ŝ)
-    g += ηŝ,   x₀ → g
+    Δ = x₀ − θ + r                     the pseudo-gradient, from the snapshot x₀, plus what earlier syncs did not send
+    ŝ = compress(mean(compress(Δ)))    aggregation, with error feedback; see aggregation.py
+    θ = θ + ηŝ                         the outer step
+    r = β(Δ − compress(Δ))
+    x = (x − x₀) + θ
 
-The paper all-gathers c, which grows with the replicas; here owners compress the mean again.
+    x   local_weights        η   step.lr (--outer-lr)      H   --sync-steps
+    θ   global_weights       β   settings.error_decay      ŝ   step.mean
+    r   state[RESIDUAL]
+
+The paper all-gathers the compressed Δ, which grows with the workers. Here the mean is compressed again instead.
 """
 
 import torch
 
-from highball.data_parallel.mode import RESIDUAL
-from highball.data_parallel.outer.peer_aggregator import Sync, Vector
-from highball.data_parallel.outer.schedule import Rounds
-from highball.optimizer.stateful import TensorShard
+from highball.data_parallel.outer.aggregation import OuterStep
+from highball.data_parallel.outer.outer_sync import OuterState, OuterSync, StateKind
+from highball.data_parallel.outer.settings import SyncSettings
+from highball.data_parallel.outer.vectors import Difference, Vector
+
+RESIDUAL = "residual"
+_STEPS_AND_DENSITY = [(5, 1.0), (10, 1.0), (10, 1 / 16), (25, 1 / 16), (50, 1 / 16), (100, 1 / 16), (200, 1 / 16)]
 
 
-class SparseLoCo(Rounds):
-    r: Vector = {}  # noqa: RUF012
+class SparseLoCo(OuterSync):
+    link_candidates = tuple({"sync_steps": steps, "topk_ratio": density} for steps, density in _STEPS_AND_DENSITY)
 
-    def _difference(self) -> tuple[Vector, Vector]:
-        return self.x0, {chunk: self.g[chunk] - self.r[chunk] for chunk in self.x0}
+    @classmethod
+    def state_kinds(cls, settings: SyncSettings) -> list[StateKind]:
+        return [StateKind(RESIDUAL, is_global=False)]
 
-    def _successor(self, sync: Sync, lost: Vector) -> Vector:
-        sync.add_merged(self.rule.outer_rate(len(sync.merged)), self.g)
-        for chunk, rest in lost.items():
-            torch.mul(rest, self.rule.error_decay, out=self.r[chunk])
-        return {chunk: self.g[chunk] for chunk in lost}
+    def pseudo_gradient(self, snapshot: Vector) -> Difference:
+        residual = self.state[RESIDUAL]
+        return Difference(snapshot, {segment: self.global_weights[segment] - residual[segment] for segment in snapshot})
 
-    def _part_ways(self) -> None:
-        super()._part_ways()
-        self.r = {chunk: torch.zeros_like(g) for chunk, g in self.g.items()}
+    @staticmethod
+    def outer_step(step: OuterStep, global_weights: Vector, state: OuterState) -> None:
+        step.mean.add_to(global_weights, alpha=step.lr)
 
-    def tensor_shards(self) -> list[TensorShard]:
-        return super().tensor_shards() + self._own(RESIDUAL, self.r if self.g else {})
+    def update_local_weights(self, snapshot: Vector, compression_error: Vector) -> None:
+        for segment in snapshot:
+            torch.mul(compression_error[segment], self.settings.error_decay, out=self.state[RESIDUAL][segment])
+        super().update_local_weights(snapshot, compression_error)

@@ -1,7 +1,7 @@
 """The Python API. `highball` offers these names; docs/python.md shows them in use."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from highball.cli.train import own_ranks
 from highball.comm.config import BACKENDS
 from highball.common.errors import UsageError
 from highball.common.settings import flag_name, not_among
-from highball.data_parallel.config import MODE_NAMES
+from highball.data_parallel.factory import MODES, ModeSpec
 from highball.training.config.flags import TORCHRUN, Parser, build_config
 from highball.training.config.run_config import Config as Settings
 
@@ -35,7 +35,8 @@ class Config:
         known = Settings().public_values()
         for name in settings.keys() - known.keys():
             raise UsageError(not_among(name, "setting", known))
-        self._file, self._given = file, settings
+        self._file = file
+        self._given = settings
         flags = [
             f"{flag_name(name)}={value}" for name, value in {**settings, "config": file}.items() if value is not None
         ]
@@ -73,7 +74,9 @@ def train(config: Config, batches: "Batches | None" = None, ranks: Sequence[int]
 
 def register_mode(name: str, mode: "type[GradientMode]") -> None:
     """Make `name` a value of `dp_mode`."""
-    _register(name, mode, _modes, MODE_NAMES)
+    _check_name(name, MODES.keys() - _modes.keys())
+    _modes[name] = mode
+    MODES[name] = ModeSpec(custom=mode)
 
 
 def register_backend(name: str, connect: "Callable[..., Transport]") -> None:
@@ -81,26 +84,23 @@ def register_backend(name: str, connect: "Callable[..., Transport]") -> None:
 
     `connect(store, index, size, address, timeout, device)` runs on each member of a group, and returns a Transport.
     """
-    _register(name, connect, _backends, BACKENDS)
+    _check_name(name, set(BACKENDS) - _backends.keys())
+    _backends[name] = connect
+    if name not in BACKENDS:
+        BACKENDS.append(name)
 
 
-def _register(name: str, value: Any, added: dict[str, Any], names: list[str]) -> None:
-    if name != name.lower() or (name in names and name not in added):
+def _check_name(name: str, built_in: Collection[str]) -> None:
+    if name != name.lower() or name in built_in:
         raise UsageError(f"{name!r} cannot be registered: a name must be in lower case, and none of Highball's own.")
-    added[name] = value
-    if name not in names:
-        names.append(name)
 
 
 def _install(modes: dict[str, Any], backends: dict[str, Any]) -> None:
-    """In a rank's new process."""
+    """Register the caller's modes and backends again, in a rank's new process."""
     from highball.comm.transport.groups import OTHER_BACKENDS
-    from highball.data_parallel.factory import MODES
-    from highball.data_parallel.gradient.custom import Custom
 
     for name, mode in modes.items():
         register_mode(name, mode)
-        MODES[name] = partial(Custom, mode)
     for name, connect in backends.items():
         register_backend(name, connect)
         OTHER_BACKENDS[name] = connect

@@ -13,7 +13,6 @@ from highball.common.digests import digest_of_json
 from highball.common.errors import HighballError
 from highball.common.logs import harmless
 from highball.common.text import byte_size, counted, named_ranks, rank_list, table
-from highball.data_parallel.config import COMPRESSED_MODES
 from highball.training.config.flags import Parser, build_config
 from highball.training.config.run_config import Config
 
@@ -146,7 +145,7 @@ def _advice(found: "LinkSurvey", config: Config) -> list[str]:
         return min(joins, default=None)
 
     if mbit := slowest_within(layout.ranks, layout.topology.replica_size):
-        mode = config.replicas.dp_mode if config.replicas.dp_mode in set(COMPRESSED_MODES) - {"local"} else "diloco"
+        mode = config.replicas.dp_mode if "quant_bits" in config.mode.defaults else "diloco"
         advice.append(f"--dp-mode {mode} --link-mbit {mbit:.3g}: that is the slowest link between replicas.")
         if not config.elastic.elastic:
             advice.append("--elastic true: the run then outlives any replica.")

@@ -30,12 +30,12 @@ def main(arguments: Sequence[str], description: str) -> None:
     from highball.modules.architecture import check_fits, max_positions
     from highball.pipeline_parallel.executor import Executor
     from highball.pipeline_parallel.schedules import forward_only
-    from highball.training.assembly import open_data
     from highball.training.batches import counted_tokens
     from highball.training.evaluation import held_out_loss
     from highball.training.hardware import settle_hardware
     from highball.training.metrics.reporter import perplexity
     from highball.training.model.stored import load_model
+    from highball.training.startup import open_data
 
     alone = Rendezvous(config.network, 0, 1)
     hardware = settle_hardware(config, alone)
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str], description: str) -> None:
     assert data.evaluation is not None
     data.warn_if_trained_on(state["lineage"]["trained"] if state else {})
     model.start(hardware)
-    groups = build_groups(alone, config.layout, config.network, hardware.device, tied=False)
+    groups = build_groups(alone, config.topology, config.network, hardware.device, tied=False)
     executor = Executor(model.stage, model.weights, groups, forward_only, hardware.dtype)
-    loss = held_out_loss(executor, data.evaluation, config, groups)
+    loss = held_out_loss(executor, data.evaluation, config.batch, groups)
     print(f"loss: {loss:.6f}\nperplexity: {perplexity(loss):.4f}\ntokens: {counted_tokens(data.evaluation)}")

@@ -1,6 +1,7 @@
 """`highball plan`"""
 
 import argparse
+import dataclasses
 import json
 import math
 from collections.abc import Sequence
@@ -35,8 +36,12 @@ def main(arguments: Sequence[str], description: str) -> None:
     parser.add_settings()
     parsed = parser.parse(arguments)
     if parsed.world_size and not parsed.devices and not any(getattr(parsed, name) for name in _SIZES):
-        parsed.devices, parsed.world_size = parsed.world_size, None
-    machines, config = build_section(PlanConfig, parsed), build_config(parsed)
+        parsed.devices = parsed.world_size
+        parsed.world_size = None
+    machines = build_section(PlanConfig, parsed)
+    config = build_config(parsed)
+    if config.replicas.mbit and parsed.bandwidth is None:
+        machines = dataclasses.replace(machines, bandwidth=config.replicas.mbit)
     as_json = build_section(OutputConfig, parsed).json
     if machines.devices and not config.memory.device_memory:
         raise UsageError("To find a layout for --devices, give each one's --device-memory, such as 24GB.")
@@ -45,7 +50,10 @@ def main(arguments: Sequence[str], description: str) -> None:
     flags = None
     if machines.devices:
         config, flags = _search(model_sizes, config, machines, parsed)
-    figures = _figures(model_sizes, config, machines) | {"flags": flags}
+    from highball.training.plan.estimate import with_link_choice
+
+    config, compression = with_link_choice(model_sizes, config, machines)
+    figures = _figures(model_sizes, config, machines) | {"flags": flags, "compression": compression}
     print(json.dumps(figures) if as_json else _report(model_sizes, config, machines, figures))
 
 
@@ -121,7 +129,7 @@ def _report(model_sizes: "ModelSizes", config: Config, machines: PlanConfig, fig
         alike.setdefault((str(row["stage"]), *(byte_size(size) if size else "" for size in sizes)), []).append(
             row["rank"]
         )
-    header = ["ranks", "stage", *KINDS, "on the device", "on the host", "to replicas", "to stages", "to slices"]
+    header = ["ranks", "stage", *KINDS, "on the device", "on the host", "to replicas", "to stages", "within the stage"]
     rows = [[rank_list(ranks), *cells] for cells, ranks in alike.items()]
     devices = "GPUs" if model_sizes.on_gpu else "CPUs (for GPUs, pass --use-cuda true)"
     parts = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in figures["seconds"].items())
@@ -133,6 +141,8 @@ def _report(model_sizes: "ModelSizes", config: Config, machines: PlanConfig, fig
         f"\nAt {machines.device_tflops:g} TFLOP/s, {machines.bandwidth:g} Mbit/s and {machines.latency:g} ms, a step "
         f"takes about {figures['step_s']:.3g} s ({parts}): {tokens / figures['step_s']:,.0f} tokens/s.",
     ]
+    if figures["compression"]:
+        lines.append(f"At that speed, --link-mbit would choose {as_flags(figures['compression'])}.")
     if figures["flags"]:
         lines.append(f"The best layout that fits:\n{figures['flags']}")
     elif math.isfinite(config.memory.device_bytes):

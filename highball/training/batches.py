@@ -3,8 +3,9 @@
 import torch
 
 from highball.comm.compression.mask import key_of
+from highball.comm.control.topology import Topology
 from highball.data.packing import Packed
-from highball.data_parallel.mode import Mode
+from highball.data_parallel.gradient.gradient_sync import GradientSync
 from highball.pipeline_parallel.executor import MicroBatch, Objective
 from highball.training.config.run_config import Config
 
@@ -13,14 +14,18 @@ def counted_tokens(sequences: Packed) -> int:
     return int(sequences.counted[:, 1:].sum())  # Nothing predicts a sequence's first token.
 
 
-def objective_of(sequences: Packed, share: Packed, mode: Mode) -> tuple[Objective, int]:
-    """What makes the loss a mean, and over how many tokens."""
-    elastic = mode.context.consensus.elastic
-    pooled = sequences if mode.exact and not elastic else share
+def objective_of(
+    sequences: Packed, share: Packed, gradient_sync: GradientSync, loss_scale: float
+) -> tuple[Objective, int]:
+    """Return the weights that make the loss a mean, and the number of tokens that it is a mean over.
+
+    `sequences` are those of all replicas, and `share` is this replica's part of them.
+    """
+    pooled = sequences if gradient_sync.pools_tokens else share
     tokens = counted_tokens(pooled)
-    divisor = mode.context.nominal_tokens if mode.exact and elastic else max(1, tokens)  # The mode then rescales.
+    divisor = gradient_sync.loss_divisor(tokens)
     sequence_weight = (tokens / divisor if tokens else 1) / len(pooled.tokens)
-    return Objective(1 / divisor, sequence_weight, mode.context.scale.value), tokens
+    return Objective(1 / divisor, sequence_weight, loss_scale), tokens
 
 
 def rows_of(sequences: Packed, start: int, count: int) -> Packed:
@@ -36,13 +41,17 @@ def micro_batches(sequences: Packed, size: int, *dropout_key: int) -> list[Micro
     return [MicroBatch(tokens, counted, key_of(*dropout_key, number)) for number, (tokens, counted) in enumerate(parts)]
 
 
-def replica_share(sequences: Packed, config: Config) -> Packed:
-    share = len(sequences.tokens) // config.layout.data_group_size
-    return rows_of(sequences, config.topology.replica * share, share)
+def replica_share(sequences: Packed, topology: Topology) -> Packed:
+    share = len(sequences.tokens) // topology.replicas
+    return rows_of(sequences, topology.replica * share, share)
 
 
 def iterations(share: Packed, config: Config, update: int) -> list[list[MicroBatch]]:
-    stage_in_job = (config.layout.rank or 0) // config.layout.tensor_group_size  # Its slices share their dropout.
-    size, key = config.batch.batch_size, (config.data.seed, update, stage_in_job)
-    starts = range(0, len(share.tokens), size)
-    return [micro_batches(rows_of(share, start, size), config.batch.micro_batch_size, *key, start) for start in starts]
+    """Split one replica's sequences of an update into iterations, and each of those into micro-batches."""
+    # A stage's tensor-parallel ranks must draw the same dropout, so the key leaves out which of them this is.
+    dropout_key = (config.data.seed, update, config.topology.stage_in_job)
+    size = config.batch.batch_size
+    return [
+        micro_batches(rows_of(share, start, size), config.batch.micro_batch_size, *dropout_key, start)
+        for start in range(0, len(share.tokens), size)
+    ]

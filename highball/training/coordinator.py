@@ -1,47 +1,63 @@
-"""What a rank settles with the others between updates: whether to go on, and who saves."""
+"""What a rank agrees with the others between updates: whether to go on, and who writes what."""
 
 from highball.common.timeline import span
+from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.metrics.reporter import Reporter
 from highball.training.requests import Request, Requests
-from highball.training.run import Run
+from highball.training.state import RunState
 
 
-class Crew:
-    """Of a job whose ranks never change."""
+class Coordinator:
+    """The coordinator of a job whose ranks never change. `ElasticCoordinator` extends it.
 
-    def __init__(self, run: Run, reporter: Reporter, requests: Requests) -> None:
-        self._run = run
+    `outputs` are those that this rank writes, among "disk", "metrics", "wandb" and "terminal".
+    """
+
+    def __init__(
+        self, state: RunState, checkpointer: Checkpointer, reporter: Reporter, requests: Requests, outputs: set[str]
+    ) -> None:
+        self.sequences_per_update = state.config.sequences_per_update
+        self._state = state
+        self._progress = state.progress
+        self._checkpointer = checkpointer
         self._reporter = reporter
         self._requests = requests
-        self._first_step = run.progress.step
-        reporter.assume(self.duties)
+        self._first_step = state.progress.step
+        self._take_over(outputs)
 
-    @property
-    def duties(self) -> set[str]:
-        topology = self._run.topology
-        launched = self._run.config.environment.launched
-        speaks = topology.rank == min(launched) if launched else topology.is_first_on_machine
-        return {"disk", *(["metrics", "wandb"] if topology.rank == 0 else []), *(["terminal"] if speaks else [])}
-
-    def may_go_on(self) -> bool:
+    def before_update(self) -> bool:
+        """Act on any signal or timer. Returns False if the run is to stop."""
         request = self._requests.before_update()
-        if request == Request.SAVE and self._run.progress.step > self._first_step:
+        if request == Request.SAVE and self._progress.step > self._first_step:
             self.save()
         return request != Request.STOP
 
-    def updated(self) -> None: ...
+    def after_update(self) -> None:
+        """A fixed job has nothing to do here."""
 
     def save(self) -> None:
         self._requests.note_save()
-        if "disk" in self.duties:
+        if "disk" in self._outputs:
             self._reporter.catch_up()
             with span("saving"):
-                self._run.save()
+                self._checkpointer.save()
 
-    def save_last(self) -> None:
-        if "disk" in self.duties:
-            self._run.save(last=True)
+    def finish(self) -> None:
+        """Write the last checkpoint of a run that has reached its end."""
+        if "disk" in self._outputs:
+            self._checkpointer.save_and_wait()
 
-    def leave(self) -> None:
-        """The run is being stopped."""
+    def stop_early(self) -> str:
+        """Save a run that a signal has stopped. Returns what to tell the user."""
         self._reporter.catch_up()
+        self._leave()
+        saved = self._checkpointer.save_and_wait()
+        how = "The same command resumes it." if saved else "Without --checkpoint-path, nothing was saved."
+        return f"The run was stopped by a signal at step {self._progress.step} of {self._progress.total_steps}. {how}"
+
+    def _leave(self) -> None:
+        """Tell any replicas that go on. In a fixed job, all stop together."""
+
+    def _take_over(self, outputs: set[str]) -> None:
+        self._outputs = outputs
+        self._reporter.write_to(outputs)

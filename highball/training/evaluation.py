@@ -2,13 +2,12 @@
 
 import torch
 
-from highball.comm.transport.group import Group
 from highball.comm.transport.groups import Groups
 from highball.common.errors import UsageError
 from highball.data.packing import Packed
 from highball.pipeline_parallel.executor import Executor, MicroBatch
 from highball.training.batches import counted_tokens, micro_batches, rows_of
-from highball.training.config.run_config import Config
+from highball.training.config.run_config import BatchConfig
 
 
 def check_evaluable(sequences: Packed) -> None:
@@ -16,20 +15,20 @@ def check_evaluable(sequences: Packed) -> None:
         raise UsageError("No token of --evaluation-data counts in the loss. Raise --seq-length, or check the data.")
 
 
-def held_out_loss(executor: Executor, sequences: Packed, config: Config, groups: Groups) -> float:
-    """The replicas take the batches in turn, but elastic ones, which cannot count on each other, each take all."""
+def held_out_loss(executor: Executor, sequences: Packed, batch: BatchConfig, groups: Groups) -> float:
+    """The replicas of the data group take the batches in turn."""
     total = torch.zeros((), dtype=torch.float64, device=executor.device)
-    size = config.batch.batch_size
-    data = Group.alone("data") if config.elastic.elastic else groups.data
+    size = batch.batch_size
+    data = groups.data
 
     def batch_at(start: int) -> list[MicroBatch]:
         past_the_end = start >= len(sequences.tokens)
-        return [] if past_the_end else micro_batches(rows_of(sequences, start, size), config.batch.micro_batch_size)
+        return [] if past_the_end else micro_batches(rows_of(sequences, start, size), batch.micro_batch_size)
 
     for first in range(0, len(sequences.tokens), size * data.size):
-        own, longest = batch_at(first + size * data.index), batch_at(first)
-        if executor.in_lockstep:
-            own += [MicroBatch(part.tokens, torch.zeros_like(part.counted)) for part in longest[len(own) :]]
+        own = batch_at(first + size * data.index)
+        if executor.in_lockstep:  # Pad to the first replica's batch, with tokens that do not count.
+            own += [MicroBatch(part.tokens, torch.zeros_like(part.counted)) for part in batch_at(first)[len(own) :]]
         if own:
             total += executor.evaluate(own)
     for group in (data, groups.pipeline):

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _USABLE = 0.95  # Of a GPU's free memory: CUDA's libraries take some outside torch's allocator.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1  # glibc's numbers for these settings.
+_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
     sharing = sum(theirs[0] == machine[0] for theirs in machines)
     if config.elastic.elastic and layout.rank in config.environment.launched:  # A replica sees only its own ranks.
         neighbours = list(config.environment.launched)
-        place, sharing = neighbours.index(layout.rank), len(neighbours)
+        place = neighbours.index(layout.rank)
+        sharing = len(neighbours)
     gpus = 0 if layout.use_cuda is False else torch.cuda.device_count()
     device = choose_device(layout.use_cuda, layout.cuda_id, gpus, place, len(neighbours))
     best = "fp32"
@@ -93,7 +95,7 @@ def device_budget(memory: MemoryConfig, hardware: Hardware) -> float:
 
 
 def make_pools(memory: MemoryConfig, hardware: Hardware) -> Pools:
-    """The books are kept against the budgets only where state is offloaded. A GPU's allocator enforces a cap too."""
+    """Budgets are counted only where state is offloaded. A GPU's allocator also enforces --device-memory."""
     device = hardware.device
     if device.type == "cuda" and memory.device_memory:
         total = torch.cuda.get_device_properties(device).total_memory

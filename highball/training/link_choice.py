@@ -1,4 +1,4 @@
-"""Settling --link-mbit among the ranks, once for a run: the choice is kept in its checkpoints."""
+"""Applying --link-mbit. The ranks choose the compression once for a run, and its checkpoints keep the choice."""
 
 import logging
 import time
@@ -8,51 +8,56 @@ from typing import Any
 import torch
 
 from highball.comm.control.rendezvous import Rendezvous
+from highball.comm.transport.group import Group
 from highball.common.settings import as_flags
 from highball.data_parallel.outer.link import Link, choose, measure_link
-from highball.pipeline_parallel.executor import MicroBatch
-from highball.training.run import Run
+from highball.pipeline_parallel.executor import Executor, MicroBatch
+from highball.training.state import RunState
 
 log = logging.getLogger(__name__)
 
 
-def settle_link(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBatch]]) -> str:
+def settle_link(
+    state: RunState,
+    executor: Executor,
+    replicas: Group,
+    rendezvous: Rendezvous,
+    batches: Sequence[Sequence[MicroBatch]],
+) -> str:
     """Choose the compression, unless the run has done so before. Returns what to tell the user."""
-    if (chosen := run.history.chosen_for_link(run.config)) is not None:
-        return kept_choice(chosen)
-    chosen, explanation = _choose(run, rendezvous, batches)
-    run.history.link = {"asked": run.config.link_question, "chosen": chosen}
-    run.take_link_choice()
-    return explanation
+    config = state.config
+    if (chosen := state.history.chosen_for_link(config)) is not None:
+        return describe_kept_choice(chosen)
+    own_link = Link(config.replicas.mbit) if config.replicas.mbit else measure_link(replicas, executor.device)
+    passes = len(batches) * (len(batches[0]) + config.layout.pipeline_group_size - 1)
+    own_seconds = passes * _pass_seconds(executor, batches[0][0])
+    own_lengths = [chunk.length for chunk in state.model.weights.chunks]
+    links, seconds, lengths = zip(*rendezvous.gather("link", [own_link, own_seconds, own_lengths]), strict=True)
+    link = Link(*min(links))
+    step_seconds = max(seconds)
+    workers = config.layout.data_group_size
+    choice = choose(config.mode, config.sync_flags, max(lengths, key=sum), workers, link, step_seconds)
+    if not choice.hides:
+        log.warning("No compression hides this sync. Raise --batch-size or --sync-steps, or try --dp-mode diloco.")
+    state.history.link = {"asked": config.link_question, "chosen": choice.settings}
+    state.data_parallel.change_settings(config.sync_settings(choice.settings))
+    return (
+        f"At {link.mbit:.3g} Mbit/s and {step_seconds:.2g} s an update, "
+        f"the compression is {as_flags(choice.settings)}: "
+        f"a sync takes {choice.sync_seconds:.2g} s behind {choice.window_seconds:.2g} s of compute."
+    )
 
 
-def kept_choice(chosen: dict[str, Any]) -> str:
+def describe_kept_choice(chosen: dict[str, Any]) -> str:
     return f"The compression stays as --link-mbit chose it: {as_flags(chosen)}."
 
 
-def _choose(run: Run, rendezvous: Rendezvous, batches: Sequence[Sequence[MicroBatch]]) -> tuple[dict[str, Any], str]:
-    config, replicas = run.config, run.config.layout.data_group_size
-    link = Link(config.replicas.mbit) if config.replicas.mbit else measure_link(run.groups.data, run.executor.device)
-    passes = len(batches) * (len(batches[0]) + config.layout.pipeline_group_size - 1)
-    own = [link, passes * _pass_seconds(run, batches[0][0]), [chunk.length for chunk in run.model.weights.chunks]]
-    links, steps, lengths = zip(*rendezvous.gather("link", own), strict=True)
-    link, step = Link(*min(links)), max(steps)
-    choice = choose(config.replicas.dp_mode, config.sync_flags, max(lengths, key=sum), replicas, link, step)
-    explanation = (
-        f"At {link.mbit:.3g} Mbit/s and {step:.2g} s an update, the compression is {as_flags(choice.settings)}: "
-        f"a sync takes {choice.sync_seconds:.2g} s behind {choice.window_seconds:.2g} s of compute."
-    )
-    if not choice.hides:
-        log.warning("No compression hides this sync. Raise --batch-size or --sync-steps, or try --dp-mode diloco.")
-    return choice.settings, explanation
-
-
-def _pass_seconds(run: Run, micro_batch: MicroBatch) -> float:
+def _pass_seconds(executor: Executor, micro_batch: MicroBatch) -> float:
     times = []
     for _ in range(3):
         started = time.perf_counter()
-        run.executor.rehearse(micro_batch)
-        if run.executor.device.type == "cuda":
-            torch.cuda.synchronize(run.executor.device)
+        executor.rehearse(micro_batch)
+        if executor.device.type == "cuda":
+            torch.cuda.synchronize(executor.device)
         times.append(time.perf_counter() - started)
     return min(times)

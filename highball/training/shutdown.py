@@ -35,7 +35,7 @@ class Shutdown:
 
     def __init__(self, supervisor: Supervisor, timeout: float) -> None:
         self.cleanup = ExitStack()
-        self._supervisor = supervisor
+        self.supervisor = supervisor
         self._timeout = timeout
         self._once = threading.RLock()
         self._rendezvous: Rendezvous | None = None
@@ -50,14 +50,14 @@ class Shutdown:
 
     def training_begins(self, emergency_save: Callable[[str], object]) -> None:
         self._emergency_save = emergency_save
-        self._supervisor.training()
+        self.supervisor.training()
 
     def end(self, error: BaseException | None) -> NoReturn:
         """End the process. If several threads call this, the first one's cause counts."""
         with STATE_LOCK.released():
             self._once.acquire()
         if self._emergency_save:
-            self._supervisor.saving()
+            self.supervisor.saving()
         failed = error is not None and not isinstance(error, Stopped | RunHasEnded)
         if failed and error and self._rendezvous:
             error = self._rendezvous.explain(error) if isinstance(error, PeerError) else error
@@ -70,10 +70,10 @@ class Shutdown:
                 log.warning("Ending this rank has failed too.", exc_info=True, extra=ANY_RANK)
             if isinstance(error, RunHasEnded):
                 log.info("%s", str(error) or "The other replicas have finished the run.", extra=ANY_RANK)
-                self._supervisor.exit(None)
+                self.supervisor.exit(None)
             if self._membership and isinstance(error, PeerError) and error.exit_status == 1:
-                self._supervisor.restart(str(error))
-            self._supervisor.exit(error)
+                self.supervisor.restart(str(error))
+            self.supervisor.exit(error)
 
     def _save_and_leave(self, error: BaseException | None, failed: bool) -> None:
         if self._membership and error:  # First, so that the others do not wait for the save.

@@ -1,29 +1,51 @@
-"""One rank's life, from meeting the others to leaving them."""
+"""One rank's life: it meets the others, builds its trainer, trains, and leaves. Cheap checks come first."""
 
+import dataclasses
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from highball.comm.control.rendezvous import Rendezvous
-from highball.comm.control.secret import Secret
-from highball.comm.membership.commit import CommitProtocol
+import highball
+from highball.comm.control.reachability import check_reachable
+from highball.comm.transport.groups import Groups, build_groups
 from highball.common.background import set_failure_handler
-from highball.common.errors import PeerError, Stopped
-from highball.data.supplied import Batches
-from highball.training.assembly import Company, assemble
+from highball.common.errors import PeerError, Stopped, UsageError
+from highball.data.data import Data, DataOpener
+from highball.data.source import LocalSource
+from highball.data.supplied import Batches, SuppliedSource
+from highball.data.tokenizer import Tokenizer
+from highball.data_parallel.data_parallel import DataParallel
+from highball.data_parallel.factory import create_data_parallel
+from highball.optimizer.loss_scale import LossScale
+from highball.optimizer.offload import Offload
+from highball.optimizer.step import OptimizerStep
+from highball.pipeline_parallel.executor import Executor
+from highball.pipeline_parallel.schedules import SCHEDULES
+from highball.training.announce import announce, announce_checkpoints
+from highball.training.batches import iterations, replica_share
+from highball.training.checkpoints.checkpointer import Checkpointer
+from highball.training.checkpoints.resume import ResumePlan
+from highball.training.checkpoints.saver import Saver
 from highball.training.config.run_config import Config
-from highball.training.coordinator import Crew
-from highball.training.elastic import joining as arrival
-from highball.training.elastic.coordinator import ElasticCrew
-from highball.training.metrics.profiling import start_profiler
+from highball.training.elastic.group import ElasticGroup
+from highball.training.evaluation import check_evaluable
+from highball.training.hardware import keep_freed_memory, make_pools, settle_hardware
+from highball.training.link_choice import describe_kept_choice, settle_link
+from highball.training.metrics.profiling import Profiler, start_profiler
 from highball.training.metrics.reporter import Reporter
-from highball.training.metrics.throughput import Noticeboard, Throughput
+from highball.training.metrics.throughput import Throughput
+from highball.training.model.compiling import compile_if_wanted
+from highball.training.model.dropout import keep_dropout_alike
+from highball.training.model.part import ModelPart, open_model, share_of
+from highball.training.plan.warning import warn_unless_it_fits
+from highball.training.replica_group import ReplicaGroup
 from highball.training.requests import Requests
-from highball.training.run import Run
 from highball.training.shutdown import Shutdown, Supervisor
-from highball.training.trainer import train
+from highball.training.state import RunHistory, RunState, TrainState
+from highball.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -32,94 +54,230 @@ def run_rank(config: Config, supervisor: Supervisor, batches: Batches | None = N
     shutdown = Shutdown(supervisor, config.network.timeout)
     set_failure_handler(shutdown.end)
     try:
-        secret = Secret(config.environment.secret, config.network.job_id)
-        (_run_elastic if config.elastic.elastic else _run_fixed)(config, secret, shutdown, supervisor, batches)
+        group = (ElasticGroup if config.elastic.elastic else ReplicaGroup)(config, shutdown)
+        with ExitStack() as while_training:
+            if trainer := Startup(config, group, shutdown, while_training).build_trainer(batches):
+                trainer.train()
     except BaseException as error:
         shutdown.end(error)
     shutdown.end(None)
 
 
-def _run_fixed(
-    config: Config, secret: Secret, shutdown: Shutdown, supervisor: Supervisor, batches: Batches | None
-) -> None:
-    layout = config.layout
-    rendezvous = Rendezvous(config.network, layout.rank or 0, layout.ranks, config.environment.attempt, secret)
-    shutdown.add_rendezvous(rendezvous)
-    if run := assemble(config, Company(rendezvous), shutdown.cleanup, batches):
-        _train(run, rendezvous, rendezvous, Crew, shutdown, supervisor, lambda: 0.0)
+class Startup:
+    """Builds one rank's Trainer. All ranks of the group's rendezvous go through these steps together."""
 
+    def __init__(self, config: Config, group: ReplicaGroup, shutdown: Shutdown, while_training: ExitStack) -> None:
+        self._config = config
+        self._group = group
+        self._rendezvous = group.rendezvous
+        self._shutdown = shutdown
+        self._while_training = while_training
+        self._agreed = {"Highball's version": highball.__version__, **config.shared_values()}
+        self._rendezvous.agree("flags", self._agreed)
+        self._topology = group.find_machines()
+        self._hardware = settle_hardware(config, self._rendezvous)
+        check_reachable(self._rendezvous)
+        self._saver = shutdown.cleanup.enter_context(Saver(config, self._rendezvous, group.job))
 
-def _run_elastic(
-    config: Config, secret: Secret, shutdown: Shutdown, supervisor: Supervisor, batches: Batches | None
-) -> None:
-    membership, job = arrival.connect(config, secret)
-    shutdown.add_membership(membership)
-    membership.start()
-    rendezvous = arrival.meet_siblings(config, membership)
-    shutdown.add_rendezvous(rendezvous)
-    company = Company(
-        rendezvous,
-        lambda groups, hardware: CommitProtocol(groups, membership, hardware.device),
-        job,
-        partial(arrival.live_run, config, membership, rendezvous),
-    )
-    if run := assemble(config, company, shutdown.cleanup, batches):
-        commits = run.mode.context.consensus
-        assert isinstance(commits, CommitProtocol)
-        rendezvous.start_monitoring(config.elastic.heartbeat_timeout)
-        result, sources = arrival.enter(run, membership, rendezvous)
-        commits.continue_from(result)
-        crew = partial(ElasticCrew, membership=membership, rendezvous=rendezvous, commits=commits, sources=sources)
-        _train(run, rendezvous, membership, crew, shutdown, supervisor, lambda: membership.seconds_without_store)
+    def build_trainer(self, batches: Batches | None) -> Trainer | None:
+        """Returns None if the checkpoint is of a run that has already finished."""
+        config = self._config
+        hardware = self._hardware
+        resume = ResumePlan(config, self._rendezvous, self._saver, self._group.live_run(self._saver))
+        model = self._open_model(resume)
+        data = open_data(config, model.tokenizer, batches)
+        self._agree_on_contents(model, data)
+        progress = TrainState(total_steps(config, data), config.batch.gradient_accumulate_step)
+        resume.set_position(progress, data, config.sequences_per_update)
+        if progress.done and resume.finished:
+            log.info("This run has already finished, at step %d. Raise --total-steps to go on.", progress.step)
+            return None
+        if progress.done:
+            log.warning(
+                "The checkpoint is at step %d already, so nothing is trained. Raise --total-steps.", progress.step
+            )
 
+        groups = self._connect(model)
+        history = resume.fill(model.allocate(), groups, new_id=self._rendezvous.gather("run", secrets.token_hex(6))[0])
+        history.trained = data.trained_after(history.trained)
+        if config.model.lora_rank:
+            self._agreed["the base model"] = sorted(history.origin.items())
+        pools = make_pools(config.memory, hardware)
+        offload = Offload(model.weights, pools, hardware.dtype, config.memory.gpu_margin_mem_ratio)
+        model.start(hardware, pools, offload.first_on_host())
+        model.stage.runner.recompute = config.memory.activation_checkpointing
+        data_parallel = self._create_data_parallel(model, groups, progress, history, offload)
+        resume.restore(model, data_parallel, progress)
+        keep_freed_memory()
 
-def _train(
-    run: Run,
-    rendezvous: Rendezvous,
-    board: Noticeboard,
-    make_crew: Callable[[Run, Reporter, Requests], Crew],
-    shutdown: Shutdown,
-    supervisor: Supervisor,
-    seconds_without_store: Callable[[], float],
-) -> None:
-    config, progress, groups, layout = run.config, run.progress, run.groups, run.config.layout
-    if run.link_message:
-        log.info("%s", run.link_message)
-    heartbeat_timeout = config.elastic.heartbeat_timeout
-    save = partial(run.emergency_save, on_progress=supervisor.saving)
-    with Requests(
-        rendezvous, config.checkpoints.seconds_between_saves, heartbeat_timeout, seconds_without_store, save
-    ) as requests:
-        rendezvous.gather("ready", None)  # Once a rank is past this, every rank handles signals.
-        rendezvous.start_monitoring(heartbeat_timeout)
-        start: dict[str, Any] = {
+        state = RunState(config, history, progress, model, data.train, data_parallel)
+        schedule = SCHEDULES[config.pipeline.pp_mode]
+        executor = Executor(model.stage, model.weights, groups, schedule, hardware.dtype, config.pipeline.bits)
+        checkpointer = Checkpointer(state, self._saver, hardware.device, self._group.saves_one_replica)
+        self._warm_up_and_enter(state, executor, groups, checkpointer)
+
+        emergency_save = partial(checkpointer.emergency_save, on_progress=self._shutdown.supervisor.saving)
+        requests = self._start_listening(emergency_save)
+        reporter = self._start_reporting(state, groups)
+        data_parallel.prepare(progress.update)
+        self._shutdown.training_begins(emergency_save)
+        coordinator = self._group.coordinator(self._topology, state, checkpointer, reporter, requests)
+        return Trainer(state, executor, groups, offload, data.evaluation, checkpointer, reporter, coordinator)
+
+    def _open_model(self, resume: ResumePlan) -> ModelPart:
+        """Build this rank's part of the model, as yet without memory."""
+        config = self._config
+        architecture, tokenizer = open_model(config.model)
+        settings = resume.model_settings(architecture)
+        model = ModelPart(architecture, tokenizer, settings, config.data.seq_length, share_of(config))
+        resume.check_model(model)
+        as_built = dataclasses.replace(config, model=settings)
+        warn_unless_it_fits(architecture, model.summary.parameters, as_built, self._hardware)
+        return model
+
+    def _agree_on_contents(self, model: ModelPart, data: Data) -> None:
+        """Paths may differ between machines, so the ranks compare what they found there."""
+        identity = model.identity()
+        known_keys = self._rendezvous.gather("identities", sorted(identity))  # Another transformers may know more.
+        contents = {key: value for key, value in identity.items() if all(key in keys for keys in known_keys)}
+        contents |= data.digests()
+        self._rendezvous.agree("contents", contents)
+        self._agreed |= contents | {"the precision": self._hardware.precision}
+
+    def _connect(self, model: ModelPart) -> Groups:
+        network = self._config.network
+        if self._config.mode.outer and network.dp_backend is None:
+            # Its syncs are small, and two threads that drive NCCL at once can deadlock.
+            network = dataclasses.replace(network, dp_backend="gloo")
+        has_tied_weights = model.summary.tied > 0
+        device = self._hardware.device
+        return build_groups(
+            self._rendezvous, self._topology, network, device, has_tied_weights, self._config.memory.where
+        )
+
+    def _create_data_parallel(
+        self, model: ModelPart, groups: Groups, progress: TrainState, history: RunHistory, offload: Offload
+    ) -> DataParallel:
+        config = self._config
+        loss_scale = LossScale(config.precision, enabled=self._hardware.precision == "fp16")
+        data_parallel = create_data_parallel(
+            config.mode,
+            config.sync_settings(history.chosen_for_link(config)),
+            model.weights,
+            OptimizerStep(config.optimizer, progress.total_updates, loss_scale, groups, model.weights.chunks),
+            groups,
+            self._group.transactions(groups, self._hardware.device),
+            seed=config.data.seed,
+            exact_updates=progress.updates_at(config.replicas.train_warmup_steps),
+            tokens_per_update=config.tokens_per_replica,
+            overlap=config.memory.overlap_communication,
+            uneven_steps=config.replicas.uneven_steps,
+            cache=offload.cache,
+        )
+        self._shutdown.cleanup.callback(data_parallel.close)
+        return data_parallel
+
+    def _warm_up_and_enter(
+        self, state: RunState, executor: Executor, groups: Groups, checkpointer: Checkpointer
+    ) -> None:
+        """Do all that is slow, such as compiling, before entering the run, so that no other replica waits for it."""
+        config = self._config
+        model = state.model
+        first_share = replica_share(state.data.peek(config.sequences_per_update), config.topology)
+        first_batches = iterations(first_share, config, 0)
+        if self._saver.enabled:
+            model.prepare_files()
+        announce(state, self._topology, groups, self._hardware, first_share)
+        announce_checkpoints(state, self._saver, checkpointer)
+        compiled = compile_if_wanted(state, executor, self._hardware, first_batches[0])
+        if config.layout.tensor_group_size > 1:
+            keep_dropout_alike(config, model, groups.tensor, self._rendezvous, self._hardware, compiled)
+        link_message = None
+        if config.replicas.link_mbit and config.layout.data_group_size > 1:
+            link_message = settle_link(state, executor, groups.data, self._rendezvous, first_batches)
+        model.tensor_parallel.group = groups.tensor  # Only now, since a rehearsal must wait for nobody.
+
+        own_choice = state.history.link
+        self._group.enter(state, self._saver, self._agreed, self._hardware.device)
+        if state.history.link and state.history.link != own_choice:
+            link_message = describe_kept_choice(state.history.link["chosen"])
+        if link_message:
+            log.info("%s", link_message)
+
+    def _start_listening(self, emergency_save: Callable[[str], object]) -> Requests:
+        """From here on, signals and timers are heard, and a rank that falls silent is noticed."""
+        timeout = self._config.elastic.heartbeat_timeout
+        save_seconds = self._config.checkpoints.seconds_between_saves
+        requests = Requests(self._rendezvous, save_seconds, timeout, self._group.seconds_without_store, emergency_save)
+        self._while_training.enter_context(requests)
+        self._rendezvous.gather("ready", None)  # Once a rank is past this, every rank handles signals.
+        self._rendezvous.start_monitoring(timeout)
+        return requests
+
+    def _start_reporting(self, state: RunState, groups: Groups) -> Reporter:
+        config = self._config
+        rendezvous = self._rendezvous
+        model = state.model
+        progress = state.progress
+        start_record: dict[str, Any] = {
             "startup_bytes": rendezvous.bytes_sent + groups.data.bytes_sent + groups.bytes_between_stages,
-            "stage_parameters": sum(chunk.length for chunk in run.model.weights.chunks),
-            "state_bytes": run.model.weights.pools.device.used + run.model.weights.pools.host.used,
-            "run": run.history.run_id,
-            "config": run.resolved_settings(),
+            "stage_parameters": sum(chunk.length for chunk in model.weights.chunks),
+            "state_bytes": model.weights.pools.device.used + model.weights.pools.host.used,
+            "run": state.history.run_id,
+            "config": _resolved_settings(state, self._hardware.precision),
         }
-        run.saver.store_config(start["config"])
-        who = {"rank": layout.rank or 0, "replica": layout.topology.replica, "stage": layout.topology.stage}
-        flops = (
-            run.model.summary.flops_of(run.model.stage.layers, layout.tensor_group_size),
-            run.model.summary.flops_per_token,
-        )
+        self._saver.store_config(start_record["config"])
         throughput = Throughput(
-            who, run.mode.context.nominal_tokens, *flops, board, partial(rendezvous.collect, "totals")
+            config.topology,
+            own_tokens=config.tokens_per_replica,
+            own_flops=model.summary.flops_of(model.stage.layers, config.layout.tensor_group_size),
+            model_flops=model.summary.flops_per_token,
+            exchange=self._group.totals_exchange(),
+            gather=partial(rendezvous.collect, "totals"),
         )
-        profiler = start_profiler(
-            config, rendezvous, run.executor.device, progress.updates_at(progress.total_steps) - progress.update
-        )
-        run.mode.resume(progress.update)
-        reporter = shutdown.cleanup.enter_context(
-            Reporter(config, progress, run.history.run_id, throughput, profiler, start)
-        )
-        shutdown.training_begins(save)
-        try:
-            train(run, reporter, make_crew(run, reporter, requests))
-        except Stopped:
-            with suppress(PeerError):  # The stop is the news.
-                profiler.close()
-            raise
-        profiler.close()
+        profiler = start_profiler(config, rendezvous, self._hardware.device, progress.total_updates - progress.update)
+        self._while_training.enter_context(_closing(profiler))
+        reporter = Reporter(config, progress, state.history.run_id, throughput, profiler, start_record)
+        return self._shutdown.cleanup.enter_context(reporter)
+
+
+def open_data(config: Config, tokenizer: Tokenizer, batches: Batches | None = None) -> Data:
+    data = DataOpener(config.data, tokenizer, config.cache_folder, config.network.timeout).open(config.batch.batch_size)
+    if data.evaluation is not None:
+        check_evaluable(data.evaluation)
+    return data.trained_on(SuppliedSource(batches, config.data.seq_length, tokenizer.size)) if batches else data
+
+
+def total_steps(config: Config, data: Data) -> int:
+    """By default, a run is one pass over its data."""
+    if config.batch.total_steps:
+        return config.batch.total_steps
+    local = [source for source in data.train.sources if isinstance(source, LocalSource)]
+    if len(local) < len(data.train.sources):
+        raise UsageError("--total-steps is needed, since streamed or supplied data has no known length.")
+    sequences = sum(len(source.rows) for source in local)
+    return max(1, sequences // (config.batch.batch_size * config.layout.data_group_size))
+
+
+def _resolved_settings(state: RunState, precision: str) -> dict[str, Any]:
+    """The settings that give the same run again: with what this launch chose, and without where it ran."""
+    config = state.config
+    sync_settings = config.sync_settings(state.history.chosen_for_link(config))
+    chosen = {name: getattr(sync_settings, name) for name in config.mode.defaults}
+    chosen |= {"precision": precision, "total_steps": state.progress.total_steps, "link_mbit": None}
+    if config.precision.compile == "auto":
+        chosen["compile"] = str(bool(state.history.compiled)).lower()
+    placement = dict.fromkeys(("rank", "cuda_id", "dist_url", "net_interface", "world_size"))
+    return {name: value for name, value in (config.public_values() | chosen | placement).items() if value is not None}
+
+
+@contextmanager
+def _closing(profiler: Profiler) -> Iterator[None]:
+    """Write the profile when the run ends or is stopped. After a failure, the ranks cannot gather it."""
+    try:
+        yield
+    except Stopped:
+        with suppress(PeerError):  # The stop matters more to the user.
+            profiler.close()
+        raise
+    profiler.close()

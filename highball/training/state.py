@@ -1,11 +1,19 @@
-"""How far a run has come."""
+"""The state of a run, as one rank holds it."""
 
-from dataclasses import dataclass
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from highball.data.mixture import Mixture
+from highball.data_parallel.data_parallel import DataParallel
+from highball.optimizer.stateful import TensorShard
+from highball.training.config.run_config import Config
+from highball.training.model.part import ModelPart
 
 
 @dataclass
 class TrainState:
-    """A step is one iteration; an update is `accumulation` of them. A count inside an accumulation rounds up."""
+    """How far a run has come. A step is one iteration, and an update is `accumulation` of them."""
 
     total_steps: int
     accumulation: int
@@ -17,7 +25,11 @@ class TrainState:
     def done(self) -> bool:
         return self.step >= self.total_steps
 
-    def tick(self, tokens: int) -> None:
+    @property
+    def total_updates(self) -> int:
+        return self.updates_at(self.total_steps)
+
+    def count_update(self, tokens: int) -> None:
         self.step += self.accumulation
         self.update += 1
         self.tokens += tokens
@@ -27,4 +39,62 @@ class TrainState:
         return bool(every) and not self.done and self.step // every > (self.step - self.accumulation) // every
 
     def updates_at(self, step: int) -> int:
+        """The updates that will have been taken at this step. A step inside an accumulation rounds up."""
         return self.update + -(-(step - self.step) // self.accumulation)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "update": self.update, "tokens": self.tokens}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self.update = state["update"]
+        self.tokens = state["tokens"]
+
+
+@dataclass
+class RunHistory:
+    """What a run keeps through every resume. Checkpoints store these fields under their names."""
+
+    run_id: str
+    origin: dict[str, str]  # A digest of each weight as the run began.
+    seed: int  # Of random first weights.
+    trained: dict[str, float] = field(default_factory=dict)  # By content: up to which token it was trained on.
+    imported: bool = False  # It began from a checkpoint of CocktailSGD's.
+    compiled: bool | None = None  # What --compile auto chose. Another choice would round differently.
+    link: dict[str, Any] | None = None  # What --link-mbit was "asked", and the settings that it has "chosen".
+
+    def chosen_for_link(self, config: Config) -> dict[str, Any] | None:
+        return self.link["chosen"] if self.link and self.link["asked"] == config.link_question else None
+
+
+@dataclass(frozen=True)
+class RunState:
+    """All that a checkpoint holds, and that a joining replica receives. It is Stateful."""
+
+    config: Config
+    history: RunHistory
+    progress: TrainState
+    model: ModelPart
+    data: Mixture
+    data_parallel: DataParallel
+
+    def state_dict(self) -> dict[str, Any]:
+        """Checkpoints store these keys."""
+        return {
+            "lineage": dataclasses.asdict(self.history),
+            "clock": self.progress.state_dict(),
+            "settings": self.config.public_values(),
+            "model": self.model.identity(),
+            "data": self.data.position(),
+            **self.data_parallel.state_dict(),
+            "finished": self.progress.done,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the state of a run with the same settings. `ResumePlan` handles one whose settings may differ."""
+        self.progress.load_state_dict(state["clock"])
+        self.data.seek(state["data"])
+        self.data_parallel.load_state_dict(state)
+
+    def tensor_shards(self) -> list[TensorShard]:
+        return self.model.files + self.model.constants() + self.data_parallel.tensor_shards()

@@ -1,64 +1,91 @@
-"""The training loop."""
+"""The training loop. It is the same for every mode, schedule, model family and kind of job."""
 
 import logging
 
+from highball.comm.transport.groups import Groups
 from highball.common.errors import Stopped
 from highball.common.state_lock import STATE_LOCK
 from highball.common.text import byte_size
 from highball.common.timeline import span
+from highball.data.packing import Packed
+from highball.optimizer.offload import Offload
+from highball.pipeline_parallel.executor import Executor
 from highball.training.batches import iterations, objective_of, replica_share
-from highball.training.coordinator import Crew
+from highball.training.checkpoints.checkpointer import Checkpointer
+from highball.training.coordinator import Coordinator
 from highball.training.evaluation import held_out_loss
 from highball.training.hardware import peak_memory
 from highball.training.metrics.reporter import Reporter
-from highball.training.run import Run
+from highball.training.state import RunState
 
 log = logging.getLogger(__name__)
 
 
-def train(run: Run, reporter: Reporter, crew: Crew) -> None:
-    progress, config = run.progress, run.config
-    while not progress.done and crew.may_go_on():
-        update(run, reporter)
-        crew.updated()
-        if progress.due(config.data.evaluation_steps):
-            evaluate(run, reporter)
-        if progress.due(config.checkpoints.checkpoint_steps):
-            crew.save()
-    if not progress.done:
-        crew.leave()
-        how = "The same command resumes it." if run.save(last=True) else "Without --checkpoint-path, nothing was saved."
-        raise Stopped(f"The run was stopped by a signal at step {progress.step} of {progress.total_steps}. {how}")
-    reporter.catch_up()
-    if closing_bytes := run.mode.finish():
-        log.info("The closing average of the replicas sent %s from this rank.", byte_size(closing_bytes))
-    crew.save_last()
-    evaluate(run, reporter)
-    reporter.ended(closing_bytes)
+class Trainer:
+    def __init__(
+        self,
+        state: RunState,
+        executor: Executor,
+        groups: Groups,
+        offload: Offload,
+        held_out: Packed | None,
+        checkpointer: Checkpointer,
+        reporter: Reporter,
+        coordinator: Coordinator,
+    ) -> None:
+        self.state = state
+        self.config = state.config
+        self.progress = state.progress
+        self.data_parallel = state.data_parallel
+        self.executor = executor
+        self.groups = groups
+        self.offload = offload
+        self.held_out = held_out
+        self.checkpointer = checkpointer
+        self.reporter = reporter
+        self.coordinator = coordinator
 
+    def train(self) -> None:
+        while not self.progress.done and self.coordinator.before_update():
+            self.update()
+            self.coordinator.after_update()
+            if self.progress.due(self.config.data.evaluation_steps):
+                self.evaluate()
+            if self.progress.due(self.config.checkpoints.checkpoint_steps):
+                self.coordinator.save()
+        if not self.progress.done:
+            raise Stopped(self.coordinator.stop_early())
+        self.reporter.catch_up()
+        if closing_bytes := self.data_parallel.finish():
+            log.info("The closing average of the replicas sent %s from this rank.", byte_size(closing_bytes))
+        self.coordinator.finish()
+        self.evaluate()
+        self.reporter.ended(closing_bytes)
 
-def update(run: Run, reporter: Reporter) -> None:
-    config, mode, progress = run.config, run.mode, run.progress
-    run.data_position = run.data.train.position()
-    with span("data"), STATE_LOCK.released():
-        sequences = run.data.train.take(config.sequences_per_update)
-        share = replica_share(sequences, config)
-        batches = iterations(share, config, progress.update)
-        objective, tokens = objective_of(sequences, share, mode)
-    with run.offload.measuring(mode.updater.rules), reporter.counting(run.groups):
-        if mode.begin_update(progress.update):
-            loss = run.executor.train(batches, objective, mode.gradient_ready)
-            run.saver.release_state()
-            outcome = mode.finish_update(progress.update, loss, tokens)
-        else:
-            run.saver.release_state()
-            outcome = mode.sit_out(progress.update)
-    progress.tick(round(share.tokens.size * mode.replicas_at_work))
-    run.data_position = {}
-    reporter.updated(outcome, mode.context.consensus.members, peak_memory(run.executor.device))
+    def update(self) -> None:
+        """Take one optimizer step, with the gradients of all its iterations and micro-batches."""
+        data_parallel = self.data_parallel
+        gradient_sync = data_parallel.gradient_sync
+        optimizer = data_parallel.optimizer
+        number = self.progress.update
+        with self.checkpointer.during_update():
+            with span("data"), STATE_LOCK.released():
+                sequences = self.state.data.take(self.coordinator.sequences_per_update)
+                share = replica_share(sequences, self.config.topology)
+                batches = iterations(share, self.config, number)
+                objective, tokens = objective_of(sequences, share, gradient_sync, optimizer.loss_scale.value)
+            with self.offload.measuring(optimizer.sharded_optimizer), self.reporter.counting(self.groups):
+                if data_parallel.begin_update():
+                    loss = self.executor.train(batches, objective, gradient_sync.gradient_ready)
+                    self.checkpointer.release_state()
+                    result = data_parallel.finish_update(number, loss, tokens)
+                else:
+                    self.checkpointer.release_state()
+                    result = data_parallel.skip_update(number)
+            self.progress.count_update(round(share.tokens.size * data_parallel.replicas_at_work))
+        self.reporter.updated(result, data_parallel.replicas, peak_memory(self.executor.device))
 
-
-def evaluate(run: Run, reporter: Reporter) -> None:
-    if run.data.evaluation is not None:
-        with span("evaluation"), run.mode.shared_model():
-            reporter.evaluated(held_out_loss(run.executor, run.data.evaluation, run.config, run.groups))
+    def evaluate(self) -> None:
+        if self.held_out is not None:
+            with span("evaluation"), self.data_parallel.global_model():
+                self.reporter.evaluated(held_out_loss(self.executor, self.held_out, self.config.batch, self.groups))

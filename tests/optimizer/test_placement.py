@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from highball.comm.transport.group import Group
 from highball.comm.transport.groups import Groups
 from highball.comm.transport.streams import CPU
-from highball.data_parallel.gradient.zero import Zero
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.offload import Offload
 from highball.optimizer.placement import evictions, place
@@ -16,7 +15,7 @@ from highball.optimizer.sharding import Sharding
 from highball.pipeline_parallel.executor import Executor, Objective
 from highball.pipeline_parallel.schedules import gpipe
 from highball.training.hardware import Hardware
-from tests.support.local import context_for, load_part, micro_batches
+from tests.support.local import data_parallel_for, load_part, micro_batches
 
 WEIGHTS, STATES = dict.fromkeys("abcd", 2), dict.fromkeys("abcd", 12)
 
@@ -51,13 +50,12 @@ def train(folder, placement, device=math.inf, host=math.inf):
     part.start(Hardware(CPU, "bf16"), pools, offload.first_on_host())
     part.stage.runner.recompute = True
     groups = Groups(*map(Group.alone, ("pipeline", "data", "tied")))
-    context = context_for(part.weights, groups, "zero3", OptimizerConfig(lr=1e-2), cache=offload.cache)
-    mode = Zero(context)
+    mode = data_parallel_for(part.weights, groups, "zero3", OptimizerConfig(lr=1e-2), cache=offload.cache)
     executor = Executor(part.stage, part.weights, groups, gpipe, torch.bfloat16)
     losses, peaks, cached = [], [], set()
     for update in range(3):
-        with offload.measuring(mode.updater.rules):
-            loss = executor.train([micro_batches(2, 1)], Objective(1e-2, 1, 1), mode.gradient_ready)
+        with offload.measuring(mode.optimizer.sharded_optimizer):
+            loss = executor.train([micro_batches(2, 1)], Objective(1e-2, 1, 1), mode.gradient_sync.gradient_ready)
             losses.append(mode.finish_update(update, loss, 30).step.loss)
             peaks.append(pools.device.peak)
         cached.add(frozenset(offload.cache.copies))

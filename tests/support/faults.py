@@ -14,43 +14,46 @@ import time
 import torch
 
 from highball.cli import api, launcher
-from highball.comm.transport import groups as topology
+from highball.comm.transport import groups
 from highball.comm.transport.group import Group, gathered
 from highball.common.digests import checksum
+from highball.data_parallel.data_parallel import DataParallel
+from highball.data_parallel.factory import MODES, ModeSpec
+from highball.data_parallel.gradient.allreduce import ElasticAllReduce
 from highball.data_parallel.gradient.custom import GradientMode
-from highball.data_parallel.gradient.elastic_allreduce import AgreedSum
-from highball.data_parallel.outer import peer_aggregator as owners
-from highball.data_parallel.outer.outer_sync import SteppingAlone
+from highball.data_parallel.outer import diloco, peer_aggregator
+from highball.data_parallel.outer.outer_sync import OuterSync, StateKind
+from highball.data_parallel.outer.vectors import master_weights
 from highball.optimizer.sharded_optimizer import ShardedOptimizer
 from highball.optimizer.step import OptimizerStep
 from highball.pipeline_parallel.executor import Executor
-from highball.training import assembly
-from highball.training import trainer as loop
+from highball.training import startup
 from highball.training.checkpoints.saver import Saver
 from highball.training.checkpoints.storage import Storage
-from highball.training.elastic.state_transfer import Newcomer
+from highball.training.elastic.state_transfer import JoiningReplica
+from highball.training.trainer import Trainer
 
 
 def _before_update(action, rank, updates):
-    original = loop.update
+    original = Trainer.update
 
-    def update(run, reporter):
-        if run.config.layout.rank == rank and run.progress.update in updates:
-            action(run)
-        original(run, reporter)
+    def update(trainer):
+        if trainer.config.layout.rank == rank and trainer.progress.update in updates:
+            action(trainer)
+        original(trainer)
 
-    loop.update = update
+    Trainer.update = update
 
 
 def crash(rank, update):
-    def fail(run):
+    def fail(trainer):
         raise ZeroDivisionError("the first cause")
 
     _before_update(fail, rank, [update])
 
 
 def send_signal(rank, update, number):
-    def send(run):
+    def send(trainer):
         os.kill(os.getpid(), number)
         time.sleep(1.5)  # Every rank hears of it during this update.
 
@@ -60,21 +63,21 @@ def send_signal(rank, update, number):
 def overflow(rank, updates):
     """One of the rank's gradients becomes infinite, as in fp16."""
 
-    def poison(run):
+    def poison(trainer):
         def once(gradient):
             hook.remove()
             return gradient * torch.inf
 
-        hook = next(run.model.stage.blocks[0].parameters()).register_hook(once)
+        hook = next(trainer.state.model.stage.blocks[0].parameters()).register_hook(once)
 
     _before_update(poison, rank, updates)
 
 
 def nan_weights(rank, update):
-    def poison(run):
-        run.saver.wait()
-        run.model.weights.chunks[-1].master.fill_(torch.nan)
-        run.model.weights.publish()
+    def poison(trainer):
+        trainer.checkpointer._saver.wait()
+        trainer.state.model.weights.chunks[-1].master.fill_(torch.nan)
+        trainer.state.model.weights.publish()
 
     _before_update(poison, rank, [update])
 
@@ -190,7 +193,8 @@ def another_device(number):
     def step(rules, rate_factor, gradient_divisor):
         original(rules, rate_factor * (1 + 1e-4 * number), gradient_divisor)
 
-    ShardedOptimizer.step, topology._identify = step, lambda device: (None, f"device {number}")
+    ShardedOptimizer.step = step
+    groups._identify = lambda device: (None, f"device {number}")
 
 
 def repeat_a_block():
@@ -231,60 +235,65 @@ def slow_replica(replica, seconds):
 
 def note_shared_models(path, pause=0.0, *others):
     """After every transaction, each rank appends a checksum of its shared model to a file. Updates are slowed too."""
-    original = loop.update
+    original = Trainer.update
 
-    def update(run, reporter):
+    def update(trainer):
         time.sleep(pause)
-        original(run, reporter)
-        mode, layout = run.mode, run.config.layout
-        shared = mode.masters if mode.exact else mode.g
-        sums = {chunk.name: checksum(vector.numpy().data) for chunk, vector in shared.items()}
-        commit = mode.context.consensus.latest
-        row = [layout.rank, time.time(), run.progress.update, commit.applied, commit.quorum.members, sums]
+        original(trainer)
+        scheduler = trainer.data_parallel.scheduler
+        shared = scheduler.outer.global_weights if scheduler else master_weights(trainer.state.model.weights.chunks)
+        sums = {segment.name: checksum(vector.numpy().data) for segment, vector in shared.items()}
+        commit = trainer.coordinator._commits.latest
+        rank = trainer.config.layout.rank
+        row = [rank, time.time(), trainer.progress.update, commit.applied, commit.quorum.members, sums]
         with open(path, "a") as file:
             file.write(json.dumps(row) + "\n")
 
-    loop.update = update
+    Trainer.update = update
     for other in others:
         other()
 
 
 def easy_batch(replica, update):
     """That replica's gradient all but vanishes, as it does on text that the model knows by heart."""
-    original = AgreedSum.step
 
-    def step(agreed, number, *arguments):
-        if (agreed._context.groups.data.index, number) == (replica, update):
-            for chunk in agreed._chunks:
+    def shrink_once(trainer):
+        original = ElasticAllReduce.reduce
+
+        def reduce(gradient_sync, *arguments):
+            ElasticAllReduce.reduce = original
+            for chunk in gradient_sync._weights.chunks:
                 chunk.grad.mul_(1e-5)
-        return original(agreed, number, *arguments)
+            return original(gradient_sync, *arguments)
 
-    AgreedSum.step = step
+        ElasticAllReduce.reduce = reduce
+
+    _before_update(shrink_once, replica, [update])
 
 
 def end_slowly_under_a_newcomer(update):
-    """Replica 0 waits for a newcomer before that update, and dawdles over the run's end. The newcomer lags behind."""
+    """Replica 0 waits for a joining replica before that update, and is slow to end the run. The other lags behind."""
 
-    def wait(run):
-        membership = run.mode.context.consensus._membership
-        membership.wait_for(lambda: membership.view.in_role("joining"), "a newcomer")
+    def wait(trainer):
+        membership = trainer.coordinator._membership
+        membership.wait_for(lambda: membership.view.in_role("joining"), "a joining replica")
 
     def dawdling(original):
         return lambda *arguments: (time.sleep(2), original(*arguments))[1]
 
     _before_update(wait, 0, [update])
-    SteppingAlone.finish = dawdling(SteppingAlone.finish)
-    Newcomer._follow = dawdling(Newcomer._follow)
+    DataParallel.finish = dawdling(DataParallel.finish)
+    JoiningReplica._follow = dawdling(JoiningReplica._follow)
 
 
 def hang_while_joining():
-    Newcomer._follow = lambda newcomer: time.sleep(600)
+    JoiningReplica._follow = lambda replica: time.sleep(600)
 
 
 def pretend_precision(precision):
     """As on a machine where --precision auto picks this one."""
-    original = assembly.settle_hardware
-    assembly.settle_hardware = lambda *arguments: dataclasses.replace(original(*arguments), precision=precision)
+    original = startup.settle_hardware
+    startup.settle_hardware = lambda *arguments: dataclasses.replace(original(*arguments), precision=precision)
 
 
 def slow_rehearsal(seconds):
@@ -297,30 +306,31 @@ def little_free_space(count):
 
 
 def misbehave(rank, update, how):
-    def spoil(run):
-        mode = run.mode
+    def spoil(trainer):
+        scheduler = trainer.data_parallel.scheduler
         if how == "length":
-            original = owners.new_message
-            owners.new_message = lambda *arguments: original(*arguments).index_fill_(0, torch.tensor([9]), 7)
-            return
-        hook = next(run.model.stage.blocks[0].parameters()).register_hook
-        handle = hook(lambda gradient: handle.remove() or gradient * float(how)) if mode.exact else None
-        if not mode.exact:
-            mode._await_sync()
-            original_step = mode.updater.rules.step
+            original = peer_aggregator._Messages.new
+            peer_aggregator._Messages.new = lambda *given: original(*given).index_fill_(0, torch.tensor([9]), 7)
+        elif scheduler is None:
+            hook = next(trainer.state.model.stage.blocks[0].parameters()).register_hook
+            handle = hook(lambda gradient: handle.remove() or gradient * float(how))
+        else:
+            scheduler._wait()
+            optimizer = trainer.data_parallel.optimizer.sharded_optimizer
+            original_step = optimizer.step
 
             def step(*arguments):
                 original_step(*arguments)
-                mode.chunks[1].master.add_(float(how))
-                del mode.updater.rules.step
+                trainer.state.model.weights.chunks[1].master.add_(float(how))
+                del optimizer.step
 
-            mode.updater.rules.step = step
+            optimizer.step = step
 
     _before_update(spoil, rank, [update])
 
 
 def die_in_a_vote(rank, number):
-    """The rank's ballot reaches only its first peer, so that one commits and the others cannot."""
+    """The rank's vote reaches only its first peer, so that one commits and the others cannot."""
     original, count = Group.exchange, itertools.count()
 
     def exchange(group, outgoing, incoming):
@@ -345,3 +355,22 @@ def add_counting_mode(name):
             group.all_reduce(gradient).wait()
 
     api._install({name: Counting}, {})
+
+
+class Averaged(OuterSync):
+    """A toy outer optimizer, which steps along a running mean of the pseudo-gradients."""
+
+    @classmethod
+    def state_kinds(cls, settings):
+        return [StateKind("running_mean", is_global=True)]
+
+    @staticmethod
+    def outer_step(step, global_weights, state):
+        step.mean.add_to(state["running_mean"])
+        for segment in step.segments:
+            global_weights[segment].add_(state["running_mean"][segment].mul_(0.5), alpha=step.lr)
+
+
+def add_outer_mode(name):
+    diloco.Averaged = Averaged
+    MODES[name] = ModeSpec(outer="diloco:Averaged", defaults={"sync_steps": 2})

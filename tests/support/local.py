@@ -5,12 +5,12 @@ import torch
 from highball.comm.membership.transactions import Transactions
 from highball.comm.transport.group import Group
 from highball.comm.transport.groups import Groups
-from highball.data_parallel.config import SyncRule
-from highball.data_parallel.mode import Context
+from highball.data_parallel.factory import MODES, create_data_parallel
 from highball.modules.config import ModelConfig
 from highball.optimizer.config import PrecisionConfig
 from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.sharding import Sharding
+from highball.optimizer.step import OptimizerStep
 from highball.pipeline_parallel.executor import Executor, MicroBatch
 from highball.pipeline_parallel.schedules import gpipe
 from highball.training.hardware import Hardware
@@ -44,6 +44,10 @@ def logits_through(parts, tokens):
         return parts[-1].stage.head.logits(hidden)
 
 
-def context_for(weights, groups, mode, optimizer, scaled=False, exact_updates=1, rule=None, **others):
-    scale, rule = LossScale(PrecisionConfig(), scaled), SyncRule.of(mode, **(rule or {"sync_steps": 1}))
-    return Context(weights, groups, Transactions(groups), scale, optimizer, rule, 20, exact_updates, seed=0, **others)
+def data_parallel_for(weights, groups, mode, optimizer, scaled=False, exact_updates=1, flags=None, **others):
+    spec = MODES[mode]
+    settings = spec.sync_settings(**(flags or {"sync_steps": 1}))
+    step = OptimizerStep(optimizer, 20, LossScale(PrecisionConfig(), scaled), groups, weights.chunks)
+    return create_data_parallel(
+        spec, settings, weights, step, groups, Transactions(groups.data), 0, exact_updates, **others
+    )

@@ -19,16 +19,15 @@ from highball.comm.transport.group import Group  # noqa: E402
 from highball.comm.transport.groups import Groups  # noqa: E402
 from highball.comm.transport.streams import CPU  # noqa: E402
 from highball.common.background import Worker, finished  # noqa: E402
-from highball.data_parallel.config import SHARDED_MODES  # noqa: E402
-from highball.data_parallel.factory import create_mode  # noqa: E402
-from highball.data_parallel.outer import peer_aggregator as owners  # noqa: E402
+from highball.data_parallel.factory import MODES  # noqa: E402
+from highball.data_parallel.outer import peer_aggregator, vectors  # noqa: E402
 from highball.optimizer.config import OptimizerConfig  # noqa: E402
 from highball.optimizer.pools import Pool, Pools  # noqa: E402
 from highball.optimizer.sharding import Sharding  # noqa: E402
 from highball.pipeline_parallel.executor import Executor, Objective  # noqa: E402
 from highball.pipeline_parallel.schedules import gpipe  # noqa: E402
 from highball.training.hardware import Hardware  # noqa: E402
-from tests.support.local import context_for, load_part, micro_batches  # noqa: E402
+from tests.support.local import data_parallel_for, load_part, micro_batches  # noqa: E402
 
 GPU = torch.device("cuda", 0)
 host_reads = []
@@ -73,7 +72,7 @@ def pretend(fake):
     for name in ("Stream", "current_stream", "stream", "device"):
         setattr(torch.cuda, name, mock.MagicMock(**{"return_value.__exit__.return_value": False}))
     Worker.submit = lambda worker, job: finished(job())
-    owners.Owners._read = lambda _, messages, offer: (dict.fromkeys(messages, offer.tally), {})
+    peer_aggregator._Exchange._check = lambda exchange, messages: dict.fromkeys(messages, exchange._contribution.stats)
 
 
 def make_fake(part, fake):
@@ -93,27 +92,29 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
     with fake:
         pools = Pools(Pool(GPU), Pool(CPU), placement)
         part.start(hardware, pools, part.weights.chunks if placement != "cuda" else ())
+    part.tensor_parallel.group = Group("s", range(part.share.tensor_size), 0, Wire(placement))
     groups = Groups(
-        *(Group(name, range(2), index, Wire(placement)) for name, index in (("p", stage), ("d", 0), ("t", stage)))
+        *(Group(name, range(2), index, Wire(placement)) for name, index in (("p", stage), ("d", 0), ("t", stage))),
+        tensor=part.tensor_parallel.group,
+        heterogeneous_replicas=True,
+        heterogeneous_ends=True,
     )
-    groups.heterogeneous_replicas = groups.heterogeneous_ends = True
     kernels = reference if codec == "torch" else cuda.CudaKernels(lambda *launch: on_the_gpu(*launch[3]))
-    owners.kernels_for = lambda device, format: kernels
-    groups.tensor = part.tensor_parallel.group = Group("s", range(part.share.tensor_size), 0, Wire(placement))
+    vectors.kernels_for = lambda device, format: kernels
     batch, reads = micro_batches(2), []
     for micro_batch in batch:  # These are real, and on the host, as in training.
         micro_batch.counted = RealMask(micro_batch.counted)
     with fake:
-        context = context_for(part.weights, groups, mode_name, OptimizerConfig(optimizer), precision == "fp16")
-        mode, scale = create_mode(mode_name, context), context.scale
+        mode = data_parallel_for(part.weights, groups, mode_name, OptimizerConfig(optimizer), precision == "fp16")
+        scale = mode.optimizer.loss_scale
         executor = Executor(part.stage, part.weights, groups, gpipe, hardware.dtype)
         for update in range(3):
             host_reads.clear()
-            loss = executor.train([batch], Objective(1e-2, 1, scale.value), mode.gradient_ready)
+            loss = executor.train([batch], Objective(1e-2, 1, scale.value), mode.gradient_sync.gradient_ready)
             mode.finish_update(update, loss, 60)
             reads.append(len(host_reads))
         mode.finish()
-        with mode.shared_model():
+        with mode.global_model():
             on_the_gpu(executor.evaluate(batch))
         assert {tensor_shard.tensor.device for tensor_shard in mode.tensor_shards()} == {
             GPU if placement == "cuda" else CPU
@@ -146,7 +147,7 @@ def main():
             2,
             stage,
             tensor_size=(1 + (case[0] == "sliced"), 0),
-            sharding=Sharding(SHARDED_MODES.get(case[1], 0), 2, 0, optimizer=case[2]),
+            sharding=Sharding(MODES[case[1]].zero_level, 2, 0, optimizer=case[2]),
             lora_rank=2 if case[0] == "lora" else None,
         )
         for case, folder, stage in cases

@@ -1,8 +1,8 @@
 """The real NCCL backends, executor and modes, over a stand-in for NCCL that blocks."""
 
 import os
+import queue
 import sys
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -13,15 +13,15 @@ from highball.comm.transport import groups as topology
 from highball.comm.transport.group import Group
 from highball.comm.transport.groups import build_group, build_groups, prove
 from highball.comm.transport.nccl import CupyNccl
+from highball.common import background
 from highball.common.errors import PeerError
-from highball.data_parallel.config import SHARDED_MODES
-from highball.data_parallel.factory import MODES, create_mode
+from highball.data_parallel.factory import MODES
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.sharding import Sharding
 from highball.pipeline_parallel.executor import Executor, Objective
 from highball.pipeline_parallel.schedules import SCHEDULES
 from highball.training.hardware import Hardware
-from tests.support.local import context_for, load_part, micro_batches
+from tests.support.local import data_parallel_for, load_part, micro_batches
 from tests.support.ranks import on_ranks
 from tests.without_gpu import nccl_stand_in
 
@@ -45,23 +45,25 @@ def train(models, backend, schedule, mode_name, stages, replicas, tensor_size, m
             stages,
             own.topology.stage,
             tensor_size=(tensor_size, own.topology.tensor_rank),
-            sharding=Sharding(SHARDED_MODES.get(mode_name, 0), replicas, own.topology.replica),
+            sharding=Sharding(MODES[mode_name].zero_level, replicas, own.topology.replica),
         )
         for own in layouts
     ]
 
     def rank_of(rendezvous):
         own, part = layouts[rendezvous.rank], parts[rendezvous.rank]
-        groups = build_groups(rendezvous, own, NetworkConfig(dist_backend=backend, dp_backend=backend), CPU, True)
+        groups = build_groups(
+            rendezvous, own.topology, NetworkConfig(dist_backend=backend, dp_backend=backend), CPU, True
+        )
         part.start(Hardware(CPU, "fp32"))
         part.tensor_parallel.group = groups.tensor
-        mode = create_mode(mode_name, context_for(part.weights, groups, mode_name, OptimizerConfig(lr=1e-2)))
+        mode = data_parallel_for(part.weights, groups, mode_name, OptimizerConfig(lr=1e-2))
         executor = Executor(part.stage, part.weights, groups, SCHEDULES[schedule], torch.float32)
         losses = []
         for update in range(4):
             batch = micro_batches(micro_batch_count + own.topology.replica)[own.topology.replica :]
-            mode.begin_update(update)
-            loss = executor.train([batch, batch], Objective(1e-2, 1, 1), mode.gradient_ready)
+            mode.begin_update()
+            loss = executor.train([batch, batch], Objective(1e-2, 1, 1), mode.gradient_sync.gradient_ready)
             losses.append(mode.finish_update(update, loss, 100).step.loss)
         mode.finish()
         losses.append(float(executor.evaluate(batch)))
@@ -101,12 +103,12 @@ def test_the_stand_in_does_deadlock_when_both_sides_send_first(monkeypatch):
     on_ranks(2, body)
 
 
-def test_an_operation_past_its_deadline_names_the_peer_and_ends_the_process(monkeypatch, caplog):
-    ended = threading.Event()
-    monkeypatch.setattr(os, "_exit", lambda status: ended.set() or threading.Event().wait())
+def test_an_operation_past_its_deadline_names_the_peer_and_ends_the_process(monkeypatch):
+    failures = queue.SimpleQueue()
+    monkeypatch.setattr(background, "_failure_handler", failures.put)
     monkeypatch.setattr(nccl_stand_in, "DEADLOCK_SECONDS", 1)
     group = Group("pipeline", [4, 5], 4, None)
     group.transport = CupyNccl(torch.distributed.HashStore(), group, 0.2, CPU)
     with pytest.raises(PeerError):
         group.send(torch.ones(1), 1)
-    assert ended.wait(5) and "rank 5 in the pipeline group: NCCL timed out" in caplog.text
+    assert "rank 5 in the pipeline group: NCCL timed out" in str(failures.get(timeout=5))

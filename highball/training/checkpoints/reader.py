@@ -16,8 +16,7 @@ from highball.comm.transport.groups import build_group
 from highball.comm.transport.shard_spec import ShardSpec
 from highball.common.errors import HighballError, UsageError
 from highball.common.text import byte_size
-from highball.data_parallel.mode import ERROR, FINAL, LOCAL, WEIGHTS
-from highball.optimizer.stateful import TensorShard
+from highball.optimizer.stateful import ERROR, FINAL, LOCAL, WEIGHTS, TensorShard
 from highball.training.checkpoints import format
 from highball.training.checkpoints.search import Checkpoint
 

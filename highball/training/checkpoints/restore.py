@@ -1,89 +1,96 @@
-"""Putting a checkpoint's state into a DP mode, whatever layout and mode it was saved from."""
+"""Putting a checkpoint's tensors into a rank's data parallelism, whatever layout and mode they were saved from."""
 
 import logging
 from typing import Any
 
-from highball.data_parallel.gradient.custom import MODE_STATE
-from highball.data_parallel.mode import ERROR, LOCAL, OUTER_MOMENTUM, RESIDUAL, SNAPSHOT, WEIGHTS, Mode
-from highball.optimizer.stateful import TensorShard
+from highball.data_parallel.data_parallel import DataParallel
+from highball.optimizer.sharded_optimizer import STATE_KINDS
+from highball.optimizer.stateful import ERROR, LOCAL, SNAPSHOT, WEIGHTS, TensorShard
 from highball.training.checkpoints.reader import Reader
 from highball.training.checkpoints.search import Checkpoint
 from highball.training.config.run_config import Config
 
 log = logging.getLogger(__name__)
 
-
-def _state_of(settings: dict[str, Any]) -> object:
-    """What the optimizer's state depends on. 8-bit moments share their scales with their neighbours in a slice."""
-    kinds = {"muon": "muon", "8bit-adam": ("8 bits", settings.get("tensor_group_size", 1))}
-    return kinds.get(settings["optimizer"], "adam")
+_COMMON_KINDS = {WEIGHTS, LOCAL, SNAPSHOT, ERROR, *STATE_KINDS}  # Any other kind is a mode's own state.
 
 
-def restore_mode(found: Checkpoint, config: Config, mode: Mode, update: int, constants: list[TensorShard]) -> None:
+def restore(
+    found: Checkpoint, config: Config, data_parallel: DataParallel, update: int, constants: list[TensorShard]
+) -> None:
+    """Restore each worker as it was, if the mode and the workers are the same. If not, all start from one model."""
     saved = found.state["settings"]
-    replica = config.company.topology.replica
-    lost = found.lost_replicas()
+    topology = config.rendezvous_topology
+    local = data_parallel.local
+    same_mode = saved["dp_mode"] == config.replicas.dp_mode
     # An elastic checkpoint is of one replica, and any number go on from it.
-    before = (saved["dp_mode"], saved.get("elastic", False), found.manifest["replicas"])
-    same_replicas = before == (config.replicas.dp_mode, config.elastic.elastic, config.company.data_group_size)
-    same_mode = (
-        found.compressed and saved["dp_mode"] == config.replicas.dp_mode and update >= mode.context.exact_updates
+    same_workers = (
+        saved.get("elastic", False) == config.elastic.elastic and found.manifest["replicas"] == topology.replicas
     )
-    carries_on = same_mode and (same_replicas or found.emergency)
-    if found.emergency:
-        replica = 0  # Every replica goes on from the one that was saved.
+    local_updates_go_on = found.compressed and same_mode and local is not None and update >= local.first_update
+    keeps_workers = local_updates_go_on and (same_workers or found.emergency)
+    replica = 0 if found.emergency else topology.replica  # An emergency checkpoint holds one replica, for all.
+    lost = found.lost_replicas()
     if lost:
         log.warning(
-            "The own state of replica %s is gone. It restarts from the shared model.", ", ".join(map(str, lost))
+            "The own state of replica %s is gone. It restarts from the global model.", ", ".join(map(str, lost))
         )
-    if found.compressed and not carries_on:
-        log.info("What each replica still owed is folded into the model.")
-    # Where a replica has no state of its own, it takes another's. Replicas that step together must take the same.
-    donor = replica if carries_on and replica not in lost else next(iter(found.whole_replicas()), None)
-    state = found.state if donor is None else found.parts[found.ranks_of(donor)[0]].manifest["state"]
-    keeps_moments = _state_of(saved) == _state_of(config.public_values())
-    keeps_moments = keeps_moments and (donor is not None or not found.compressed)
-    if not keeps_moments:
-        log.warning("The checkpoint has no state for this optimizer, so that starts from zero.")
+    if found.compressed and not keeps_workers:
+        log.info("The replicas' local progress is averaged into the model.")
 
-    mode.prepare_resume(state["mode"] if carries_on else None)
+    # A replica without optimizer state of its own takes another's. Replicas that step together must take the same.
+    source = replica if keeps_workers and replica not in lost else next(iter(found.whole_replicas()), None)
+    state = found.state if source is None else found.parts[found.ranks_of(source)[0]].manifest["state"]
+    same_optimizer = _optimizer_format(saved) == _optimizer_format(config.public_values())
+    keeps_optimizer = same_optimizer and (source is not None or not found.compressed)
+    if not keeps_optimizer:
+        log.warning("The checkpoint has no state for this optimizer, so that starts from zero.")
+    optimizer_state = state["updater"] if keeps_optimizer else state["updater"] | {"steps_taken": 0}
+    data_parallel.load_state_dict({"updater": optimizer_state, "mode": state["mode"] if keeps_workers else None})
+
     reader = Reader(found)
     for shard in constants:
         reader.want(shard, partly=True)
-    for shard in mode.tensor_shards():
-        if shard.kind == WEIGHTS:
-            if carries_on:
-                reader.want(shard)
-            else:
-                reader.want_model(shard)
-        elif shard.kind == OUTER_MOMENTUM:
-            reader.want(shard, partly=True)
-        elif shard.kind in (RESIDUAL, MODE_STATE):
-            if replica not in lost and saved["dp_mode"] == config.replicas.dp_mode:
-                reader.want(shard._replace(replica=replica), partly=True)
+    for shard in data_parallel.tensor_shards():
+        if shard.kind == WEIGHTS and keeps_workers:
+            reader.want(shard)
+        elif shard.kind == WEIGHTS:
+            reader.want_model(shard)
+        elif shard.kind in (LOCAL, SNAPSHOT) and replica in lost:
+            reader.want(shard._replace(kind=WEIGHTS, replica=None))
         elif shard.kind in (LOCAL, SNAPSHOT):
-            reader.want(
-                shard._replace(kind=WEIGHTS, replica=None) if replica in lost else shard._replace(replica=replica)
-            )
+            reader.want(shard._replace(replica=replica))
         elif shard.kind == ERROR:
             reader.want(shard, partly=bool(lost) or found.emergency)
-        elif keeps_moments:
-            reader.want(shard._replace(replica=donor if found.compressed else None))
+        elif shard.kind in STATE_KINDS:
+            if keeps_optimizer:
+                reader.want(shard._replace(replica=source if found.compressed else None))
+        elif shard.copied:  # A mode's global state, such as the outer momentum.
+            reader.want(shard, partly=True)
+        elif same_mode and replica not in lost:  # A mode's state for each worker, such as SparseLoCo's residual.
+            reader.want(shard._replace(replica=replica), partly=True)
     reader.read()
-    mode.updater.restore(state["updater"] | ({} if keeps_moments else {"steps_taken": 0}))
-    if same_mode and not carries_on:
-        _carry_outer_state_over(found, mode, update)
+    if local_updates_go_on and not keeps_workers:
+        data_parallel.prepare(update)
+        _carry_outer_state_over(found, data_parallel)
 
 
-def _carry_outer_state_over(found: Checkpoint, mode: Mode, update: int) -> None:
-    """For another number of replicas: keep the outer momentum, and give each replica the mean of the residuals."""
-    mode.resume(update)
+def _optimizer_format(settings: dict[str, Any]) -> object:
+    """What the optimizer's state depends on. 8-bit moments share scales within a tensor-parallel shard."""
+    formats = {"muon": "muon", "8bit-adam": ("8 bits", settings.get("tensor_group_size", 1))}
+    return formats.get(settings["optimizer"], "adam")
+
+
+def _carry_outer_state_over(found: Checkpoint, data_parallel: DataParallel) -> None:
+    """For another number of workers: keep the mode's global state, and give each worker the mean of the others'."""
     reader = Reader(found)
     replicas = found.whole_replicas()
-    for shard in mode.tensor_shards():
-        if shard.kind == OUTER_MOMENTUM:
+    for shard in data_parallel.tensor_shards():
+        if shard.kind in _COMMON_KINDS:
+            continue
+        if shard.copied:
             reader.want(shard, partly=True)
-        elif shard.kind == RESIDUAL:
+        else:
             for replica in replicas:
                 reader.want(shard._replace(replica=replica), 1 / len(replicas), partly=True)
     reader.read("outer state")

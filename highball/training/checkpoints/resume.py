@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,16 @@ from highball.common.settings import flag_name
 from highball.common.text import some_of, without_credentials
 from highball.data.data import Data
 from highball.data.source import Order
-from highball.data_parallel.mode import Mode
+from highball.data_parallel.data_parallel import DataParallel
 from highball.modules import cocktail_files
 from highball.modules.config import ModelConfig
-from highball.training.checkpoints.restore import restore_mode
+from highball.training.checkpoints.restore import restore
 from highball.training.checkpoints.saver import Saver
 from highball.training.checkpoints.search import Checkpoint, find_checkpoint
 from highball.training.checkpoints.storage import Storage
 from highball.training.config.run_config import Config
 from highball.training.model.part import ModelPart
-from highball.training.run import RunHistory
-from highball.training.state import TrainState
+from highball.training.state import RunHistory, TrainState
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,15 @@ _PLACEMENT = {"rank", "cuda_id", "dist_url", "world_size"}  # These change all t
 
 
 class ResumePlan:
+    """Finds what the run begins from. The start-up then calls the public methods, in the order in which they stand."""
+
     def __init__(self, config: Config, rendezvous: Rendezvous, saver: Saver, live_run: StartingPoint | None) -> None:
-        self._config, self._rendezvous, self._live_run = config, rendezvous, live_run
-        own, other = config.checkpoints.checkpoint_path, config.checkpoints.load_checkpoint_path
+        """A replica that joins a `live_run` reads no checkpoint."""
+        self._config = config
+        self._rendezvous = rendezvous
+        self._live_run = live_run
+        own = config.checkpoints.checkpoint_path
+        other = config.checkpoints.load_checkpoint_path
         self._found: Checkpoint | None = None
         self._imported: Path | None = None
         if saver.storage and not live_run:
@@ -73,7 +79,8 @@ class ResumePlan:
     def check_model(self, model: ModelPart) -> None:
         if not self._found:
             return
-        saved, now = self._state["model"], model.identity()
+        saved = self._state["model"]
+        now = model.identity()
         changed = [key for key in now if key in saved and saved[key] != now[key]]
         if refused := [key for key in changed if "drop" not in key]:
             lines = [f"  {key}: {saved[key]} there, but {now[key]} here" for key in refused[:8]]
@@ -98,40 +105,31 @@ class ResumePlan:
 
     def set_position(self, progress: TrainState, data: Data, sequences_per_update: int) -> None:
         if self._found:
-            progress.step, progress.update, progress.tokens = (
-                self._state["clock"][key] for key in ("step", "update", "tokens")
-            )
+            progress.load_state_dict(self._state["clock"])
             before = Order(*(self._state["settings"][key] for key in ("seq_length", "shuffle", "seed")))
             now = Order(self._config.data.seq_length, self._config.data.shuffle, self._config.data.seed)
             data.train.seek(self._state["data"], None if before == now else before)
             data.warn_if_trained_on(self._state["lineage"]["trained"])
-            saved = self._state["settings"]
-            if saved["gradient_accumulate_step"] != progress.accumulation and saved["total_steps"]:
-                left = max(0, -(-(saved["total_steps"] - progress.step) // saved["gradient_accumulate_step"]))
-                if (same := progress.step + left * progress.accumulation) != progress.total_steps and left:
-                    log.warning(
-                        "--total-steps counts iterations, and the accumulation has changed. "
-                        "To keep the run's %d remaining updates and its schedule, pass --total-steps %d.",
-                        *(left, same),
-                    )
+            self._warn_if_accumulation_changed(progress)
         elif self._imported:
             progress.step = cocktail_files.step_of(self._imported)
             progress.update = progress.step // progress.accumulation
             progress.tokens = progress.update * sequences_per_update * self._config.data.seq_length
             log.warning(
                 "Importing the weights of %s, at step %d. Its optimizer state and place in the data are not imported.",
-                *(self._imported, progress.step),
+                self._imported,
+                progress.step,
             )
 
     def fill(self, model: ModelPart, groups: Groups, new_id: str) -> RunHistory:
         """Load the weights that the run began with, unless the checkpoint makes them needless."""
-        config, settings = self._config, model.settings
+        config = self._config
+        settings = model.settings
         if self._found:
             history = RunHistory(**self._state["lineage"])
-            renamed = settings.load_pretrained_model and settings.model_name != self._state["settings"]["model_name"]
-            if settings.lora_rank or (
-                renamed and self._state["settings"]["load_pretrained_model"] and not history.imported
-            ):
+            saved = self._state["settings"]
+            both_loaded = settings.load_pretrained_model and saved["load_pretrained_model"] and not history.imported
+            if settings.lora_rank or (both_loaded and settings.model_name != saved["model_name"]):
                 digests = model.fill(history.seed)
                 if differing := [name for name, digest in digests.items() if history.origin.get(name) != digest]:
                     raise self._another_model(f" it began with other values of {some_of(differing, 2)}. ")
@@ -142,10 +140,25 @@ class ResumePlan:
         origin = self._agreed_origin(model, model.fill(config.data.seed, files), groups)
         return RunHistory(new_id, origin, config.data.seed, imported=bool(self._imported))
 
-    def restore(self, model: ModelPart, mode: Mode, progress: TrainState) -> None:
+    def restore(self, model: ModelPart, data_parallel: DataParallel, progress: TrainState) -> None:
         if self._found:
-            restore_mode(self._found, self._config, mode, progress.update, model.constants())
-            mode.publish()
+            restore(self._found, self._config, data_parallel, progress.update, model.constants())
+            data_parallel.publish()
+
+    def _warn_if_accumulation_changed(self, progress: TrainState) -> None:
+        saved = self._state["settings"]
+        accumulation = saved["gradient_accumulate_step"]
+        if accumulation == progress.accumulation or not saved["total_steps"]:
+            return
+        updates_left = max(0, math.ceil((saved["total_steps"] - progress.step) / accumulation))
+        same_length = progress.step + updates_left * progress.accumulation
+        if updates_left and same_length != progress.total_steps:
+            log.warning(
+                "--total-steps counts iterations, and the accumulation has changed. "
+                "To keep the run's %d remaining updates and its schedule, pass --total-steps %d.",
+                updates_left,
+                same_length,
+            )
 
     def _agreed_origin(self, model: ModelPart, own: dict[str, str], groups: Groups) -> dict[str, str]:
         origin: dict[str, tuple[int, str]] = {}

@@ -53,7 +53,7 @@ class Saver:
     def __init__(self, config: Config, rendezvous: Rendezvous, job: str | None = None) -> None:
         self._config = config
         self._rendezvous = rendezvous
-        self._topology = config.company.topology
+        self._topology = config.rendezvous_topology
         path = config.checkpoints.checkpoint_path
         self.storage = Storage("--checkpoint-path", path, config.network.timeout) if path else None
         self.enabled = self.storage is not None
@@ -268,7 +268,7 @@ class Saver:
                 self._write_part(name, writer, manifest)
             except OSError as error:
                 trouble = self._describe(error)
-        # Every rank must reach the same verdict, so it rests on the reports alone.
+        # Every rank must reach the same conclusion, so it rests on the reports alone.
         own = _PartReport(trouble, self._saves_copies, doubtful, writer is None or manifest["has_own_state"])
         reports = [_PartReport(*report) for report in self._rendezvous.gather_next("saved", own)]
         trouble = next((report.trouble for report in reports if report.trouble), None)

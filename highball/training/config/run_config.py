@@ -12,15 +12,9 @@ from highball.common.errors import UsageError
 from highball.common.settings import Settings, flag, flag_name, not_among
 from highball.common.text import without_credentials
 from highball.data.config import DataConfig
-from highball.data_parallel.config import (
-    COMPRESSED_MODES,
-    DEFAULTS,
-    NEUTRAL,
-    SHARDED_MODES,
-    CompressionConfig,
-    ReplicaConfig,
-    SyncRule,
-)
+from highball.data_parallel.config import CompressionConfig, ReplicaConfig
+from highball.data_parallel.factory import MODES, ModeSpec
+from highball.data_parallel.outer.settings import SyncSettings
 from highball.modules.config import ModelConfig
 from highball.optimizer.config import MemoryConfig, OptimizerConfig, PrecisionConfig
 from highball.pipeline_parallel.config import PipelineConfig
@@ -143,7 +137,7 @@ class Config:
             raise UsageError(
                 f"--pp-mode zero_bubble holds gradients back, and {mode} sends them at once. Use 1f1b, or zero1."
             )
-        if self.memory.where == "auto" and self.replicas.dp_mode in COMPRESSED_MODES:
+        if self.memory.where == "auto" and self.mode.outer:
             raise UsageError(f"{mode} keeps all its state in one memory. Use --placement cpu or cuda.")
         sequences = self.sequences_per_update
         if sequences > MAX_SEQUENCES_PER_UPDATE or sequences * self.data.seq_length > MAX_TOKENS_PER_UPDATE:
@@ -153,14 +147,14 @@ class Config:
                 f"{sequences:,} sequences of --seq-length {self.data.seq_length} in one update. The limits are "
                 f"{MAX_SEQUENCES_PER_UPDATE:,} sequences and {MAX_TOKENS_PER_UPDATE:,} tokens."
             )
-        self.sync_rule()
+        self.sync_settings()  # This checks them against each other.
         if self.elastic.elastic:
             self._check_elastic()
 
     def _check_elastic(self) -> None:
-        if self.replicas.dp_mode not in (*SHARDED_MODES, "allreduce", *COMPRESSED_MODES):
+        if self.mode.custom:
             raise UsageError(f"--elastic works only with Highball's own modes, and {self.replicas.dp_mode} is not one.")
-        if self.replicas.dp_mode in SHARDED_MODES:
+        if self.mode.zero_level:
             raise UsageError(
                 f"--elastic needs a whole model on each replica, which --dp-mode {self.replicas.dp_mode} lacks. "
                 "Save with --checkpoint-steps, and after a failure restart from the checkpoint, in any layout."
@@ -181,18 +175,19 @@ class Config:
         return self.layout.topology
 
     @property
-    def company(self) -> LayoutConfig:
-        """The layout of the ranks that start and save together: the job's, or under --elastic one replica's."""
-        if not self.elastic.elastic:
-            return self.layout
-        rank = self.topology.position
-        return dataclasses.replace(self.layout, rank=rank, data_group_size=1, world_size=None)
+    def rendezvous_topology(self) -> Topology:
+        """Of the ranks that start and save together: the whole job, or under --elastic one replica."""
+        return self.topology.one_replica() if self.elastic.elastic else self.topology
+
+    @property
+    def mode(self) -> ModeSpec:
+        return MODES[self.replicas.dp_mode]
 
     @property
     def sync_flags(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in (vars(self.replicas) | vars(self.compression)).items() if name in NEUTRAL
-        }
+        """The flags that make up SyncSettings, with None for those that were not given."""
+        flags = vars(self.replicas) | vars(self.compression)
+        return {name: value for name, value in flags.items() if name in vars(SyncSettings())}
 
     @property
     def link_question(self) -> dict[str, Any]:
@@ -200,20 +195,25 @@ class Config:
         given = {name: value for name, value in self.sync_flags.items() if value is not None}
         return given | {"link_mbit": self.replicas.link_mbit, "dp_mode": self.replicas.dp_mode}
 
-    def sync_rule(self, chosen: Mapping[str, Any] | None = None) -> SyncRule:
+    def sync_settings(self, chosen: Mapping[str, Any] | None = None) -> SyncSettings:
         """`chosen` is what --link-mbit picked for the flags that were not given."""
         given = {name: value for name, value in self.sync_flags.items() if value is not None}
-        return SyncRule.of(self.replicas.dp_mode, **{**(chosen or {}), **given})
+        return self.mode.sync_settings(**{**(chosen or {}), **given})
 
     @property
     def sharding_level(self) -> int:
         """A lone replica shards only in order to offload gradients or weights."""
-        level = SHARDED_MODES.get(self.replicas.dp_mode, 0)
+        level = self.mode.zero_level
         return level if self.layout.data_group_size > 1 or (level > 1 and self.memory.where != "cuda") else 0
 
     @property
     def sequences_per_update(self) -> int:
         return self.batch.batch_size * self.batch.gradient_accumulate_step * self.layout.data_group_size
+
+    @property
+    def tokens_per_replica(self) -> int:
+        """In one update, whether they count in the loss or not."""
+        return self.batch.batch_size * self.batch.gradient_accumulate_step * self.data.seq_length
 
     @property
     def cache_folder(self) -> Path:
@@ -256,16 +256,16 @@ class Config:
 
     def idle_flags(self, precision: str) -> list[str]:
         """Flags that were set, but that the rest of the settings leave without effect."""
-        idle = NEUTRAL.keys() - DEFAULTS.get(self.replicas.dp_mode, {}).keys()
+        idle = self.sync_flags.keys() - self.mode.defaults.keys()
         if self.tracking.profiling == "no-profiling":
             idle |= {"trace_postfix", "trace_dir"}
         if not self.elastic.elastic:
             idle |= {"max_restarts"} if self.layout.ranks > 1 else {"heartbeat_timeout", "max_restarts"}
-        if self.replicas.dp_mode not in COMPRESSED_MODES:
+        if not self.mode.outer:
             idle.add("train_warmup_steps")
-        else:
-            idle |= set() if self.replicas.train_warmup_steps else {"overlap_communication"}
-        if self.replicas.dp_mode not in SHARDED_MODES:
+        elif not self.replicas.train_warmup_steps:
+            idle.add("overlap_communication")
+        if not self.mode.zero_level:
             idle.add("shard_strategy")
         if self.memory.where != "auto":
             idle.add("gpu_margin_mem_ratio")

@@ -1,9 +1,6 @@
-"""How a replica enters an elastic job: its ranks find each other, and it then starts the run or joins it."""
+"""How a replica enters an elastic job: it starts the run with those that are ready, or joins the run under way."""
 
-import dataclasses
-import ipaddress
 import logging
-import math
 import os
 import secrets
 import time
@@ -11,69 +8,28 @@ from typing import Any
 
 import torch
 
-from highball.comm.control.addresses import find_route, free_url
 from highball.comm.control.liveness import Probe, nat_explanation, probe
 from highball.comm.control.messages import from_json, to_json
 from highball.comm.control.rendezvous import Rendezvous, differences
-from highball.comm.control.secret import Secret
 from highball.comm.control.topology import this_machine
 from highball.comm.membership.commit import CommitResult
 from highball.comm.membership.membership import Membership
-from highball.comm.membership.messages import Invitation, Quorum, RankInfo, Role, StartingPoint
+from highball.comm.membership.messages import Quorum, RankInfo, Role, StartingPoint
 from highball.comm.transport.groups import device_kind
 from highball.common.background import Periodic
 from highball.common.digests import checksum, digest_of_json
 from highball.common.errors import PeerError, RunHasEnded, UsageError
 from highball.common.logs import ANY_RANK
 from highball.common.retry import WaitNotice, backoff_seconds
-from highball.common.text import named_ranks
 from highball.training.checkpoints.saver import Saver
 from highball.training.config.run_config import Config
-from highball.training.elastic.state_transfer import Newcomer, shared_pieces
-from highball.training.link_choice import kept_choice
-from highball.training.run import Run
+from highball.training.elastic.state_transfer import JoiningReplica, shared_shards
+from highball.training.state import RunState
 
 log = logging.getLogger(__name__)
 
 _NOTICE_SECONDS = 10.0
 _SOURCES_GONE = "The replicas that this one was about to join are gone."
-
-
-def connect(config: Config, secret: Secret) -> tuple[Membership, str]:
-    """Return this rank's membership, and a name for the job that is the same for all who meet at its store."""
-    network = config.network
-    route = find_route(network, math.inf, worked_before=config.environment.restarts > 0)
-    machine = this_machine().network if ipaddress.ip_address(route.host).is_loopback else None
-    job = digest_of_json([route.host, route.port, machine, network.job_id])
-    return Membership(config.topology, route, network.job_id, config.elastic, network.timeout, secret), job
-
-
-def meet_siblings(config: Config, membership: Membership) -> Rendezvous:
-    """A replica's ranks have a store of their own, on the first of them, which lives and dies with the replica."""
-    topology = membership.topology
-    network = config.network
-    ranks = topology.replica_ranks
-    membership.wait_for(lambda: topology.rank in membership.view.alive, None)
-
-    def all_loading() -> list[str] | None:
-        view = membership.view
-        ready = topology.replica in view.in_role(Role.LOADING)
-        return [view.statuses[rank].process_id for rank in ranks] if ready else None
-
-    def invited() -> Invitation | None:
-        first = membership.view.statuses.get(ranks[0])
-        invitation = first.invitation if first else None
-        return invitation if invitation and membership.status.process_id in invitation.process_ids else None
-
-    if len(ranks) > 1:
-        whom = f"{named_ranks(set(ranks) - {topology.rank})}, of the same replica"
-        if topology.position == 0:
-            process_ids = membership.wait_for(all_loading, whom)
-            membership.post(invitation=Invitation(free_url(membership.address), process_ids))
-        invitation = membership.wait_for(invited, whom)
-        membership.watch_siblings(dict(zip(ranks, invitation.process_ids, strict=True)))
-        network = dataclasses.replace(network, dist_url=invitation.url)
-    return Rendezvous(network, topology.position, len(ranks), secret=membership.secret, first=ranks[0])
 
 
 def live_run(config: Config, membership: Membership, rendezvous: Rendezvous, saver: Saver) -> StartingPoint | None:
@@ -83,7 +39,8 @@ def live_run(config: Config, membership: Membership, rendezvous: Rendezvous, sav
     """
 
     def news() -> list[Quorum | None] | None:
-        view, posted = membership.view, membership.posted
+        view = membership.view
+        posted = membership.posted
         if view.live(posted):
             return [posted]
         return None if view.present(posted) else [None]
@@ -105,79 +62,93 @@ def live_run(config: Config, membership: Membership, rendezvous: Rendezvous, sav
     return point
 
 
-def enter(run: Run, membership: Membership, rendezvous: Rendezvous) -> tuple[CommitResult, dict[int, int]]:
-    """Start the run or join it. Returns the last commit, and the source replica of each open attempt to join."""
-    config, history = run.config, run.history
-    settings_digest = digest_of_json(sorted(run.settings.items()))
-    device = digest_of_json(device_kind(run.executor.device, config.memory.where, membership.topology.rank))[:8]
-    membership.post(info=RankInfo(settings_digest, device, _outputs(run)))
-    remembered = rendezvous.gather("remembered", run.saver.remembered_run(settings_digest))[0]
-    if remembered and not run.progress.step:
+def enter(
+    state: RunState,
+    saver: Saver,
+    settings: dict[str, Any],
+    device: torch.device,
+    membership: Membership,
+    rendezvous: Rendezvous,
+    must_join: bool,
+) -> tuple[CommitResult, dict[int, int]]:
+    """Start the run or join it. Returns the last commit, and the source replica of each open attempt to join.
+
+    A replica that found a live run, and so read no checkpoint, `must_join`.
+    """
+    config = state.config
+    history = state.history
+    settings_digest = digest_of_json(sorted(settings.items()))
+    device_digest = digest_of_json(device_kind(device, config.memory.where, membership.topology.rank))[:8]
+    membership.post(info=RankInfo(settings_digest, device_digest, _outputs(config, saver)))
+    remembered = rendezvous.gather("remembered", saver.remembered_run(settings_digest))[0]
+    if remembered and not state.progress.step:
         history.run_id = remembered
     lead_allowed = _lead_allowed(config, history.chosen_for_link(config))
-    membership.describe_run(run.settings, lead_allowed, may_have_survivors=bool(remembered or run.progress.step))
+    membership.describe_run(settings, lead_allowed, may_have_survivors=bool(remembered or state.progress.step))
     if membership.has_ended_before():
         raise RunHasEnded(
             f"This run has already ended at the store on {membership.store.where}, so there is nothing to train. "
             "To start a new run there, give it another --job-id, or restart the store."
         )
-    own_point = None if run.joins else _starting_point(run, rendezvous)
+    own_point = None if must_join else _starting_point(state, rendezvous)
     if own_point:
         membership.post(role=Role.WAITING, starting_point=own_point)
     quorum = _wait_for_a_run(membership, may_start=own_point is not None)
     point = quorum.starting_point
     if own_point:
-        _compare_first_weights(run, own_point, point)
-    _refuse_other_runs_folder(run.saver, point, membership.view.step_of(quorum))
-    if point.link_choice and point.link_choice != history.link:
-        run.link_message = kept_choice(point.link_choice["chosen"])
+        _compare_first_weights(state, own_point, point)
+    _refuse_other_runs_folder(saver, point, membership.view.step_of(quorum))
+    _adopt(point, state)
+    saver.remember_run(point.run_id, settings_digest)
+    if membership.first_quorum:
+        return CommitResult(membership.first_quorum, [], 0, []), {}
+    return _join(state, membership, rendezvous)
+
+
+def _adopt(point: StartingPoint, state: RunState) -> None:
+    """Take over what the run decided when it started."""
+    history = state.history
     history.run_id = point.run_id
     history.link = point.link_choice
     history.imported = point.imported
-    run.saver.remember_run(point.run_id, settings_digest)
+    data_parallel = state.data_parallel
+    data_parallel.change_settings(state.config.sync_settings(history.chosen_for_link(state.config)))
     # These depend on where the run was resumed, if the accumulation changed there.
-    run.mode.updater.schedule_length = point.schedule_length
-    run.mode.context = dataclasses.replace(run.mode.context, exact_updates=point.exact_updates)
-    run.take_link_choice()
-    if membership.first_quorum:
-        return CommitResult(membership.first_quorum, [], 0, []), {}
-    return _join(run, membership, rendezvous)
+    data_parallel.optimizer.schedule_length = point.schedule_length
+    if data_parallel.local:
+        data_parallel.local.first_update = point.exact_updates
 
 
 def _lead_allowed(config: Config, link_choice: dict[str, Any] | None) -> int:
     """The steps by which a replica may be ahead of the others when it leaves: up to one sync interval."""
-    return (config.sync_rule(link_choice).sync_steps + 2) * config.batch.gradient_accumulate_step
+    return (config.sync_settings(link_choice).sync_steps + 2) * config.batch.gradient_accumulate_step
 
 
-def _outputs(run: Run) -> dict[str, str | None]:
+def _outputs(config: Config, saver: Saver) -> dict[str, str | None]:
     """What this rank could write to. Of the members that share one of these, the longest serving writes it."""
     machine = this_machine()
-    outputs = {"terminal": digest_of_json([machine.network, os.getppid()])[:8], "disk": run.saver.disk}
-    if run.topology.position == 0:
-        metrics = run.config.tracking.metrics_file
+    outputs = {"terminal": digest_of_json([machine.network, os.getppid()])[:8], "disk": saver.disk}
+    if config.topology.position == 0:
+        metrics = config.tracking.metrics_file
         path = metrics and os.path.realpath(os.path.expanduser(metrics))
         outputs |= {"metrics": digest_of_json([machine.name, machine.kernel, path])[:8], "wandb": ""}
     return outputs
 
 
-def _starting_point(run: Run, rendezvous: Rendezvous) -> StartingPoint:
-    alike = [shard for shard in shared_pieces(run) if shard.replica is None]
+def _starting_point(state: RunState, rendezvous: Rendezvous) -> StartingPoint:
+    data_parallel = state.data_parallel
+    alike = [shard for shard in shared_shards(state) if shard.replica is None]
     sums = [checksum(shard.tensor.cpu().view(torch.uint8).numpy().data) for shard in alike]
-    counters = {key: value for key, value in (run.mode.state() or {}).items() if key != "tokens"}
-    state = [
-        rendezvous.gather("digests", digest_of_json(sums)),
-        counters,
-        run.progress.update,
-        run.data.train.position(),
-    ]
+    all_sums = rendezvous.gather("digests", digest_of_json(sums))
+    counters = {key: value for key, value in (data_parallel.state_dict()["mode"] or {}).items() if key != "tokens"}
     return StartingPoint(
-        step=run.progress.step,
-        digest=digest_of_json(state),
-        run_id=run.history.run_id,
-        link_choice=run.history.link,
-        imported=run.history.imported,
-        schedule_length=run.mode.updater.schedule_length,
-        exact_updates=run.mode.context.exact_updates,
+        step=state.progress.step,
+        digest=digest_of_json([all_sums, counters, state.progress.update, state.data.position()]),
+        run_id=state.history.run_id,
+        link_choice=state.history.link,
+        imported=state.history.imported,
+        schedule_length=data_parallel.optimizer.schedule_length,
+        exact_updates=data_parallel.local.first_update if data_parallel.local else 0,
     )
 
 
@@ -187,7 +158,8 @@ def _wait_for_a_run(membership: Membership, may_start: bool) -> Quorum:
     while not membership.quorum:
         membership.wait_for_heartbeat()
         with membership.changed:
-            view, posted = membership.view, membership.posted
+            view = membership.view
+            posted = membership.posted
         if membership.run_has_ended:
             raise RunHasEnded
         if posted and view.is_ending(posted):
@@ -214,12 +186,12 @@ def _compare_settings(membership: Membership, replica: int) -> None:
         raise differences(theirs, membership.topology.rank_at(replica), membership.settings, membership.topology.rank)
 
 
-def _compare_first_weights(run: Run, own: StartingPoint, chosen: StartingPoint) -> None:
+def _compare_first_weights(state: RunState, own: StartingPoint, chosen: StartingPoint) -> None:
     """Random weights may differ in their last bit between CPUs. Among loaded ones, a race would pick the model."""
-    loaded = run.config.model.load_pretrained_model and not run.config.model.lora_rank
+    loaded = state.config.model.load_pretrained_model and not state.config.model.lora_rank
     if loaded and own.step == chosen.step == 0 and own.digest != chosen.digest:
         raise UsageError(
-            f"Replica {run.config.topology.replica} has other weights under --model-name than the replicas that it "
+            f"Replica {state.config.topology.replica} has other weights under --model-name than the replicas that it "
             "started with. Give all the same files."
         )
 
@@ -285,7 +257,7 @@ def _describe_failure(
     return f"Waiting to join. Rank {rank} cannot connect to this machine ({membership.address}). {firewall}"
 
 
-def _join(run: Run, membership: Membership, rendezvous: Rendezvous) -> tuple[CommitResult, dict[int, int]]:
+def _join(state: RunState, membership: Membership, rendezvous: Rendezvous) -> tuple[CommitResult, dict[int, int]]:
     topology = membership.topology
     _wait_until_connectable(membership)
     attempt = rendezvous.gather("attempt", 1 + secrets.randbelow(2**31 - 1))[0]
@@ -302,7 +274,7 @@ def _join(run: Run, membership: Membership, rendezvous: Rendezvous) -> tuple[Com
         log.info("Taking the state from replica %d.", source, extra=ANY_RANK)
     watchdog = _SourceWatchdog(membership, source)
     try:
-        return Newcomer(run, membership, rendezvous, attempt, source).catch_up()
+        return JoiningReplica(state, membership, rendezvous, attempt, source).catch_up()
     except PeerError:
         time.sleep(1)  # A source that is past its last update hangs up before its news arrives.
         if membership.run_has_ended:

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from highball.comm.transport.groups import Groups
-from highball.common.background import finished
 from highball.common.logs import speak
 from highball.common.state_lock import STATE_LOCK
 from highball.common.timeline import TIMELINE, span
-from highball.data_parallel.mode import Outcome, Shared
+from highball.data_parallel.data_parallel import UpdateResult
+from highball.data_parallel.outer.aggregation import SyncResult
 from highball.training.config.run_config import Config
 from highball.training.metrics.display import Display
 from highball.training.metrics.metrics_file import MetricsFile
@@ -50,7 +50,7 @@ class Reporter:
         self._throughput = throughput
         self._profiler = profiler
         self._start = start
-        self._waiting: deque[tuple[dict[str, Any], Future[Shared] | Future[None]]] = deque()
+        self._waiting: deque[tuple[dict[str, Any], Future[SyncResult] | None]] = deque()
         self._sent: dict[str, int] = {}
         self._sinks: dict[str, Sink] = {}
         self._makers: dict[str, Callable[[], Sink]] = {}
@@ -59,7 +59,8 @@ class Reporter:
         if config.tracking.project_name or config.environment.wandb_wanted:
             self._makers["wandb"] = lambda: WandbRun(config, run_id)
         self._makers["terminal"] = lambda: Display(progress.total_steps, progress.accumulation)
-        self._time, self._tokens = time.perf_counter(), progress.tokens
+        self._time = time.perf_counter()
+        self._tokens = progress.tokens
         TIMELINE.take_split(0)
 
     def __enter__(self) -> "Reporter":
@@ -72,28 +73,33 @@ class Reporter:
         for sink in reversed(self._sinks.values()):
             sink.close(failed=error is not None)
 
-    def assume(self, duties: Collection[str]) -> None:
+    def write_to(self, outputs: Collection[str]) -> None:
         """From now on, this rank writes these outputs."""
         started = time.perf_counter()
-        speak("terminal" in duties)
-        for name in (name for name in self._makers if name in duties and name not in self._sinks):
+        speak("terminal" in outputs)
+        for name in (name for name in self._makers if name in outputs and name not in self._sinks):
             self._sinks[name] = self._makers[name]()
             self._sinks[name].record({"event": "start", "step": self._progress.step, **self._start})
         self._time += time.perf_counter() - started
 
     @contextmanager
     def counting(self, groups: Groups) -> Iterator[None]:
-        """Around an update: what it sends within the replica."""
-        stages, tensor_size = groups.bytes_between_stages, groups.tensor.bytes_sent
+        """Count the bytes that the update inside sends within the replica."""
+        pipeline_bytes_before = groups.bytes_between_stages
+        tensor_bytes_before = groups.tensor.bytes_sent
         yield
-        self._sent = {"pp_bytes": groups.bytes_between_stages - stages}
+        self._sent = {"pp_bytes": groups.bytes_between_stages - pipeline_bytes_before}
         if groups.tensor.size > 1:
-            self._sent["tp_bytes"] = groups.tensor.bytes_sent - tensor_size
+            self._sent["tp_bytes"] = groups.tensor.bytes_sent - tensor_bytes_before
 
-    def updated(self, outcome: Outcome, replicas: int, peak_memory: int) -> None:
-        now, progress, step = time.perf_counter(), self._progress, outcome.step
-        seconds, tokens = now - self._time, progress.tokens - self._tokens
-        self._time, self._tokens = now, progress.tokens
+    def updated(self, result: UpdateResult, replicas: int, peak_memory: int) -> None:
+        progress = self._progress
+        step = result.step
+        now = time.perf_counter()
+        seconds = now - self._time
+        tokens = progress.tokens - self._tokens
+        self._time = now
+        self._tokens = progress.tokens
         split = TIMELINE.take_split(seconds)
         self._throughput.add(split, tokens, worked=not step.left_to_others)
         self._profiler.updated()
@@ -107,15 +113,18 @@ class Reporter:
             "step_s": seconds,
             "tokens_per_s": tokens / seconds,
             "tflops": self._throughput.tflops(tokens, seconds),
-            "dp_bytes": 0,
+            "dp_bytes": result.bytes_sent,
             **self._sent,
             "replicas": replicas,
             "peak_memory_bytes": peak_memory,
             "skipped": step.skipped,
             **split,
         }
-        record |= {"loss_scale": step.loss_scale} if step.loss_scale else {}
-        self._waiting.append((record | ({"sat_out": True} if step.left_to_others else {}), outcome.shared))
+        if step.loss_scale:
+            record["loss_scale"] = step.loss_scale
+        if step.left_to_others:
+            record["sat_out"] = True
+        self._waiting.append((record, result.sync))
         if self._sinks and (ranks := self._throughput.of_ranks_when_due()):
             self.note("ranks", {"ranks": ranks})
         self._emit_known()
@@ -130,23 +139,30 @@ class Reporter:
         self.catch_up()
 
     def note(self, name: str, values: dict[str, Any]) -> None:
-        """An event, which follows the updates so far."""
-        self._waiting.append(({"event": name, "step": self._progress.step, **values}, finished(None)))
+        """Record an event, after the updates so far."""
+        self._waiting.append(({"event": name, "step": self._progress.step, **values}, None))
         self._emit_known()
 
     def catch_up(self) -> None:
         """Wait for the records so far. A checkpoint must not get ahead of them, or a kill would leave a gap."""
         with span("waiting on sync"), STATE_LOCK.released():
             if self._sinks:
-                for _, shared in self._waiting:
-                    shared.result()
+                for _, sync in self._waiting:
+                    if sync:
+                        sync.result()
         self._emit_known()
 
     def _emit_known(self) -> None:
-        while self._waiting and self._waiting[0][1].done() and not self._waiting[0][1].exception():
-            record, future = self._waiting.popleft()
-            if shared := future.result():
-                record |= {"loss": shared.loss, "dp_bytes": shared.bytes_sent}
+        while self._waiting:
+            record, sync = self._waiting[0]
+            if sync and (not sync.done() or sync.exception()):
+                return
+            self._waiting.popleft()
+            if sync:
+                result = sync.result()
+                record["dp_bytes"] += result.bytes_sent
+                if result.stats.tokens:
+                    record["loss"] = result.stats.loss
             self._emit(record)
 
     def _emit(self, record: dict[str, Any]) -> None:

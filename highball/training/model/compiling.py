@@ -12,6 +12,7 @@ from highball.modules.head import softmax_loss
 from highball.modules.stage import Stage
 from highball.pipeline_parallel.executor import Executor, MicroBatch
 from highball.training.hardware import Hardware
+from highball.training.state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,21 @@ _MIN_UPDATES = 25
 _MIN_FLOPS = 1e12
 _MIN_FLOPS_PER_UPDATE = 1e9  # Below this, an update is mostly spent outside the blocks.
 _SHORT_SEQUENCE = 256
+
+
+def compile_if_wanted(state: RunState, executor: Executor, hardware: Hardware, batch: list[MicroBatch]) -> bool:
+    """Act on --compile, and return whether the blocks are now compiled. `batch` is like those that will be trained."""
+    config = state.config
+    history = state.history
+    stage = state.model.stage
+    if history.compiled is None:
+        flops = state.model.summary.flops_per_token * config.sequences_per_update * config.data.seq_length
+        history.compiled = pays(stage, state.progress.total_updates, flops / config.layout.ranks)
+    if not {"true": True, "false": False, "auto": history.compiled}[config.precision.compile]:
+        return False
+    choose_attention(hardware, config.data.seq_length)
+    one_of_each_size = {len(micro_batch.tokens): micro_batch for micro_batch in batch}
+    return compile_blocks(stage, executor, list(one_of_each_size.values()))
 
 
 def pays(stage: Stage, updates: int, flops_per_update: float) -> bool:

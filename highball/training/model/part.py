@@ -27,13 +27,11 @@ from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights
 from highball.optimizer.pools import Pools
 from highball.optimizer.sharding import Sharding
-from highball.optimizer.stateful import TensorShard
+from highball.optimizer.stateful import CONSTANT, FILE, TensorShard
 from highball.training.config.run_config import Config
 from highball.training.hardware import Hardware
 from highball.training.model.chunking import castable_weights, make_chunks
 
-CONSTANT = "constant"  # The kind of piece that training never changes, but that an export needs.
-FILE = "file"  # The bytes of a config or tokenizer file.
 _NOT_THE_MODEL = {
     "_name_or_path",
     "architectures",
@@ -67,21 +65,21 @@ class ModelShare:
 
 
 def share_of(config: Config) -> ModelShare:
-    layout, by_tensor = config.layout, config.memory.shard_strategy == "tensor"
+    topology = config.topology
+    by_tensor = config.memory.shard_strategy == "tensor"
     sharding = Sharding(
-        config.sharding_level, layout.data_group_size, layout.topology.replica, by_tensor, config.optimizer.optimizer
+        config.sharding_level, topology.replicas, topology.replica, by_tensor, config.optimizer.optimizer
     )
-    return ModelShare(
-        layout.pipeline_group_size,
-        layout.topology.stage,
-        layout.tensor_group_size,
-        layout.topology.tensor_rank,
-        sharding,
-    )
+    return ModelShare(topology.stages, topology.stage, topology.tensor_size, topology.tensor_rank, sharding)
 
 
 class ModelPart:
-    """It is made without memory. After `allocate`, `fill` or a checkpoint gives the values, on the host."""
+    """One rank's part of the model. It is made without memory, and then goes through these steps:
+
+    allocate   reserves host memory for the weights
+    fill       loads or initializes them, unless a checkpoint will
+    start      moves them to the device, and adds the gradients
+    """
 
     def __init__(
         self,
@@ -92,7 +90,9 @@ class ModelPart:
         share: ModelShare | None = None,
     ) -> None:
         check_fits(architecture, tokenizer.size if tokenizer else 0, seq_length)
-        self.architecture, self._tokenizer, self.settings = architecture, tokenizer, settings
+        self.architecture = architecture
+        self.settings = settings
+        self._tokenizer = tokenizer
         self.share = share = share or ModelShare()
         if share.stages > 1 or share.tensor_size > 1:
             refuse_layerdrop(architecture, "--pipeline-group-size" if share.stages > 1 else "--tensor-group-size")
@@ -120,14 +120,14 @@ class ModelPart:
         return self
 
     def fill(self, seed: int, files: WeightFiles | None = None) -> dict[str, str]:
-        """A block at a time, so that no more than one is ever whole. Returns the weights' digests, adapters aside."""
+        """Give the weights their first values, a block at a time. Returns the digests of all but the adapters."""
         filler = Filler(self.stage, self.settings, seed, files)
         probe = self.stage.probe
-        sites: dict[str, dict[str, nn.Parameter]] = defaultdict(dict)
+        blocks: dict[str, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in self.stage.parameters().items():
-            sites[build.chunk_name(probe, parameter) if parameter in probe.places else ""][name] = parameter
+            blocks[build.chunk_name(probe, parameter) if parameter in probe.places else ""][name] = parameter
         digests: dict[str, str] = {}
-        for parameters in sites.values():
+        for parameters in blocks.values():
             with self._whole(set(parameters.values())):
                 filler.fill(parameters)
                 base = {base_name(name): p.detach() for name, p in parameters.items() if not is_adapter(name)}
@@ -139,20 +139,17 @@ class ModelPart:
     def _whole(self, parameters: set[nn.Parameter]) -> Iterator[None]:
         """Inside, these have memory at their whole size. Afterwards, this rank has kept its share of the values."""
         chunks = [chunk for chunk in self.weights.with_frozen if next(iter(chunk.spans)).parameter in parameters]
-        parted = [chunk for chunk in chunks if not chunk.fills_in_place]
-        phantoms = {weight.parameter: weight.parameter.data for chunk in parted for weight in chunk.spans}
-        shard_specs = {
-            p: self.tensor_parallel.plan.shard_specs[p]
-            for p in parameters - phantoms.keys()
-            if p in self.tensor_parallel.plan.shard_specs
-        }
-        for parameter in (*phantoms, *shard_specs):
+        sharded = [chunk for chunk in chunks if not chunk.fills_in_place]
+        placeholders = {weight.parameter: weight.parameter.data for chunk in sharded for weight in chunk.spans}
+        all_specs = self.tensor_parallel.plan.shard_specs
+        shard_specs = {p: all_specs[p] for p in parameters - placeholders.keys() if p in all_specs}
+        for parameter in (*placeholders, *shard_specs):
             parameter.data = torch.empty(parameter.shape)
         yield
-        for chunk in parted:
+        for chunk in sharded:
             chunk.keep_own()
-        for parameter, phantom in phantoms.items():
-            parameter.data = phantom
+        for parameter, placeholder in placeholders.items():
+            parameter.data = placeholder
         for parameter, shard_spec in shard_specs.items():
             parameter.data = shard_spec.of(parameter.data).clone()
 
@@ -177,13 +174,13 @@ class ModelPart:
         }
 
     def constants(self) -> list[TensorShard]:
-        """A LoRA run saves none: it reads its whole base model again."""
+        """The frozen weights and buffers that an export needs. A LoRA run has none, since it reads its base again."""
         frozen: dict[str, Tensor] = {name: parameter.data for name, parameter in self._loose.items()}
         tensors = {} if self.settings.lora_rank else frozen | self.stage.stored_buffers()
         return [TensorShard(CONSTANT, name, 0, tensor.reshape(-1), copied=True) for name, tensor in tensors.items()]
 
     def prepare_files(self) -> None:
-        """So that a checkpoint can be exported without the Hub. A save itself must need no network or other disk."""
+        """Read the config and tokenizer files now, so that a save needs no network, and an export no Hub."""
         with tempfile.TemporaryDirectory() as folder:
             self.architecture.to_json_file(Path(folder, "config.json"))
             self.tokenizer.hf.save_pretrained(folder)

@@ -16,14 +16,13 @@ from highball.comm.control.rendezvous import Rendezvous
 from highball.common.errors import UsageError
 from highball.common.text import some_of
 from highball.data.tokenizer import Tokenizer
-from highball.data_parallel.mode import WEIGHTS
 from highball.modules import cocktail_files
 from highball.modules.config import ModelConfig
-from highball.optimizer.stateful import TensorShard
+from highball.optimizer.stateful import FILE, WEIGHTS, TensorShard
 from highball.training.checkpoints.reader import Reader
 from highball.training.checkpoints.search import Checkpoint, find_checkpoint
 from highball.training.checkpoints.storage import Storage
-from highball.training.model.part import FILE, ModelPart, open_model
+from highball.training.model.part import ModelPart, open_model
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ def _from_checkpoint(found: Checkpoint, given: ModelConfig) -> ModelPart:
             "The checkpoint holds its own model and tokenizer, so --model-name and --tokenizer-name have no effect."
         )
     if lost := found.lost_replicas():
-        log.warning("The own weights of replica %s are missing. The shared model stands in.", ", ".join(map(str, lost)))
+        log.warning("The own weights of replica %s are missing. The global model stands in.", ", ".join(map(str, lost)))
     settings = ModelConfig(
         model_name=given.model_name or saved["model_name"],
         untie_embeddings=saved["untie_embeddings"] or history["imported"],
@@ -77,11 +76,11 @@ def _from_checkpoint(found: Checkpoint, given: ModelConfig) -> ModelPart:
                 f"{settings.model_name} is not the base that these adapters were trained on: {some_of(differing, 2)} "
                 "differ. Give the right one with --model-name."
             )
-    for tensor_shard in model.constants():
-        reader.want(tensor_shard, partly=True)
+    for shard in model.constants():
+        reader.want(shard, partly=True)
     for chunk in model.weights.chunks:
-        for tensor_shard in chunk.whole().tensor_shards(WEIGHTS, chunk.master):
-            reader.want_model(tensor_shard)
+        for shard in chunk.whole().tensor_shards(WEIGHTS, chunk.master):
+            reader.want_model(shard)
     reader.read()
     log.info("Read the model at step %d.", found.step)
     return model
@@ -91,14 +90,12 @@ def _unpack_files(reader: Reader, folder: Path) -> None:
     files = [
         TensorShard(FILE, name, 0, torch.empty(size, dtype=torch.uint8)) for name, size in reader.sizes(FILE).items()
     ]
-    for tensor_shard in files:
-        reader.want(tensor_shard)
+    for shard in files:
+        reader.want(shard)
     reader.read()
-    for tensor_shard in files:
-        path = (folder / tensor_shard.name).resolve()
+    for shard in files:
+        path = (folder / shard.name).resolve()
         if not path.is_relative_to(folder.resolve()):
-            raise UsageError(
-                f"The checkpoint holds a file named {tensor_shard.name!r}, which points outside its folder."
-            )
+            raise UsageError(f"The checkpoint holds a file named {shard.name!r}, which points outside its folder.")
         path.parent.mkdir(exist_ok=True)
-        path.write_bytes(tensor_shard.tensor.numpy().tobytes())
+        path.write_bytes(shard.tensor.numpy().tobytes())

@@ -1,3 +1,5 @@
+"""The flags that describe the machines to plan for."""
+
 from dataclasses import dataclass
 
 from highball.common.settings import Settings, flag
@@ -10,7 +12,9 @@ class PlanConfig(Settings):
     devices: int | None = flag(
         None, "Find the best layout for this many devices. It needs --device-memory.", at_least=1, at_most=4096
     )
-    bandwidth: float = flag(1000.0, "Of each rank's link, in Mbit/s.", above=0)
-    tensor_bandwidth: float | None = flag(None, "Between a stage's slices, in Mbit/s. Default: the same.", above=0)
+    bandwidth: float = flag(
+        1000.0, "Of each rank's link, in Mbit/s. A number in --link-mbit replaces the default.", above=0
+    )
+    tensor_bandwidth: float | None = flag(None, "Between tensor-parallel ranks, in Mbit/s. Default: the same.", above=0)
     latency: float = flag(1.0, "One way, in milliseconds.", at_least=0)
     device_tflops: float = flag(100.0, "What one device sustains.", above=0)

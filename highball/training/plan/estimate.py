@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from highball.common.errors import UsageError
-from highball.data_parallel.config import COMPRESSED_MODES
+from highball.data_parallel.outer.link import BYTES_PER_MBIT, Link, choose
 from highball.modules.build import nothing_to_train
 from highball.training.config.run_config import Config
 from highball.training.model.part import share_of
@@ -62,7 +62,7 @@ def step_seconds(model_sizes: ModelSizes, config: Config, machines: PlanConfig) 
     micro_batches = len(micro_batch_sizes(config))
     iterations = config.batch.gradient_accumulate_step
     latency = machines.latency / 1e3
-    rate = machines.bandwidth * 125e3
+    rate = machines.bandwidth * BYTES_PER_MBIT
     each = [_stage_seconds(model_sizes, stage, machines) for stage in stages_of(config)]
     times = dict(max(each, key=lambda stage: sum(stage[0].values()))[0])
     busy = sum(times.values())
@@ -75,18 +75,29 @@ def step_seconds(model_sizes: ModelSizes, config: Config, machines: PlanConfig) 
         times["pipeline"] = busy * bubble + max(link - busy, link * (stages - 1) / micro_batches) + hops * latency
     traffic = max(stage[1]["dp_bytes"] for stage in each) / rate
     level = config.sharding_level
-    if traffic and config.replicas.dp_mode in COMPRESSED_MODES:
-        rule = config.sync_rule()
-        window = rule.hiding_updates(config.replicas.dp_mode)
-        times["replicas"] = max(
-            0, traffic + (3 * latency - window * times["compute"]) * rule.sync_fragments / rule.sync_steps
-        )
+    if traffic and config.mode.outer:
+        sync = config.sync_settings()
+        hidden_seconds = config.mode.outer_class().hiding_updates(sync) * times["compute"]
+        syncs_per_update = sync.sync_fragments / sync.sync_steps
+        times["replicas"] = max(0, traffic + (3 * latency - hidden_seconds) * syncs_per_update)
     elif traffic:
         behind = times["compute"] * (1 if level >= 2 else 2 / 3 / (micro_batches * iterations))
         calls = max(model_sizes.cut(stages)) * (level * micro_batches * iterations if level >= 2 else 2)
         exposed = traffic + calls * latency - behind * config.memory.overlap_communication
         times["replicas"] = max(exposed, traffic / 10)
     return times
+
+
+def with_link_choice(model_sizes: ModelSizes, config: Config, machines: PlanConfig) -> tuple[Config, dict[str, Any]]:
+    """Apply --link-mbit as a run would. Returns the config with the chosen flags in its place, and those flags."""
+    if not config.replicas.link_mbit or config.layout.data_group_size == 1:
+        return config, {}
+    stages = [_parts(model_sizes, stage)[0] for stage in stages_of(config)]
+    lengths = max(([entry.chunk.length for entry in sized if entry.chunk.trainable] for sized in stages), key=sum)
+    link = Link(config.replicas.mbit or machines.bandwidth)
+    seconds = sum(value for kind, value in step_seconds(model_sizes, config, machines).items() if kind != "replicas")
+    chosen = choose(config.mode, config.sync_flags, lengths, config.layout.data_group_size, link, seconds).settings
+    return config.replace(**chosen, link_mbit=None), chosen
 
 
 def _stage_seconds(
@@ -104,7 +115,7 @@ def _stage_seconds(
     flops = tokens * (passes * blocks + 6 * summary.head_cost * (model_sizes.back in places))
     times = {"compute": flops / machines.device_tflops / 1e12}
     if tensor_size > 1:
-        times["slices"] = traffic["tp_bytes"] / ((machines.tensor_bandwidth or machines.bandwidth) * 125e3)
+        times["slices"] = traffic["tp_bytes"] / ((machines.tensor_bandwidth or machines.bandwidth) * BYTES_PER_MBIT)
     if config.memory.where != "cuda" and model_sizes.on_gpu:
         own = sum(entry.own for entry in sized)
         moves = iterations * len(sizes) if config.sharding_level >= 2 else 1
@@ -128,7 +139,8 @@ def best_layout(
     model_sizes: ModelSizes, config: Config, machines: PlanConfig, fixed: Collection[str]
 ) -> dict[str, Any] | None:
     """The settings with the most tokens a second among those that fit. Those in `fixed` stay as they are."""
-    devices, batch = machines.devices or 1, config.batch.batch_size
+    devices = machines.devices or 1
+    batch = config.batch.batch_size
     divisors = [size for size in range(1, devices + 1) if devices % size == 0]
     options: dict[str, list[Any]] = {
         "tensor_group_size": divisors,
@@ -166,7 +178,7 @@ def best_layout(
 
 
 def _speed_limit(model_sizes: ModelSizes, config: Config, machines: PlanConfig) -> float:
-    """From the last stage alone, which is quick to work out."""
+    """An upper bound on the sequences a second. It looks at the last stage alone, which is quick."""
     times, traffic = _stage_seconds(model_sizes, config.replace(rank=config.topology.replica_size - 1), machines)
-    sending = (traffic["dp_bytes"] + traffic["pp_bytes"]) / (machines.bandwidth * 125e3) / 2
+    sending = (traffic["dp_bytes"] + traffic["pp_bytes"]) / (machines.bandwidth * BYTES_PER_MBIT) / 2
     return config.sequences_per_update / max(sum(times.values()), sending)

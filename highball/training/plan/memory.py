@@ -4,15 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from highball.data_parallel.config import COMPRESSED_MODES
 from highball.data_parallel.gradient.parameter_coordinator import BlockAccess, access_order
 from highball.data_parallel.gradient.reducer import SLAB, in_slabs
-from highball.data_parallel.outer.peer_aggregator import bytes_an_update
+from highball.data_parallel.outer import peer_aggregator
 from highball.modules.head import rows_at_once
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import Pass
 from highball.optimizer.working import Working
-from highball.pipeline_parallel.schedules import SCHEDULES, Do
+from highball.pipeline_parallel.schedules import SCHEDULES, Action, Do
 from highball.training.config.run_config import Config
 from highball.training.plan.model_sizes import ModelSizes, Sized
 
@@ -27,19 +26,28 @@ class Memory(NamedTuple):
 
 def estimate_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Sized], places: Sequence[int]) -> Memory:
     """Under `--placement auto`, this is the least that the device needs."""
-    level, where, narrow = config.sharding_level, config.memory.where, model_sizes.dtype.itemsize == 2
+    level = config.sharding_level
+    where = config.memory.where
+    is_16_bit = model_sizes.dtype.itemsize == 2
     memory = Memory(Counter(), Counter())
-    home = memory.device if where == "cuda" else memory.host
+    home = memory.device if where == "cuda" else memory.host  # Of the optimizer's state.
+    weights_home = memory.host if level == 3 and where == "auto" else memory.device
     for chunk, own, own_castable, optimizer_bytes in sized:
-        castable, length = (own_castable, own) if level == 3 else (chunk.castable, chunk.length)
-        # Weights that stay in fp32 can be the master itself.
-        shares = chunk.trainable and where == "cuda" and not (narrow and level in (1, 2))
-        keeper = memory.host if level == 3 and where == "auto" else memory.device
-        keeper["weights"] += Working.size(narrow * castable, length)
-        if chunk.trainable:
-            home["optimizer"] += optimizer_bytes + 4 * (own - shares * min(own, length - narrow * castable))
-            (home if level >= 2 else memory.device)["gradients"] += 4 * (own if level >= 2 else chunk.length)
-    home["sync"] = int(sync_bytes_a_weight(config) * sum(e.chunk.length for e in sized if e.chunk.trainable))
+        length = own if level == 3 else chunk.length
+        castable = own_castable if level == 3 else chunk.castable
+        in_16_bits = castable if is_16_bit else 0
+        weights_home["weights"] += Working.size(in_16_bits, length)
+        if not chunk.trainable:
+            continue
+        # Working weights that stay in fp32 can be the master weights themselves.
+        shares_master = where == "cuda" and not (is_16_bit and level in (1, 2))
+        separate_master = own - (min(own, length - in_16_bits) if shares_master else 0)
+        home["optimizer"] += optimizer_bytes + 4 * separate_master
+        if level >= 2:
+            home["gradients"] += 4 * own
+        else:
+            memory.device["gradients"] += 4 * chunk.length
+    home["sync"] = int(_sync_bytes_per_weight(config) * sum(e.chunk.length for e in sized if e.chunk.trainable))
     frozen = model_sizes.frozen(config.layout.tensor_group_size, level)
     memory.device["weights"] += sum(size for used, size in frozen if not used.isdisjoint(places))
     chunks = [entry.chunk for entry in sized]
@@ -47,16 +55,12 @@ def estimate_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Siz
     return memory
 
 
-def sync_bytes_a_weight(config: Config) -> float:
+def _sync_bytes_per_weight(config: Config) -> float:
     replicas = config.layout.data_group_size
-    mode = config.replicas.dp_mode
-    rule = config.sync_rule()
-    if replicas == 1 or mode not in COMPRESSED_MODES:
-        return 4 * config.elastic.elastic
-    # The shared weights and the closing average, the owner's error, and what the mode adds.
-    held = 8 + 4 / replicas + 4 * (rule.outer_momentum > 0) + 4 * (mode == "sparseloco")
-    messages = 3 * bytes_an_update([1 << 24], rule, 2) * rule.sync_steps / (1 << 24)
-    return held + (4 / replicas + messages + 4 * (mode != "cocktail_sgd")) / rule.sync_fragments
+    if replicas == 1 or not config.mode.outer:
+        return 4 if config.elastic.elastic else 0  # Elastic all-reduce sums a copy of the gradients.
+    settings = config.sync_settings()
+    return config.mode.outer_class().memory_per_weight(settings) + peer_aggregator.memory_per_weight(settings, replicas)
 
 
 def micro_batch_sizes(config: Config) -> list[int]:
@@ -64,15 +68,25 @@ def micro_batch_sizes(config: Config) -> list[int]:
     return [config.batch.micro_batch_size] * whole + [rest] * bool(rest)
 
 
+def actions_of(config: Config) -> list[Action]:
+    """What this rank's stage does in one iteration."""
+    topology = config.topology
+    return list(SCHEDULES[config.pipeline.pp_mode](topology.stages, topology.stage, len(micro_batch_sizes(config))))
+
+
 def _in_flight(config: Config) -> float:
     """The most sequences whose activations are held at once."""
-    sizes, layout = micro_batch_sizes(config), config.layout
-    actions = SCHEDULES[config.pipeline.pp_mode](layout.pipeline_group_size, layout.topology.stage, len(sizes))
+    sizes = micro_batch_sizes(config)
+    actions = actions_of(config)
     # A deferred weight gradient holds about as much as the backward that it came from set free.
     frees = Do.WEIGHT_GRADIENT if any(do is Do.WEIGHT_GRADIENT for do, _ in actions) else Do.BACKWARD
-    held = most = 0
+    held = 0
+    most = 0
     for do, number in actions:
-        held += sizes[number] * ((do is Do.FORWARD) - (do is frees))
+        if do is Do.FORWARD:
+            held += sizes[number]
+        elif do is frees:
+            held -= sizes[number]
         most = max(most, held)
     return most
 
@@ -81,14 +95,17 @@ def _passing_peak(
     model_sizes: ModelSizes, config: Config, chunks: list[Chunk], places: Sequence[int]
 ) -> tuple[int, int]:
     """Activations and buffers, at the moment of the first backward when the two together are largest."""
-    length, sequences = config.data.seq_length, micro_batch_sizes(config)[0]
-    tensor_size, recompute = config.layout.tensor_group_size, config.memory.activation_checkpointing
+    length = config.data.seq_length
+    sequences = micro_batch_sizes(config)[0]
+    tensor_size = config.layout.tensor_group_size
+    recompute = config.memory.activation_checkpointing
     hidden = 4 * model_sizes.width * length
     full = {place: model_sizes.footprint.at(place, length, tensor_size) for place in places}
     kept = {place: hidden if recompute and 0 <= place < model_sizes.back else size for place, size in full.items()}
     each = sum(kept.values()) + hidden * (3 if config.layout.pipeline_group_size > 1 else 1)
     held = _in_flight(config) * each
-    accesses, peaks = access_order(chunks, places, Pass.BACKWARD), []
+    accesses = access_order(chunks, places, Pass.BACKWARD)
+    peaks = []
     for number, access in enumerate(accesses):
         # Backward's own temporaries come to about a third of what the block kept.
         activations = held + sequences * (full[access.place] * 4 / 3 - kept[access.place])
@@ -102,8 +119,12 @@ def _passing_peak(
 
 
 def _buffers(model_sizes: ModelSizes, config: Config, accesses: list[BlockAccess], number: int) -> float:
-    level, replicas, size = config.sharding_level, config.layout.data_group_size, model_sizes.dtype.itemsize
-    access, overlap = accesses[number], config.memory.overlap_communication
+    """The bytes of temporary gradients, gathered weights and receive buffers, during this access of backward."""
+    level = config.sharding_level
+    replicas = config.layout.data_group_size
+    size = model_sizes.dtype.itemsize
+    access = accesses[number]
+    overlap = config.memory.overlap_communication
     weights = [w for chunk in access.writes for w in chunk.spans if not (w.table or w.in_head)]
     total: float = max((size * weight.shape.numel() for weight in weights), default=0)
     leaving = (accesses[number - 1].completes if number else []) if overlap else access.completes
@@ -120,10 +141,9 @@ def _buffers(model_sizes: ModelSizes, config: Config, accesses: list[BlockAccess
 
 
 def _head_bytes(model_sizes: ModelSizes, config: Config, tokens: int) -> int:
-    head, size = model_sizes.stage.head.linear, model_sizes.dtype.itemsize
-    logits = (
-        min(tokens, rows_at_once(head.out_features, tokens, model_sizes.on_gpu, config.sharding_level == 3))
-        * head.out_features
-    )
+    head = model_sizes.stage.head.linear
+    size = model_sizes.dtype.itemsize
+    rows = rows_at_once(head.out_features, tokens, model_sizes.on_gpu, config.sharding_level == 3)
+    logits = min(tokens, rows) * head.out_features
     cast = size == 2 and not config.sharding_level and len(model_sizes.stage.probe.places[head.weight]) > 1
     return logits * (4 if size == 4 else 6) + cast * 2 * head.weight.numel()

@@ -23,6 +23,8 @@ from highball.training.model.chunking import castable_weights, make_chunks
 
 
 class Sized(NamedTuple):
+    """A chunk, with the weights of it that this rank steps, and the bytes of their optimizer state."""
+
     chunk: Chunk
     own: int
     own_castable: int
@@ -32,13 +34,15 @@ class Sized(NamedTuple):
 class ModelSizes:
     def __init__(self, architecture: PreTrainedConfig, config: Config, dtype: torch.dtype, on_gpu: bool) -> None:
         check_fits(architecture, 0, config.data.seq_length)
-        self.dtype, self.on_gpu, self._settings = dtype, on_gpu, config.model
+        self.dtype = dtype
+        self.on_gpu = on_gpu
+        self._settings = config.model
         uncut = dataclasses.replace(config.model, stage_layers=None, num_layers=None)
         self.stage, self.summary = build_stage(architecture, uncut, config.data.seq_length)
         self.back = self.stage.probe.back
         self.width = self.stage.boundary_shape.numel()
         self.cut = functools.cache(self._cut)
-        self.tensor_parallel_plan = functools.cache(self._slice_plan)
+        self.tensor_parallel_plan = functools.cache(self._tensor_parallel_plan)
         self.chunks = functools.cache(self._chunks)
         self.frozen = functools.cache(self._frozen)
         plan = None
@@ -57,7 +61,7 @@ class ModelSizes:
         model_type = self.stage.model.config.model_type
         return choose_cut(self._settings, stages, self.summary.block_costs, self.summary.head_cost, model_type)
 
-    def _slice_plan(self, tensor_size: int) -> TensorParallelPlan:
+    def _tensor_parallel_plan(self, tensor_size: int) -> TensorParallelPlan:
         probe = self.stage.probe
         return (
             plan_tensor_parallel(self.stage.model, probe.blocks, tensor_size, 0)

@@ -4,18 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 from highball.comm.compression.activations import field_sizes
-from highball.data_parallel.config import COMPRESSED_MODES
-from highball.data_parallel.gradient.parameter_coordinator import access_order
-from highball.data_parallel.outer.peer_aggregator import bytes_an_update
+from highball.data_parallel.gradient.allreduce import AllReduce
+from highball.data_parallel.gradient.zero import Zero
+from highball.data_parallel.outer import peer_aggregator
 from highball.modules.build import TIED
 from highball.modules.tensor_parallel_plan import COLUMN, GATHERED, ROW, SCATTERED, base_layer
-from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import Pass
 from highball.optimizer.working import Working
-from highball.pipeline_parallel.schedules import SCHEDULES, Do
+from highball.pipeline_parallel.schedules import Do
 from highball.training.config.run_config import Config
-from highball.training.plan.memory import micro_batch_sizes
+from highball.training.plan.memory import actions_of, micro_batch_sizes
 from highball.training.plan.model_sizes import ModelSizes, Sized
+
+_PASSES = {Do.FORWARD: Pass.FORWARD, Do.BACKWARD: Pass.BACKWARD}
 
 
 def estimate_traffic(
@@ -26,7 +27,8 @@ def estimate_traffic(
     tensor_size = layout.tensor_group_size
     stages = layout.pipeline_group_size
     iterations = config.batch.gradient_accumulate_step
-    ahead, behind = layout.topology.stage < stages - 1, layout.topology.stage > 0
+    ahead = layout.topology.stage < stages - 1  # Whether there is a next stage,
+    behind = layout.topology.stage > 0  # and an earlier one.
     between_stages = sum(
         _boundary_bytes(-(-size * config.data.seq_length // tensor_size), model_sizes.width, bits) * count * iterations
         for size, count in Counter(micro_batch_sizes(config)).items()
@@ -59,63 +61,51 @@ def _boundary_bytes(rows: int, width: int, bits: int | None) -> int:
 
 
 def _split_layers_bytes(model_sizes: ModelSizes, config: Config, places: Sequence[int]) -> float:
-    """For each token."""
-    tensor_size, blocks = config.layout.tensor_group_size, model_sizes.stage.probe.blocks
+    """What the tensor-parallel layers send for each token."""
+    tensor_size = config.layout.tensor_group_size
+    blocks = model_sizes.stage.probe.blocks
     regions = model_sizes.tensor_parallel_plan(tensor_size).regions
     if not regions:
         return 0
-    forward = backward = 0.0
-    for layers in (
-        regions[m] for place in places if 0 <= place < len(blocks) for m in blocks[place].modules() if m in regions
-    ):
-        backward += _ring(tensor_size) * 4 * model_sizes.width * bool({COLUMN, GATHERED} & set(layers.values()))
+    own_blocks = [blocks[place] for place in places if 0 <= place < len(blocks)]
+    one_sum = _ring(tensor_size) * 4 * model_sizes.width
+    forward = 0.0
+    backward = 0.0
+    for layers in (regions[module] for block in own_blocks for module in block.modules() if module in regions):
+        if {COLUMN, GATHERED} & set(layers.values()):
+            backward += one_sum
         for layer, style in layers.items():
-            share = (
-                base_layer(layer).weight.numel()
-                / model_sizes.width
-                * model_sizes.dtype.itemsize
-                * (tensor_size - 1)
-                / tensor_size
-            )
-            forward += _ring(tensor_size) * 4 * model_sizes.width * (style in (ROW, SCATTERED)) + share * (
-                style == GATHERED
-            )
-            backward += share * (style == SCATTERED)
-    own_blocks = sum(0 <= place < len(blocks) for place in places)
-    spared = model_sizes.footprint.ends_in_sum * _ring(tensor_size) * 4 * model_sizes.width * own_blocks
-    return forward + backward + (forward - spared) * config.memory.activation_checkpointing
+            features = base_layer(layer).weight.numel() / model_sizes.width
+            one_gather = features * model_sizes.dtype.itemsize * (tensor_size - 1) / tensor_size
+            if style in (ROW, SCATTERED):
+                forward += one_sum
+            if style == GATHERED:
+                forward += one_gather
+            if style == SCATTERED:
+                backward += one_gather
+    if not config.memory.activation_checkpointing:
+        return forward + backward
+    not_recomputed = model_sizes.footprint.ends_in_sum * one_sum * len(own_blocks)
+    return 2 * forward + backward - not_recomputed
 
 
 def _between_replicas(model_sizes: ModelSizes, config: Config, sized: Sequence[Sized], places: Sequence[int]) -> float:
-    replicas, level, narrow = config.layout.data_group_size, config.sharding_level, model_sizes.dtype.itemsize == 2
+    replicas = config.layout.data_group_size
+    level = config.sharding_level
     trained = [entry for entry in sized if entry.chunk.trainable]
     if replicas == 1:
         return 0
-    if config.replicas.dp_mode in COMPRESSED_MODES:
-        lengths = [entry.chunk.length for entry in trained]
-        return bytes_an_update(lengths, config.sync_rule(), replicas)
+    if config.mode.outer:
+        return peer_aggregator.bytes_per_update([e.chunk.length for e in trained], config.sync_settings(), replicas)
     if not level:
-        return _ring(replicas) * 4 * sum(entry.chunk.length for entry in trained)
-    gradients = sum(4 * (entry.chunk.length - entry.own) for entry in trained)
-    returned = {e.chunk: (replicas - 1) * Working.size(narrow * e.own_castable, e.own) for e in sized}
+        return AllReduce.bytes_per_update([entry.chunk for entry in trained], replicas)
     iterations = config.batch.gradient_accumulate_step
     sends = iterations * len(micro_batch_sizes(config)) if level >= 2 else 1
-    gathers = _gathers(config, list(returned), places) if level == 3 else dict.fromkeys(returned, 1 / iterations)
-    return gradients * sends + iterations * sum(returned[chunk] * count for chunk, count in gathers.items())
-
-
-def _gathers(config: Config, chunks: list[Chunk], places: Sequence[int]) -> dict[Chunk, float]:
-    """In one iteration. A chunk is gathered again unless the visit before read it too."""
-    layout = config.layout
-    actions = SCHEDULES[config.pipeline.pp_mode](
-        layout.pipeline_group_size, layout.topology.stage, len(micro_batch_sizes(config))
-    )
-    kinds = {Do.FORWARD: Pass.FORWARD, Do.BACKWARD: Pass.BACKWARD}
-    reads = {do: [set(access.reads) for access in access_order(chunks, places, kind)] for do, kind in kinds.items()}
-    accesses = [needed for do, _ in actions if do in reads for needed in reads[do]]
-    counts, held = Counter[Chunk](), set[Chunk]()
-    for needed, ahead in zip(accesses, [*accesses[1:], set()], strict=True):
-        keep = needed | ahead if config.memory.overlap_communication else needed
-        counts.update(keep - held)
-        held = keep
-    return dict(counts)
+    gradients = sends * sum(4 * (entry.chunk.length - entry.own) for entry in trained)
+    is_16_bit = model_sizes.dtype.itemsize == 2
+    one_gather = {e.chunk: (replicas - 1) * Working.size(e.own_castable if is_16_bit else 0, e.own) for e in sized}
+    if level < 3:
+        return gradients + sum(one_gather.values())
+    passes = [_PASSES[do] for do, _ in actions_of(config) if do in _PASSES]
+    gathers = Zero.gathers_per_iteration(list(one_gather), places, passes, config.memory.overlap_communication)
+    return gradients + iterations * sum(one_gather[chunk] * count for chunk, count in gathers.items())

@@ -19,7 +19,8 @@ _SURELY_FITS = 1e7  # Parameters, on a host without a budget.
 
 
 def warn_unless_it_fits(architecture: PreTrainedConfig, parameters: int, config: Config, hardware: Hardware) -> None:
-    memory, on_gpu = config.memory, hardware.device.type == "cuda"
+    memory = config.memory
+    on_gpu = hardware.device.type == "cuda"
     if parameters < _SURELY_FITS and not (on_gpu or memory.device_memory or memory.cpu_memory_limit):
         return
     try:
@@ -37,7 +38,9 @@ def warn_unless_it_fits(architecture: PreTrainedConfig, parameters: int, config:
         if kinds.total() > budget:
             log.warning(
                 "This run may not fit: the rank needs about %s on %s, and has %s (%s). `highball plan` finds a layout.",
-                *(byte_size(kinds.total()), where, byte_size(budget)),
+                byte_size(kinds.total()),
+                where,
+                byte_size(budget),
                 ", ".join(f"{kind} {byte_size(size)}" for kind, size in kinds.most_common(3)),
                 extra=ANY_RANK,
             )

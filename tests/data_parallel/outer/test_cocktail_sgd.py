@@ -12,14 +12,13 @@ from highball.comm.transport.group import Group
 from highball.comm.transport.groups import Groups, build_group
 from highball.comm.transport.streams import CPU
 from highball.data_parallel.config import CompressionConfig
-from highball.data_parallel.outer.cocktail_sgd import CocktailSGD
 from highball.optimizer.chunks import Chunk, Weight
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.flat import FlatWeights
 from highball.optimizer.pools import Pools
 from tests.support import plain
 from tests.support.jobs import layout, stored_tensors
-from tests.support.local import context_for
+from tests.support.local import data_parallel_for
 from tests.support.ranks import on_ranks
 from tests.support.simulation import compress, flat_chunks
 
@@ -124,23 +123,23 @@ def test_a_sync_keeps_the_invariant_and_the_shared_weights_identical(compression
             chunk.master.zero_()
         weights.start_training(Pools.unbounded(CPU), torch.float32)
         groups = Groups(Group.alone("pipeline"), build_group(rendezvous, "data", range(3)), Group.alone("tied"))
-        mode = CocktailSGD(
-            context_for(weights, groups, "cocktail_sgd", OptimizerConfig(lr=0), False, 0, vars(compression))
-        )
-        mode.resume(0)
+        mode = data_parallel_for(weights, groups, "cocktail_sgd", OptimizerConfig(lr=0), False, 0, vars(compression))
+        mode.prepare(0)
+        outer = mode.scheduler.outer
         generator, history = torch.Generator().manual_seed(rendezvous.rank), []
         for chunk in chunks:
             chunk.master.normal_(generator=generator)
         for update in range(20):
-            mode.finish_update(update, torch.zeros(()), 1).shared.result()
+            mode.finish_update(update, torch.zeros(()), 1).sync.result()
+            errors = {segment: error.clone() for segment, (_, error) in mode.local.aggregator.error_feedback.items()}
             history.append(
                 [
-                    (mode.x[c].clone(), mode.g[c].clone(), mode.e[c][1].clone() if c in mode.e else torch.empty(0))
-                    for c in chunks
+                    (local.clone(), outer.global_weights[segment].clone(), errors.get(segment, torch.empty(0)))
+                    for segment, local in outer.local_weights.items()
                 ]
             )
             if update == 10:
-                groups.data = build_group(rendezvous, "rebuilt", range(3))
+                mode._transactions.group = build_group(rendezvous, "rebuilt", range(3))
         mode.close()
         return history
 

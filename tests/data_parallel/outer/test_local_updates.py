@@ -14,7 +14,7 @@ from highball.comm.transport.group import Group
 from highball.comm.transport.groups import Groups, build_group
 from highball.comm.transport.streams import CPU
 from highball.common.settings import as_flags
-from highball.data_parallel.factory import create_mode
+from highball.data_parallel.factory import MODES
 from highball.data_parallel.outer.link import Link, choose
 from highball.optimizer.chunks import Chunk, Weight
 from highball.optimizer.config import OptimizerConfig
@@ -22,7 +22,7 @@ from highball.optimizer.flat import FlatWeights
 from highball.optimizer.pools import Pools
 from tests.support import faults, plain
 from tests.support.jobs import layout, stored_tensors
-from tests.support.local import context_for
+from tests.support.local import data_parallel_for
 from tests.support.ranks import on_ranks
 from tests.support.simulation import compress, flat_chunks
 
@@ -127,15 +127,14 @@ def drive(mode_name, replicas, updates, length=20_000, uneven=False, **rule):
             chunk.master.zero_()
         weights.start_training(Pools.unbounded(CPU), torch.float32)
         groups = Groups(Group.alone("pipeline"), build_group(rendezvous, "data", range(replicas)), Group.alone("tied"))
-        mode = create_mode(
-            mode_name, context_for(weights, groups, mode_name, OptimizerConfig(lr=0), False, 0, rule, uneven=uneven)
-        )
-        mode.resume(0)
+        mode = data_parallel_for(weights, groups, mode_name, OptimizerConfig(lr=0), False, 0, rule, uneven_steps=uneven)
+        mode.prepare(0)
         generator = torch.Generator().manual_seed(rendezvous.rank)
         for update in range(updates):
             for chunk in chunks:
                 chunk.master.add_(torch.randn(length, generator=generator))
-            mode.finish_update(update, torch.zeros(()), 1 + 2 * rendezvous.rank).shared.result()
+            if sync := mode.finish_update(update, torch.zeros(()), 1 + 2 * rendezvous.rank).sync:
+                sync.result()
         mode.close()
         return torch.cat([chunk.master for chunk in chunks]), groups.data.bytes_sent
 
@@ -180,7 +179,7 @@ def test_a_slow_replica_sits_updates_out(job):
 
 def test_a_slower_link_gets_a_heavier_compression_and_given_flags_stay():
     def chosen(mode, mbit, **given):
-        return choose(mode, given, [10**6] * 4, 2, Link(mbit), 0.3)
+        return choose(MODES[mode], given, [10**6] * 4, 2, Link(mbit), 0.3)
 
     for mode in ("cocktail_sgd", "diloco", "sparseloco"):
         choices = [chosen(mode, mbit) for mbit in (10_000, 20, 4)]
