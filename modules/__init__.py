@@ -1,1 +1,1 @@
-"""Cutting a transformers model into stages, loading it and exporting it."""
+"""Splitting a transformers model into pipeline stages and tensor-parallel shards, loading it and exporting it."""

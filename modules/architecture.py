@@ -1,4 +1,4 @@
-"""From the model flags to a transformers config, refusing flags that contradict it."""
+"""Turns the model flags into a transformers config, and refuses flags that contradict the config."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+from highball.common import compat
 from highball.common.errors import UsageError, first_line
 from highball.modules.config import ModelConfig
 from highball.modules.h3 import H3Config, H3ForCausalLM
@@ -18,7 +19,7 @@ AutoModelForCausalLM.register(H3Config, H3ForCausalLM, exist_ok=True)
 
 
 def refuse_missing_folder(flag: str, name: str) -> None:
-    """Without this, a mistyped path would be looked up on the Hub."""
+    """Raise if `name` looks like a path that does not exist. It would otherwise be looked up on the Hub."""
     if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise UsageError(f"{flag} is {name}, but there is no such folder.")
 
@@ -34,7 +35,10 @@ def read_config(name: str) -> PreTrainedConfig:
 
 
 def has_own_files(settings: ModelConfig) -> bool:
-    """False for an H3 model that the flags alone describe, whose --model-name may point at nothing."""
+    """Return whether --model-name has a config to read.
+
+    It need not for an H3 model that the flags alone describe. Its --model-name may then point at nothing.
+    """
     if settings.family != "h3":
         return True
     if settings.model_name is None:
@@ -46,45 +50,54 @@ def has_own_files(settings: ModelConfig) -> bool:
 
 
 def load_architecture(settings: ModelConfig, vocabulary: int | None = None) -> PreTrainedConfig:
-    """`vocabulary`, the tokenizer's size, is needed only for a model without files of its own."""
+    """Return the model's config, after checking it against the flags.
+
+    `vocabulary` is the tokenizer's size. Only a model without files of its own needs it.
+    """
     if not has_own_files(settings):
         assert vocabulary is not None
         return _new_h3(settings, vocabulary)
     if settings.model_name is None:
         raise UsageError("--model-name is missing. Give a Hugging Face model, such as distilbert/distilgpt2.")
     config = read_config(settings.model_name)
-    what = f"{settings.model_name} ({config.model_type})"
-    if type(config) not in AutoModelForCausalLM._model_mapping or getattr(config, "is_encoder_decoder", False):
-        raise UsageError(f"--model-name {what} is not a decoder-only language model.")
+    description = f"{settings.model_name} ({config.model_type})"
+    if not compat.has_causal_lm(config) or getattr(config, "is_encoder_decoder", False):
+        raise UsageError(f"--model-name {description} is not a decoder-only language model.")
     if getattr(config, "quantization_config", None):
-        raise UsageError(f"--model-name {what} is quantized, and cannot be trained. Use the unquantized model.")
-    text = config.get_text_config()
+        raise UsageError(f"--model-name {description} is quantized, and cannot be trained. Use the unquantized model.")
+    text_config = config.get_text_config()
+    # Each entry is a flag, the value that it gives, and the config's value.
     stated: list[tuple[str, Any, Any]] = [
         ("--model-type", settings.family and settings.family.replace("_", ""), config.model_type.replace("_", "")),
-        ("--embedding-dim", settings.embedding_dim, getattr(text, "hidden_size", None)),
-        ("--num-heads", settings.num_heads, getattr(text, "num_attention_heads", None)),
-        ("--attention-layers", settings.attention_blocks(), getattr(text, "attention_blocks", None)),
-        ("--num-layers", settings.num_layers if config.model_type == "h3" else None, text.num_hidden_layers),
+        ("--embedding-dim", settings.embedding_dim, getattr(text_config, "hidden_size", None)),
+        ("--num-heads", settings.num_heads, getattr(text_config, "num_attention_heads", None)),
+        ("--attention-layers", settings.attention_blocks(), getattr(text_config, "attention_blocks", None)),
+        ("--num-layers", settings.num_layers if config.model_type == "h3" else None, text_config.num_hidden_layers),
     ]
     for flag, given, actual in stated:
         if given is not None and given != actual:
-            raise UsageError(f"{flag} is {given}, but {what} has {actual}. Leave the flag out, or correct it.")
+            raise UsageError(f"{flag} is {given}, but {description} has {actual}. Leave the flag out, or correct it.")
     return config
 
 
 def check_fits(config: PreTrainedConfig, vocabulary: int, seq_length: int) -> None:
-    text = config.get_text_config()
-    if vocabulary > text.vocab_size:
+    """Raise unless the model has enough tokens for the tokenizer, and enough positions for `seq_length`."""
+    text_config = config.get_text_config()
+    if vocabulary > text_config.vocab_size:
         raise UsageError(
             f"The tokenizer (--tokenizer-name) has {vocabulary:,} tokens, but the model's vocabulary has only "
-            f"{text.vocab_size:,}. Use the model's own tokenizer."
+            f"{text_config.vocab_size:,}. Use the model's own tokenizer."
         )
     if (positions := max_positions(config)) and seq_length > positions:
         raise UsageError(f"--seq-length is {seq_length}, but the model has only {positions} positions. Lower it.")
 
 
 def refuse_layerdrop(config: PreTrainedConfig, flag: str) -> None:
-    """A skipped block may be the one that takes in a stage's activation, or that leads on to the head's weights."""
+    """Raise if the model skips blocks at random, which the parallelism that `flag` turns on cannot handle.
+
+    A skipped block may be the one that receives a stage's activation, or the one after which the head's weights are
+    gathered.
+    """
     for key in ("layerdrop", "decoder_layerdrop"):
         if rate := getattr(config.get_text_config(), key, 0):
             raise UsageError(
@@ -94,8 +107,9 @@ def refuse_layerdrop(config: PreTrainedConfig, flag: str) -> None:
 
 
 def max_positions(config: PreTrainedConfig) -> int | None:
-    text = config.get_text_config()
-    positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    """Return the longest sequence that the model accepts, or None if it has no limit."""
+    text_config = config.get_text_config()
+    positions = getattr(text_config, "max_position_embeddings", None) or getattr(text_config, "max_seq_len", None)
     return positions if positions and positions > 0 else None
 
 
@@ -104,7 +118,7 @@ def _new_h3(settings: ModelConfig, vocabulary: int) -> PreTrainedConfig:
         raise UsageError("--model-type h3 without --model-name has no weights. Add --load-pretrained-model false.")
     try:
         return H3Config(
-            vocab_size=-(-vocabulary // 8) * 8,
+            vocab_size=-(-vocabulary // 8) * 8,  # Rounded up to a multiple of 8.
             hidden_size=settings.embedding_dim or 768,
             num_hidden_layers=settings.num_layers or 12,
             num_attention_heads=settings.num_heads,

@@ -1,4 +1,4 @@
-"""Running a stage's own blocks: compiled or not, recomputed or not, and telling a listener where each pass is."""
+"""Runs a stage's own blocks, with optional compilation and activation checkpointing."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,8 +11,12 @@ from torch.utils.checkpoint import checkpoint
 from highball.modules.probe import FRONT, ModelProbe
 
 
-class _Milestone(torch.autograd.Function):
-    """Autograd runs later operations first, so backward passes this between the two places that it separates."""
+class _BackwardCallback(torch.autograd.Function):
+    """An identity function that calls `on_backward` when the gradient passes through it.
+
+    Autograd runs later operations first. So the call comes after the backward of everything that follows this point,
+    and before the backward of everything that precedes it.
+    """
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, on_backward: Callable[[], None]) -> Tensor:
@@ -26,41 +30,59 @@ class _Milestone(torch.autograd.Function):
 
 
 class BlockRunner:
+    """Wraps the `forward` of a stage's blocks, and reports how far each forward and backward pass has come.
+
+    Set `recompute` to checkpoint each block's activations. Set `listener` to be called with each place (see `probe`)
+    just before a pass computes it. ZeRO uses those calls to gather weights and to send gradients.
+    """
+
     def __init__(self, probe: ModelProbe, layers: range) -> None:
         self.recompute = False
         self.listener: Callable[[int], None] | None = None
-        self._probe, self._first = probe, layers.start == 0
+        self._probe = probe
+        self._is_first_stage = layers.start == 0
         self._place: int | None = None
-        self._numbers: dict[nn.Module, int] = {}  # One module may stand at several places of the list.
+        self._block_places: dict[nn.Module, int] = {}  # A module that is listed twice gets its first index.
         for number in layers:
-            self._numbers.setdefault(probe.blocks[number], number)
-        self._eager = {block: block.forward for block in self._numbers}
-        self._forwards = dict(self._eager)
-        for block in self._numbers:
+            self._block_places.setdefault(probe.blocks[number], number)
+        self._eager_forwards = {block: block.forward for block in self._block_places}
+        self._forwards = dict(self._eager_forwards)
+        for block in self._block_places:
             block.forward = partial(self._run, block)
 
     def route(self) -> list[int]:
-        """The places of a forward pass."""
-        probe, places = self._probe, [FRONT] if self._first else []
-        for block in (probe.blocks[number] for number in probe.calls):
-            if block in self._numbers:
-                places += [self._numbers[block], *([probe.back] if block is probe.blocks[-1] else [])]
+        """Return the places that a forward pass visits on this stage, in order."""
+        probe = self._probe
+        places = [FRONT] if self._is_first_stage else []
+        for number in probe.calls:
+            block = probe.blocks[number]
+            if block in self._block_places:
+                places.append(self._block_places[block])
+                if block is probe.blocks[-1]:
+                    places.append(probe.back)
         return places
 
     def compile(self, enabled: bool = True) -> None:
-        self._forwards = {b: torch.compile(f, dynamic=False) if enabled else f for b, f in self._eager.items()}
+        """Switch the blocks to compiled code, or back to eager code."""
+        self._forwards = dict(self._eager_forwards)
+        if enabled:
+            for block, forward in self._eager_forwards.items():
+                self._forwards[block] = torch.compile(forward, dynamic=False)
 
-    def begin(self) -> None:
-        self._place = FRONT if self._first else None
-        if self.listener and self._first:
+    def begin_forward(self) -> None:
+        self._place = FRONT if self._is_first_stage else None
+        if self.listener and self._is_first_stage:
             self.listener(FRONT)
 
-    def move(self, place: int | None, hidden: Tensor) -> Tensor:
-        """Forward goes on to `place` with this activation, or with None ends."""
+    def move_to(self, place: int | None, hidden: Tensor) -> Tensor:
+        """Report that the forward pass enters `place` with the activation `hidden`, or ends if `place` is None.
+
+        The caller must go on with the returned tensor. Its backward reports the return to the place that is being left.
+        """
         if self.listener is None:
             return hidden
         if self._place is not None and hidden.requires_grad:
-            hidden = _Milestone.apply(hidden, partial(self.listener, self._place))
+            hidden = _BackwardCallback.apply(hidden, partial(self.listener, self._place))
         self._place = place
         if place is not None:
             self.listener(place)
@@ -68,14 +90,14 @@ class BlockRunner:
 
     def _run(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         inputs: Sequence[Any] = args or [kwargs.pop("hidden_states")]
-        inputs = [self.move(self._numbers[block], inputs[0]), *inputs[1:]]
+        inputs = [self.move_to(self._block_places[block], inputs[0]), *inputs[1:]]
         forward = partial(self._forwards[block], **kwargs)
         if self.recompute and torch.is_grad_enabled():
-            output = checkpoint(forward, *inputs, use_reentrant=False)  # It replays the generators' state.
+            output = checkpoint(forward, *inputs, use_reentrant=False)  # Dropout draws the same masks again.
         else:
             output = forward(*inputs)
         if block is not self._probe.blocks[-1]:
             return output
         if isinstance(output, Tensor):
-            return self.move(self._probe.back, output)
-        return (self.move(self._probe.back, output[0]), *output[1:])
+            return self.move_to(self._probe.back, output)
+        return (self.move_to(self._probe.back, output[0]), *output[1:])

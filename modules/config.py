@@ -1,10 +1,12 @@
+"""The flags that choose the model, its split into stages, and LoRA."""
+
 from dataclasses import dataclass
 
 from highball.common.errors import UsageError
 from highball.common.settings import Settings, flag
 
 
-def _numbers(flag_name: str, text: str) -> list[int]:
+def _parse_integers(flag_name: str, text: str) -> list[int]:
     try:
         return [int(number) for number in text.split(",")]
     except ValueError:
@@ -56,13 +58,17 @@ class ModelConfig(Settings):
 
     @property
     def family(self) -> str | None:
-        """CocktailSGD's `flash_` types name the same models; fused attention is always used where it exists."""
+        """The model type, without CocktailSGD's `flash_` prefix. Fused attention is always used where it exists."""
         return self.model_type and self.model_type.lower().removeprefix("flash_")
 
     def layers_by_stage(self) -> list[int] | None:
-        return None if self.stage_layers is None else _numbers("--stage-layers", self.stage_layers)
+        return None if self.stage_layers is None else _parse_integers("--stage-layers", self.stage_layers)
 
     def attention_blocks(self) -> list[int] | None:
         if self.attention_layers is None:
             return None
-        return [] if self.attention_layers.lower() == "none" else _numbers("--attention-layers", self.attention_layers)
+        return (
+            []
+            if self.attention_layers.lower() == "none"
+            else _parse_integers("--attention-layers", self.attention_layers)
+        )

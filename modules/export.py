@@ -1,4 +1,4 @@
-"""Writing a whole model as a folder that `from_pretrained` loads."""
+"""Writes a whole model as a folder that `from_pretrained` loads."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,11 @@ from highball.modules.skeleton import build_skeleton
 
 
 def plain_model(model: PreTrainedModel, settings: ModelConfig, merged: bool = True) -> Any:
-    """Takes the weights out of `model`, a lone stage, so that the result has no stubs and no shared buffers."""
+    """Return an ordinary transformers model that shares the weights of `model`, a stage that holds every block.
+
+    The result has no patched `forward` methods, and its tensors are not views of flat buffers. LoRA adapters are merged
+    into it, unless `merged` is false, which gives a peft model.
+    """
     plain = build_skeleton(model.config)
     tensors = {base_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
     for name, tensor in plain.state_dict(keep_vars=True).items():
@@ -30,9 +34,10 @@ def plain_model(model: PreTrainedModel, settings: ModelConfig, merged: bool = Tr
 
 
 def save_model(model: PreTrainedModel, settings: ModelConfig, folder: Path, adapter_only: bool = False) -> None:
+    """Write the model to `folder`, or with `adapter_only` just its LoRA adapters."""
     if adapter_only:
         plain_model(model, settings, merged=False).save_pretrained(folder, save_embedding_layers=False)
         return
     plain_model(model, settings).save_pretrained(folder)
-    # Some published settings do not pass the checks that saving would make.
+    # Some published generation configs fail the checks of `save_pretrained`, so this one is written directly.
     model.generation_config.to_json_file(folder / "generation_config.json")

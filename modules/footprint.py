@@ -1,4 +1,4 @@
-"""What a forward pass keeps for backward, found by running a model's skeleton on a few tokens."""
+"""Measures the activations that a forward pass saves for backward, by running a model's skeleton on a few tokens."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -10,41 +10,45 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from highball.modules.probe import FRONT
-from highball.modules.skeleton import CheapProducts, is_phantom, probing
+from highball.modules.skeleton import CheapMatmuls, is_placeholder, probing
 from highball.modules.stage import Stage
 from highball.modules.tensor_parallel_plan import COLUMN, ROW, TensorParallelPlan
 
-_LENGTH = 8
-Site = tuple[int, bool]  # A place, and whether tensor parallelism divides what is kept there.
+_LENGTH = 8  # The model is measured at this sequence length, and at twice this.
+Category = tuple[int, bool]  # A place (see `probe`), and whether tensor parallelism shards the activations.
 
 
 class Footprint(NamedTuple):
-    """Bytes for one sequence, by site."""
+    """The saved bytes of one sequence, in each category: linear × length + quadratic × length²."""
 
-    linear: dict[Site, float]
-    quadratic: dict[Site, float]  # The scores of an attention that is not fused.
-    ends_in_sum: bool  # A block keeps nothing after its last split layer, so recomputing stops short of that sum.
+    linear: dict[Category, float]
+    quadratic: dict[Category, float]  # The scores of an attention that is not fused.
+    ends_in_sum: bool  # A block saves nothing after its last all-reduce, so recomputation stops before it.
 
     def at(self, place: int, length: int, tensor_size: int) -> float:
-        return sum(
-            (self.linear.get(site, 0) * length + self.quadratic.get(site, 0) * length**2)
-            / (tensor_size if site[1] else 1)
-            for site in ((place, False), (place, True))
-        )
+        """Return the bytes that one tensor-parallel rank saves at `place`, for one sequence of `length` tokens."""
+
+        def size(category: Category) -> float:
+            return self.linear.get(category, 0) * length + self.quadratic.get(category, 0) * length**2
+
+        return size((place, False)) + size((place, True)) / tensor_size
 
 
 def measure_footprint(
     stage: Stage, plan: TensorParallelPlan | None, dtype: torch.dtype, fused_attention: bool
 ) -> Footprint:
-    """`stage` must be the whole model, still as phantoms."""
-    (short, _), (long, ends_in_sum) = (_kept(stage, plan, dtype, length) for length in (_LENGTH, 2 * _LENGTH))
-    squares = {site: max(0, long[site] - 2 * short[site]) / (2 * _LENGTH**2) for site in long}
-    linear = {site: (long[site] - squares[site] * (2 * _LENGTH) ** 2) / (2 * _LENGTH) for site in long}
-    return Footprint(linear, {} if fused_attention else squares, ends_in_sum)
+    """Fit a `Footprint` to two short forward passes. `stage` must be the whole model, and not yet loaded."""
+    short, _ = _saved_bytes(stage, plan, dtype, _LENGTH)
+    long, ends_in_sum = _saved_bytes(stage, plan, dtype, 2 * _LENGTH)
+    quadratic = {category: max(0, long[category] - 2 * short[category]) / (2 * _LENGTH**2) for category in long}
+    linear = {
+        category: (long[category] - quadratic[category] * (2 * _LENGTH) ** 2) / (2 * _LENGTH) for category in long
+    }
+    return Footprint(linear, {} if fused_attention else quadratic, ends_in_sum)
 
 
-class _Product(torch.autograd.Function):
-    """Costs nothing, and keeps what a product with a trained weight keeps."""
+class _SavingMatmul(torch.autograd.Function):
+    """A stand-in for a linear layer that computes nothing, but saves for backward what the real layer saves."""
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -53,51 +57,66 @@ class _Product(torch.autograd.Function):
         return torch.randn(*hidden.shape[:-1], width, dtype=dtype)
 
 
-class _SizedProducts(CheapProducts):
+class _SavingMatmuls(CheapMatmuls):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear and is_phantom(args[1]):
-            return _Product.apply(args[0], args[1], len(args[1]), self._dtype)
-        if getattr(function, "__name__", "") == "addmm" and is_phantom(args[2]):
-            return _Product.apply(args[1], args[2], args[2].shape[1], self._dtype)
+        if function is F.linear and is_placeholder(args[1]):
+            return _SavingMatmul.apply(args[0], args[1], len(args[1]), self._dtype)
+        if getattr(function, "__name__", "") == "addmm" and is_placeholder(args[2]):
+            return _SavingMatmul.apply(args[1], args[2], args[2].shape[1], self._dtype)
         return super().__torch_function__(function, types, args, kwargs)
 
 
-def _kept(stage: Stage, plan: TensorParallelPlan | None, dtype: torch.dtype, length: int) -> tuple[Counter[Site], bool]:
-    kept = Counter[Site]()
-    held = {p.untyped_storage().data_ptr(): p.data for p in stage.model.parameters()}
-    now = {"place": FRONT, "split": False, "just summed": False, "ends in sum": False}
+class _SavedBytesCounter:
+    """Hooks that add up the tensors which autograd saves. Parameters are not counted, and a storage counts once."""
 
-    def pack(tensor: Tensor) -> None:
-        now["just summed"] = False
-        if (storage := tensor.untyped_storage()).data_ptr() not in held:
-            held[storage.data_ptr()] = tensor.detach()  # Alive, so that its address is not used again.
-            kept[now["place"], bool(now["split"])] += storage.nbytes()
+    def __init__(self, model: nn.Module) -> None:
+        self.saved = Counter[Category]()
+        self.ends_in_sum = False
+        self._place = FRONT
+        self._sharded = False  # The pass is between a column-parallel layer and a row-parallel one.
+        self._just_reduced = False  # Nothing has been saved since the pass left such a region.
+        # The tensors are kept alive, so that their addresses are not used again.
+        self._seen = {parameter.untyped_storage().data_ptr(): parameter.data for parameter in model.parameters()}
 
-    def mark(split: bool, *_: object) -> None:
-        now.update({"split": split, "just summed": not split})
+    def count(self, tensor: Tensor) -> None:
+        self._just_reduced = False
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in self._seen:
+            self._seen[storage.data_ptr()] = tensor.detach()
+            self.saved[self._place, self._sharded] += storage.nbytes()
 
-    def reach(place: int) -> None:
-        now.update({"place": place, "ends in sum": now["just summed"]})
+    def set_sharded(self, sharded: bool, *_: object) -> None:
+        self._sharded = sharded
+        self._just_reduced = not sharded
 
-    layers: list[tuple[nn.Module, str]] = (
-        [item for region in plan.regions.values() for item in region.items()] if plan else []
-    )
+    def reach(self, place: int) -> None:
+        self._place = place
+        self.ends_in_sum = self._just_reduced
+
+
+def _saved_bytes(
+    stage: Stage, plan: TensorParallelPlan | None, dtype: torch.dtype, length: int
+) -> tuple[Counter[Category], bool]:
+    """Run one sequence of `length` tokens. Return the saved bytes by category, and `Footprint.ends_in_sum`."""
+    counter = _SavedBytesCounter(stage.model)
+    regions = list(plan.regions.values()) if plan else []
     with ExitStack() as context:
-        for layer, style in layers:
-            if style in (COLUMN, ROW):
-                context.enter_context(layer.register_forward_hook(partial(mark, style == COLUMN)))
-            if style == COLUMN:
-                context.enter_context(layer.register_forward_pre_hook(partial(mark, False)))
-        context.enter_context(probing(stage.model, _SizedProducts(dtype)))
+        for region in regions:
+            for layer, style in region.items():
+                if style in (COLUMN, ROW):
+                    context.enter_context(layer.register_forward_hook(partial(counter.set_sharded, style == COLUMN)))
+                if style == COLUMN:
+                    context.enter_context(layer.register_forward_pre_hook(partial(counter.set_sharded, False)))
+        context.enter_context(probing(stage.model, _SavingMatmuls(dtype)))
         stage.model.train()
         context.enter_context(torch.enable_grad())
         context.enter_context(torch.autocast("cpu", dtype, enabled=dtype != torch.float32))
-        context.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda _: torch.empty(0)))
-        stage.runner.listener = reach
+        context.enter_context(torch.autograd.graph.saved_tensors_hooks(counter.count, lambda _: torch.empty(0)))
+        stage.runner.listener = counter.reach
         stage.forward(torch.zeros(1, length, dtype=torch.long), None)
         stage.runner.listener = None
-    return kept, bool(now["ends in sum"])
+    return counter.saved, counter.ends_in_sum

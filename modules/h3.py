@@ -21,6 +21,11 @@ SSM_MAX_LR = 1e-3
 
 
 class H3Config(PreTrainedConfig):
+    """The sizes of an H3 model. `attention_blocks` lists the blocks that use attention instead of an H3 layer.
+
+    By default these are blocks 1 and 2 + depth/2, and each attention head is as close to 64 wide as the width allows.
+    """
+
     model_type = "h3"
 
     def __init__(
@@ -47,11 +52,17 @@ class H3Config(PreTrainedConfig):
             raise ValueError(f"{num_attention_heads} heads do not divide a width of {hidden_size}.")
         if any(not 0 <= block < num_hidden_layers for block in attention_blocks):
             raise ValueError(f"attention is at {attention_blocks}, but the blocks are 0 to {num_hidden_layers - 1}.")
-        self.vocab_size, self.hidden_size, self.num_hidden_layers = vocab_size, hidden_size, num_hidden_layers
-        self.num_attention_heads, self.attention_blocks = num_attention_heads, attention_blocks
-        self.intermediate_size, self.state_size = intermediate_size or 4 * hidden_size, state_size
-        self.embedding_dropout, self.layer_norm_eps = embedding_dropout, layer_norm_eps
-        self.initializer_range, self.tie_word_embeddings = initializer_range, tie_word_embeddings
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
+        self.num_hidden_layers = num_hidden_layers
+        self.num_attention_heads = num_attention_heads
+        self.attention_blocks = attention_blocks
+        self.intermediate_size = intermediate_size or 4 * hidden_size
+        self.state_size = state_size
+        self.embedding_dropout = embedding_dropout
+        self.layer_norm_eps = layer_norm_eps
+        self.initializer_range = initializer_range
+        self.tie_word_embeddings = tie_word_embeddings
         super().__init__(**others)
 
 
@@ -63,25 +74,31 @@ class StateSpace(nn.Module):
     derived: Tensor | None = None  # A trainer may put `derive`'s result here, to share it among micro-batches.
 
     def kernel(self, length: int) -> Tensor:
+        """Return the convolution kernel in fp32, as (channels, at most `length`)."""
         raise NotImplementedError
 
     def reset_parameters(self) -> None:
         raise NotImplementedError
 
     def derive(self, length: int) -> Tensor:
-        """The spectrum of the kernel, D included, as (channels, length + 1, 2) reals."""
+        """Return the spectrum of the kernel, D included, as (channels, length + 1, 2) real numbers."""
         with torch.autocast(self.D.device.type, enabled=False):
             spectrum = torch.fft.rfft(self.kernel(length), n=2 * length) + self.D.float()[:, None]
         return torch.view_as_real(spectrum)
 
     def forward(self, signal: Tensor) -> Tensor:
-        """`signal` is (batch, channels, length). Twice the length keeps the FFT's wrap-around out of the result."""
+        """Convolve `signal`, which is (batch, channels, length).
+
+        The FFT has twice the signal's length, which keeps its wrap-around out of the result.
+        """
         length = signal.shape[-1]
         spectrum = torch.view_as_complex(self.derive(length) if self.derived is None else self.derived)
         return torch.fft.irfft(torch.fft.rfft(signal.float(), n=2 * length) * spectrum, n=2 * length)[..., :length]
 
 
 class ShiftSSM(StateSpace):
+    """A state-space model whose state is a delay line, which makes it a short convolution."""
+
     def __init__(self, channels: int, state_size: int) -> None:
         super().__init__()
         self.B = nn.Parameter(torch.empty(channels, state_size))
@@ -96,14 +113,17 @@ class ShiftSSM(StateSpace):
         init.normal_(self.D)
 
     def kernel(self, length: int) -> Tensor:
-        """s[l] = Σⱼ B[j] C[j + l], a correlation."""
+        """Return s[l] = Σⱼ B[j] C[j + l], the correlation of B and C."""
         size = 2 * self.B.shape[1]
         spectrum = torch.fft.rfft(self.C.float(), n=size) * torch.fft.rfft(self.B.float(), n=size).conj()
         return torch.fft.irfft(spectrum, n=size)[:, : min(length, size // 2)]
 
 
 class DiagonalSSM(StateSpace):
-    """Complex modes A = −exp(a) + iω. B and C hold real and imaginary parts in their last dimension."""
+    """A state-space model with a diagonal state matrix, whose complex modes are A = −exp(a) + iω.
+
+    B and C hold their real and imaginary parts in their last dimension.
+    """
 
     def __init__(self, channels: int, state_size: int) -> None:
         super().__init__()
@@ -125,8 +145,11 @@ class DiagonalSSM(StateSpace):
         init.normal_(self.D)
 
     def kernel(self, length: int) -> Tensor:
-        """κ[l] = 2 Re Σ C B̄ Āˡ. Writing l = row × width + column makes this a product of two small matrices,
-        where a table of every power would take channels × modes × length numbers."""
+        """Return κ[l] = 2 Re Σ C B̄ Āˡ, where Ā and B̄ are the bilinear discretizations of A and B.
+
+        Writing l = row × width + column makes this a product of two small matrices. A table of every power would take
+        channels × modes × length numbers.
+        """
         step = self.log_step.float().exp()[:, None]
         half = step * torch.complex(-self.a.float().exp(), self.omega.float()) / 2
         b, c = (torch.complex(*parts.float().unbind(-1)) for parts in (self.B, self.C))
@@ -140,14 +163,16 @@ class DiagonalSSM(StateSpace):
         return 2 * (rows.real @ columns.real - rows.imag @ columns.imag).flatten(1)[:, :length].float()
 
 
-def _small_output(inputs: int, outputs: int) -> nn.Linear:
-    """A layer whose first weights shrink with the depth, since it adds to the residual stream."""
+def _residual_projection(inputs: int, outputs: int) -> nn.Linear:
+    """Return a linear layer that adds to the residual stream. Its initial weights shrink with the model's depth."""
     linear: Any = nn.Linear(inputs, outputs)
-    linear.starts_small = True
+    linear.depth_scaled_init = True
     return linear
 
 
 class H3Mixer(nn.Module):
+    """The H3 layer. `hidden` is (batch, length, width), and `not_padding` is a boolean (batch, length)."""
+
     def __init__(self, config: H3Config) -> None:
         super().__init__()
         width = config.hidden_size
@@ -155,46 +180,55 @@ class H3Mixer(nn.Module):
         self.shift = ShiftSSM(width, config.state_size)
         self.diagonal = DiagonalSSM(width, config.state_size)
 
-    def forward(self, hidden: Tensor, present: Tensor | None) -> Tensor:
-        q, k, v = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
-        if present is not None:
-            k, v = k * present[..., None], v * present[..., None]
+    def forward(self, hidden: Tensor, not_padding: Tensor | None) -> Tensor:
+        q = self.q_proj(hidden)
+        k = self.k_proj(hidden)
+        v = self.v_proj(hidden)
+        if not_padding is not None:
+            k = k * not_padding[..., None]
+            v = v * not_padding[..., None]
         memory = self.diagonal(self.shift(k.mT) * v.mT)
         return self.out_proj((q * memory.mT).to(q.dtype))
 
 
 class Attention(nn.Module):
+    """Causal self-attention, with the same arguments as `H3Mixer`. A padding token attends to itself."""
+
     def __init__(self, config: H3Config) -> None:
         super().__init__()
-        width, self.heads = config.hidden_size, config.num_attention_heads
+        width = config.hidden_size
+        self.heads = config.num_attention_heads
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, width) for _ in range(3))
-        self.out_proj = _small_output(width, width)
+        self.out_proj = _residual_projection(width, width)
 
-    def forward(self, hidden: Tensor, present: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, not_padding: Tensor | None) -> Tensor:
         projections = (self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (project(hidden).unflatten(-1, (self.heads, -1)).transpose(1, 2) for project in projections)
         visible = None
-        if present is not None:
+        if not_padding is not None:
             itself = torch.eye(hidden.shape[1], dtype=torch.bool, device=hidden.device)
-            visible = (present[:, None, None, :] | itself).tril()
+            visible = (not_padding[:, None, None, :] | itself).tril()
         mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, is_causal=visible is None)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
 
 
 class H3Block(nn.Module):
+    """A pre-norm block: an H3 layer or attention, and then an MLP."""
+
     def __init__(self, config: H3Config, attention: bool) -> None:
         super().__init__()
         self.mixer_norm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.mixer = Attention(config) if attention else H3Mixer(config)
         self.mlp_norm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size)
-        self.down_proj = _small_output(config.intermediate_size, config.hidden_size)
+        self.down_proj = _residual_projection(config.intermediate_size, config.hidden_size)
 
-    def forward(self, residual: Tensor, present: Tensor | None = None) -> Tensor:
+    def forward(self, residual: Tensor, not_padding: Tensor | None = None) -> Tensor:
         """The residual stream stays in fp32, whatever the weights' type."""
         dtype = self.mixer_norm.weight.dtype
-        residual = residual + self.mixer(self.mixer_norm(residual.to(dtype)), present)
-        return residual + self.down_proj(F.gelu(self.up_proj(self.mlp_norm(residual.to(dtype))), approximate="tanh"))
+        residual = residual + self.mixer(self.mixer_norm(residual.to(dtype)), not_padding)
+        expanded = self.up_proj(self.mlp_norm(residual.to(dtype)))
+        return residual + self.down_proj(F.gelu(expanded, approximate="tanh"))
 
 
 class H3PreTrainedModel(PreTrainedModel):
@@ -208,12 +242,14 @@ class H3PreTrainedModel(PreTrainedModel):
             module.reset_parameters()
             return
         super()._init_weights(module)
-        if getattr(module, "starts_small", False):
+        if getattr(module, "depth_scaled_init", False):
             deviation = self.config.initializer_range / math.sqrt(2 * self.config.num_hidden_layers)
             init.normal_(module.weight, std=deviation)
 
 
 class H3Model(H3PreTrainedModel):
+    """The embeddings, the blocks and the final norm. There are no position embeddings."""
+
     def __init__(self, config: H3Config) -> None:
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
@@ -224,14 +260,16 @@ class H3Model(H3PreTrainedModel):
         self.post_init()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> BaseModelOutput:
-        present = None if attention_mask is None else attention_mask.bool()
+        not_padding = None if attention_mask is None else attention_mask.bool()
         residual = self.dropout(self.embed_tokens(input_ids)).float()
         for layer in self.layers:
-            residual = layer(residual, present)
+            residual = layer(residual, not_padding)
         return BaseModelOutput(last_hidden_state=self.norm(residual.to(self.norm.weight.dtype)))
 
 
 class H3ForCausalLM(H3PreTrainedModel, GenerationMixin):
+    """An `H3Model` with a language-modelling head."""
+
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
 
     def __init__(self, config: H3Config) -> None:
@@ -244,9 +282,9 @@ class H3ForCausalLM(H3PreTrainedModel, GenerationMixin):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **_: Any
     ) -> CausalLMOutput:
         logits = self.lm_head(self.model(input_ids, attention_mask).last_hidden_state)
-        loss = (
-            None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
-        )
+        loss = None
+        if labels is not None:
+            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
         return CausalLMOutput(loss=loss, logits=logits)
 
     def prepare_inputs_for_generation(

@@ -1,4 +1,7 @@
-"""The head and the cross-entropy, a few hundred tokens at a time: a micro-batch's logits never exist at once."""
+"""The language-model head and its cross-entropy loss.
+
+Both are computed for a few hundred tokens at a time, so that a micro-batch's logits never all exist at once.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 
 _LOGITS_AT_ONCE = 1 << 24
 _MIN_ROWS = 128  # Fewer would leave the products bound by reading the weights.
-_WORDS_AT_ONCE = 2048
+_VOCABULARY_ROWS_AT_ONCE = 2048
 
 
 class LogitStep(NamedTuple):
@@ -25,93 +28,105 @@ class LogitStep(NamedTuple):
 
 
 class Head:
-    """Takes `hidden` as (tokens, width) and `targets` as (tokens,). Losses are sums over the tokens."""
+    """Computes the loss from the last hidden states, and writes its gradient by hand instead of through autograd.
+
+    `hidden` is (tokens, width) and `targets` is (tokens,). Losses are fp64 sums over the tokens. `dtype` is the type of
+    the matrix products.
+    """
 
     def __init__(self, linear: nn.Linear, steps: Sequence[LogitStep]) -> None:
-        self.linear, self._steps = linear, steps
-        self.frugal = False  # Memory matters more than a little speed.
-        self.fused: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # Once compiled.
+        self.linear = linear
+        self._steps = steps
+        self.frugal = False  # If true, a CPU takes the fewest rows at a time, which saves memory and costs some speed.
+        # The compiled `softmax_loss`, once the trainer has set it.
+        self.fused: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._finished(F.linear(hidden, self.linear.weight, self.linear.bias))
+        return self._apply_logit_steps(F.linear(hidden, self.linear.weight, self.linear.bias))
 
     def loss(self, hidden: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
-        matrix, bias = self._cast(dtype)
+        matrix, bias = self._cast_weights(dtype)
         total = hidden.new_zeros((), dtype=torch.float64)
-        for rows in self._slices(len(hidden)):
-            logits = self._finished(F.linear(hidden[rows].to(dtype), matrix, bias))
+        for rows in self._row_ranges(len(hidden)):
+            logits = self._apply_logit_steps(F.linear(hidden[rows].to(dtype), matrix, bias))
             total += F.cross_entropy(logits.float(), targets[rows], reduction="sum")
         return total
 
     def loss_and_gradient(
         self, hidden: Tensor, targets: Tensor, dtype: torch.dtype, weight: float, gradients: Mapping[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """The loss, and the gradient of weight × loss for `hidden`. The head's own are added to `gradients`."""
-        matrix, bias = self._cast(dtype)
+        """Return the loss, and the gradient of weight × loss with respect to `hidden`.
+
+        The gradients of the head's own parameters are added to their buffers in `gradients`, if they have any.
+        """
+        matrix, bias = self._cast_weights(dtype)
         total = hidden.new_zeros((), dtype=torch.float64)
         hidden_gradient = torch.empty_like(hidden)
-        for rows in self._slices(len(hidden)):
+        for rows in self._row_ranges(len(hidden)):
             inputs = hidden[rows].to(dtype)
-            loss, logit_gradient = self._differentiate(F.linear(inputs, matrix, bias), targets[rows], weight)
+            loss, logit_gradient = self._loss_and_logit_gradient(F.linear(inputs, matrix, bias), targets[rows], weight)
             total += loss
             hidden_gradient[rows] = logit_gradient @ matrix
             if self.linear.weight in gradients:
                 _add_product(gradients[self.linear.weight], logit_gradient.T, inputs)
             if self.linear.bias in gradients:
                 gradients[self.linear.bias].add_(logit_gradient.sum(dim=0, dtype=torch.float32))
-            del logit_gradient  # Before the next logits are made.
+            del logit_gradient  # Free it before the next logits are allocated.
         return total, hidden_gradient
 
-    def _differentiate(self, raw: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    def _loss_and_logit_gradient(self, raw_logits: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
         if self._steps:
-            loss = F.cross_entropy(self._finished(raw.requires_grad_().clone()).float(), targets, reduction="sum")
-            return loss.detach(), torch.autograd.grad(loss * weight, raw)[0]
+            loss = F.cross_entropy(
+                self._apply_logit_steps(raw_logits.requires_grad_().clone()).float(), targets, reduction="sum"
+            )
+            return loss.detach(), torch.autograd.grad(loss * weight, raw_logits)[0]
         if self.fused is not None:
-            return self.fused(raw, targets, torch.full((), weight, device=raw.device))
+            return self.fused(raw_logits, targets, torch.full((), weight, device=raw_logits.device))
         # The gradient is softmax − one-hot. In place, that needs one buffer where autograd needs three.
-        scores = raw.float()
+        scores = raw_logits.float()
         scores -= scores.amax(dim=1, keepdim=True)
-        right = scores.gather(1, targets[:, None])
+        target_scores = scores.gather(1, targets[:, None])
         sums = scores.exp_().sum(dim=1, keepdim=True)
         scores.scatter_add_(1, targets[:, None], -sums).mul_(weight / sums)
-        return (sums.log() - right).sum(), raw.copy_(scores)
+        return (sums.log() - target_scores).sum(), raw_logits.copy_(scores)
 
-    def _finished(self, logits: Tensor) -> Tensor:
+    def _apply_logit_steps(self, logits: Tensor) -> Tensor:
         for step in self._steps:
             args = (arg.to(logits.device) if isinstance(arg, Tensor) and arg.ndim else arg for arg in step.args)
             logits = step.function(logits, *args, **step.kwargs)
         return logits
 
-    def _cast(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    def _cast_weights(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         bias = self.linear.bias
         return self.linear.weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
 
-    def _slices(self, tokens: int) -> Iterator[slice]:
+    def _row_ranges(self, tokens: int) -> Iterator[slice]:
         rows = rows_at_once(self.linear.out_features, tokens, self.linear.weight.is_cuda, self.frugal)
         return (slice(start, start + rows) for start in range(0, tokens, rows))
 
 
 def rows_at_once(vocabulary: int, tokens: int, on_gpu: bool, frugal: bool) -> int:
+    """Return the number of tokens whose logits are computed together. For `frugal`, see `Head`."""
     if frugal and not on_gpu:
         return _MIN_ROWS
     rows = max(_MIN_ROWS, _LOGITS_AT_ONCE // vocabulary // _MIN_ROWS * _MIN_ROWS)
-    # Each slice costs a pass over the head's gradient, so a GPU takes fewer.
+    # Each range of rows costs a pass over the head's gradient, so a GPU takes fewer and larger ranges.
     return rows * min(max(1, tokens // (8 * rows)), 8) if on_gpu else rows
 
 
-def softmax_loss(raw: Tensor, targets: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss and its gradient for the logits, written for a compiler to fuse."""
-    log_sums = raw.float().logsumexp(dim=1, keepdim=True)
-    right = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
-    gradient = ((raw.float() - log_sums).exp() - right.float()) * weight
-    return (log_sums - raw.gather(1, targets[:, None])).sum(), gradient.to(raw.dtype)
+def softmax_loss(raw_logits: Tensor, targets: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the loss and the gradient of weight × loss for the logits, in a form that a compiler can fuse."""
+    log_sums = raw_logits.float().logsumexp(dim=1, keepdim=True)
+    one_hot = torch.arange(raw_logits.shape[1], device=raw_logits.device) == targets[:, None]
+    gradient = ((raw_logits.float() - log_sums).exp() - one_hot.float()) * weight
+    return (log_sums - raw_logits.gather(1, targets[:, None])).sum(), gradient.to(raw_logits.dtype)
 
 
 def _add_product(target: Tensor, left: Tensor, right: Tensor) -> None:
-    """target += left @ right, without a temporary of the target's size."""
+    """Compute target += left @ right, without a temporary of the target's size."""
     if left.dtype == target.dtype:
         target.addmm_(left, right)
         return
-    words = _WORDS_AT_ONCE * (8 if target.is_cuda else 1)
-    for target_rows, left_rows in zip(target.split(words), left.split(words), strict=True):
+    rows = _VOCABULARY_ROWS_AT_ONCE * (8 if target.is_cuda else 1)
+    for target_rows, left_rows in zip(target.split(rows), left.split(rows), strict=True):
         target_rows.add_(left_rows @ right)

@@ -1,4 +1,4 @@
-"""Filling a stage's tensors: from weight files, or at random. All of it happens on the host."""
+"""Gives a stage's tensors their initial values on the host, from weight files or at random."""
 
 import copy
 import logging
@@ -14,6 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from highball.comm.compression.mask import key_of
+from highball.common import compat
 from highball.common.errors import UsageError
 from highball.common.text import some_of
 from highball.modules.cocktail_files import is_layer_folder, open_layer_folder
@@ -27,10 +28,11 @@ log = logging.getLogger(__name__)
 
 
 class Filler:
-    """Gives parameters their first values, a few at a time if need be. They must have their memory, and be whole."""
+    """Gives a stage's parameters their initial values. It reads the stage's stored buffers when it is constructed."""
 
     def __init__(self, stage: Stage, settings: ModelConfig, seed: int, files: WeightFiles | None = None) -> None:
-        self._model, self._seed = stage.model, seed
+        self._model = stage.model
+        self._seed = seed
         if files is None and settings.load_pretrained_model:
             name = str(settings.model_name)
             files = open_layer_folder(name, stage.model) if is_layer_folder(name) else open_hub_files(name)
@@ -40,6 +42,7 @@ class Filler:
 
     @torch.no_grad()
     def fill(self, parameters: Mapping[str, Tensor]) -> None:
+        """Fill these parameters, which may be any subset of the stage's. They must be allocated at their full shape."""
         base = {base_name(name): parameter for name, parameter in parameters.items() if not is_adapter(name)}
         if self._reader:
             self._reader.read(base, {})
@@ -53,7 +56,10 @@ class Filler:
 def move_frozen(
     stage: Stage, device: torch.device, dtype: torch.dtype, castable: set[Tensor], loose: set[Tensor]
 ) -> None:
-    """Put on the device all that no chunk holds: buffers, and the `loose` parameters."""
+    """Move to the device the tensors that no chunk holds: the buffers, and the frozen parameters in `loose`.
+
+    Those that are also in `castable` are cast to `dtype`. Other stages' parameters become zeros that take no memory.
+    """
     stage.device = device
     for parameter in stage.model.parameters():
         if not stage.holds(parameter):
@@ -63,16 +69,19 @@ def move_frozen(
     elsewhere = {module for block in stage.probe.blocks if block not in stage.blocks for module in block.modules()}
     for module in set(stage.model.modules()) - elsewhere:
         for name, buffer in module.named_buffers(recurse=False):
-            module._buffers[name] = buffer.to(device)
+            compat.replace_buffer(module, name, buffer.to(device))
 
 
 def _initialize(model: PreTrainedModel, targets: Mapping[str, Tensor], seed: int) -> None:
-    """The family's own rules, children first, seeded by each module's name: the cut does not change the result."""
+    """Initialize `targets` at random by the model family's own rules, child modules first.
+
+    Each module's seed comes from its name, so the result does not depend on how the model is split into stages.
+    """
     wanted = set(targets.values())
     for parameter in model.parameters():
-        parameter._is_hf_initialized = parameter not in wanted  # transformers leaves those so marked alone.
+        compat.set_initialized(parameter, parameter not in wanted)
     for parameter in wanted:
-        parameter.fill_(torch.nan)
+        parameter.fill_(torch.nan)  # To detect those that no rule initializes.
 
     def visit(module: nn.Module, name: str, family: Any) -> None:
         family = module if isinstance(module, PreTrainedModel) else family
@@ -80,7 +89,7 @@ def _initialize(model: PreTrainedModel, targets: Mapping[str, Tensor], seed: int
             visit(child, f"{name}.{child_name}", family)
         if not hasattr(module, "base_layer") and not wanted.isdisjoint(module.parameters()):
             torch.default_generator.manual_seed(key_of(seed, base_name(name)))
-            family._init_weights(module)
+            compat.init_weights(family, module)
 
     visit(model, "", model)
     if untouched := [name for name, parameter in targets.items() if parameter.sum().isnan()]:
@@ -88,54 +97,67 @@ def _initialize(model: PreTrainedModel, targets: Mapping[str, Tensor], seed: int
 
 
 class _Reader:
-    """Names and shapes on disk differ from those in memory for some families. transformers' own rules map them."""
+    """Reads parameters from weight files.
+
+    For some families, the names and shapes on disk differ from those in memory. transformers' own rules map them: a
+    renaming changes only the name, and a converter builds tensors from several stored ones, such as stacked experts.
+    """
 
     def __init__(self, model: PreTrainedModel, files: WeightFiles, untied: bool) -> None:
-        self._model, self._files, self._untied = model, files, untied
-        self._known = {base_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+        self._model = model
+        self._files = files
+        self._untied = untied
+        self._tensors = {base_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        self._plain: dict[str, str] = {}
-        self._converted: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        self._renamed: dict[str, str] = {}  # From a tensor's name to its key in the files.
+        self._converted: dict[str, list[tuple[str, str]]] = defaultdict(list)  # To its (key, pattern) sources.
         for key in sorted(files.locations, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, self._converters, model.base_model_prefix, self._known)
-            if name not in self._known:
-                name, pattern = rename_source_key(key, [], [], model.base_model_prefix, self._known)
+            name, pattern = rename_source_key(key, renamings, self._converters, model.base_model_prefix, self._tensors)
+            if name not in self._tensors:
+                name, pattern = rename_source_key(key, [], [], model.base_model_prefix, self._tensors)
             if pattern is None:
-                self._plain[name] = key
+                self._renamed[name] = key
             else:
                 self._converted[name].append((key, pattern))
-
-        blocks = {module: name for name, module in model.named_modules()}[find_blocks(model)]
-        beyond = f"{blocks}.{len(model.get_submodule(blocks))}."
-        if any(
-            name.startswith(beyond) or f"{model.base_model_prefix}.{name}".startswith(beyond) for name in self._plain
-        ):
+        if self._files_have_extra_blocks():
             log.warning(
                 "The weight files of %s have more layers than its config, and the rest go unused.", files.model_name
             )
 
+    def _files_have_extra_blocks(self) -> bool:
+        blocks = find_blocks(self._model)
+        module_names = {module: name for name, module in self._model.named_modules()}
+        extra_block = f"{module_names[blocks]}.{len(blocks)}."
+        prefix = self._model.base_model_prefix
+        return any(name.startswith(extra_block) or f"{prefix}.{name}".startswith(extra_block) for name in self._renamed)
+
     def read(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
-        left = {**parameters, **buffers}
-        for name, target in list(left.items()):
+        """Fill these tensors in place. A parameter that the files lack is an error, but such a buffer is not."""
+        remaining = {**parameters, **buffers}
+        for name, target in list(remaining.items()):
             if (key := self._key_for(target)) is not None:
-                self._files.read_into(key, left.pop(name))
+                self._files.read_into(key, remaining.pop(name))
         for first, sources in self._converted.items():
             converter = next(rule for rule in self._converters if sources[0][1] in rule.source_patterns)
             siblings = [first.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
-            if not left.keys().isdisjoint(siblings):
+            if not remaining.keys().isdisjoint(siblings):
                 for name, value in self._convert(converter, first, sources).items():
-                    if name in left:
-                        check_shape(self._files.model_name, name, value, left[name])
-                        left.pop(name).copy_(value)
-        if missing := [name for name in left if name in parameters]:
+                    if name in remaining:
+                        check_shape(self._files.model_name, name, value, remaining[name])
+                        remaining.pop(name).copy_(value)
+        if missing := [name for name in remaining if name in parameters]:
             raise UsageError(f"The weight files of {self._files.model_name} lack {some_of(missing)}.")
 
     def _key_for(self, target: Tensor) -> str | None:
+        """Return the key under which the files store `target` without conversion, or None."""
         keys = [
-            self._plain[alias] for alias, tensor in self._known.items() if tensor is target and alias in self._plain
+            self._renamed[alias]
+            for alias, tensor in self._tensors.items()
+            if tensor is target and alias in self._renamed
         ]
+        # A tied weight may be stored under both names. Comparing the ends of the two is enough to tell them apart.
         if len(keys) > 1 and not torch.equal(*(self._files.read(key).flatten()[-4096:] for key in keys[:2])):
             raise UsageError(
                 f"The config ties {keys[0]} to {keys[1]}, but they differ in {self._files.model_name}. "

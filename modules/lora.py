@@ -20,16 +20,17 @@ def is_adapter(name: str) -> bool:
 
 
 def base_name(name: str) -> str:
-    """The name that a parameter or module had before peft wrapped it."""
+    """Return the name that a parameter or module had before peft wrapped it."""
     return name.replace(".base_layer", "")
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """Some routers derive from nn.Linear, and return more than a product."""
+    """Return whether a module is a plain linear layer. Some routers derive from nn.Linear, but return more."""
     return isinstance(module, nn.Linear | Conv1D) and type(module).__name__.endswith(("Linear", "Conv1D"))
 
 
 def adapter_config(model: PreTrainedModel, settings: ModelConfig) -> Any:
+    """Return the `peft.LoraConfig` for the flags. Only the linear layers inside the blocks can be adapted."""
     from peft import LoraConfig
 
     assert settings.lora_rank is not None
@@ -41,7 +42,8 @@ def adapter_config(model: PreTrainedModel, settings: ModelConfig) -> Any:
             if not any(name.endswith(f".{target}") for name in layers):
                 known = ", ".join(sorted({name.rsplit(".")[-1] for name in layers}))
                 raise UsageError(f"--lora-targets names {target!r}, but the blocks' linear layers are: {known}.")
-        layers = {name: layer for name, layer in layers.items() if name.endswith(tuple(f".{t}" for t in targets))}
+        suffixes = tuple(f".{target}" for target in targets)
+        layers = {name: layer for name, layer in layers.items() if name.endswith(suffixes)}
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
@@ -52,6 +54,7 @@ def adapter_config(model: PreTrainedModel, settings: ModelConfig) -> Any:
 
 
 def add_adapters(model: PreTrainedModel, settings: ModelConfig) -> None:
+    """Add LoRA adapters to the model in place, and freeze its other parameters."""
     with contextlib.suppress(ImportError):  # peft would import it anyway, and works without it.
         import_bitsandbytes()
     from peft import inject_adapter_in_model
@@ -65,7 +68,7 @@ def add_adapters(model: PreTrainedModel, settings: ModelConfig) -> None:
 
 
 def initialize_adapter(name: str, weight: Tensor, generator: torch.Generator) -> None:
-    """peft's default: B is zero, so training starts from the base model."""
+    """Initialize one LoRA factor as peft does: A is random and B is zero, so training starts from the base model."""
     if ".lora_A." in name:
         nn.init.kaiming_uniform_(weight, a=math.sqrt(5), generator=generator)
     else:

@@ -1,4 +1,4 @@
-"""Which blocks go to which stage."""
+"""Decides which blocks go to which pipeline stage. A cut is the list of the stages' block counts, such as [5, 7]."""
 
 import functools
 import itertools
@@ -9,20 +9,21 @@ from highball.modules.config import ModelConfig
 
 
 def balanced(block_costs: Sequence[float], head_cost: float, stages: int) -> list[int]:
-    """The cut whose slowest stage is fastest, and among those the most even. Every stage gets a block."""
+    """Return the cut whose slowest stage is fastest, and among those the most even. Every stage gets a block."""
     totals = [0.0, *itertools.accumulate(block_costs)]
     depth = len(block_costs)
 
     @functools.cache
-    def best(first: int, left: int) -> tuple[tuple[float, ...], tuple[int, ...]]:
-        if left == 1:
+    def best(first: int, stages_left: int) -> tuple[tuple[float, ...], tuple[int, ...]]:
+        """Return the stages' costs, largest first, and the best cut of the blocks from `first` on."""
+        if stages_left == 1:
             return (totals[depth] - totals[first] + head_cost,), (depth - first,)
         options = []
-        for stop in range(first + 1, depth - left + 2):
-            costs, counts = best(stop, left - 1)
-            options.append(
-                (tuple(sorted((totals[stop] - totals[first], *costs), reverse=True)), (stop - first, *counts))
-            )
+        for stop in range(first + 1, depth - stages_left + 2):
+            costs, counts = best(stop, stages_left - 1)
+            own_cost = totals[stop] - totals[first]
+            all_costs = tuple(sorted((own_cost, *costs), reverse=True))
+            options.append((all_costs, (stop - first, *counts)))
         return min(options)
 
     return list(best(0, stages)[1])
@@ -31,22 +32,28 @@ def balanced(block_costs: Sequence[float], head_cost: float, stages: int) -> lis
 def choose_cut(
     settings: ModelConfig, stages: int, block_costs: Sequence[float], head_cost: float, model_type: str
 ) -> list[int]:
-    """Blocks by stage. --num-layers is a stage's depth, but for H3, where it is the whole model's."""
-    depth, name = len(block_costs), settings.model_name or "the model"
+    """Return the cut that the flags ask for, or else the balanced one.
+
+    --num-layers is the depth of one stage, except for H3, where it is the depth of the whole model.
+    """
+    depth = len(block_costs)
+    name = settings.model_name or "the model"
     if stages > depth:
         raise UsageError(f"--pipeline-group-size is {stages}, but {name} has only {depth} layers. Use fewer stages.")
     cut = balanced(block_costs, head_cost, stages)
     suggestion = f"Try --stage-layers {','.join(map(str, cut))}, or leave it out."
-    if (each := settings.num_layers) and model_type != "h3":
-        last = depth - each * (stages - 1)
-        if not 0 < last <= each or (stages == 1 and last != each):
+    if (per_stage := settings.num_layers) and model_type != "h3":
+        last = depth - per_stage * (stages - 1)
+        if not 0 < last <= per_stage or (stages == 1 and last != per_stage):
             raise UsageError(
-                f"--num-layers {each} on each of {stages} stages places {each * stages} layers, "
+                f"--num-layers {per_stage} on each of {stages} stages places {per_stage * stages} layers, "
                 f"but {name} has {depth}. Correct it, or leave it out."
             )
-        cut = [each] * (stages - 1) + [last]
+        cut = [per_stage] * (stages - 1) + [last]
         if settings.layers_by_stage() not in (None, cut):
-            raise UsageError(f"--stage-layers {settings.stage_layers} contradicts --num-layers {each}. Leave one out.")
+            raise UsageError(
+                f"--stage-layers {settings.stage_layers} contradicts --num-layers {per_stage}. Leave one out."
+            )
     if given := settings.layers_by_stage():
         flag = f"--stage-layers {settings.stage_layers}"
         if len(given) != stages:

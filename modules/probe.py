@@ -1,4 +1,11 @@
-"""Learning a model's shape by running its skeleton once, in place of keeping a list of families."""
+"""Discovers a model's structure by running its skeleton once, so that no list of supported families is needed.
+
+A place is a position along the forward pass, given as an integer. In a model of 12 blocks:
+
+    FRONT (-1)              what runs before block 0, such as the embeddings
+    0 to 11                 the blocks
+    ModelProbe.back (12)    what runs after the last block, such as the final norm and the head
+"""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -9,18 +16,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from highball.common.compat import tree_leaves
 from highball.common.errors import UsageError, first_line
 from highball.modules.head import LogitStep
 from highball.modules.skeleton import probing
 
-FRONT = -1  # The place of what runs before block 0. What runs after the last block has the next number.
+FRONT = -1
 
 
 @dataclass
 class ModelProbe:
+    """What one trial forward pass on `tokens` showed. Stages are later checked against these activations."""
+
     blocks: nn.ModuleList
     tokens: Tensor
     logits: Tensor = field(default_factory=lambda: torch.empty(0))
@@ -32,6 +41,7 @@ class ModelProbe:
 
     @property
     def back(self) -> int:
+        """The place of what runs after the last block."""
         return len(self.blocks)
 
 
@@ -40,33 +50,42 @@ def unsupported(model: PreTrainedModel, reason: str) -> UsageError:
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Return the hidden states among the arguments of a call to a block."""
     hidden: Tensor = args[0] if args else kwargs["hidden_states"]
     return hidden
 
 
 def find_blocks(model: PreTrainedModel) -> nn.ModuleList:
+    """Return the model's list of blocks: the largest `ModuleList`, preferring one as long as the config's depth."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module)]
     if not lists:
         raise unsupported(model, "it has no list of blocks")
-    return max(lists, key=lambda blocks: (len(blocks) == depth, sum(p.numel() for p in blocks.parameters())))
+
+    def preference(blocks: nn.ModuleList) -> tuple[bool, int]:
+        return len(blocks) == depth, sum(parameter.numel() for parameter in blocks.parameters())
+
+    return max(lists, key=preference)
 
 
 class _Observer(TorchFunctionMode):
+    """Fills a `ModelProbe` by watching every torch function and every block of a forward pass."""
+
     def __init__(self, probe: ModelProbe) -> None:
         super().__init__()
-        self.probe, self.place = probe, FRONT
+        self.probe = probe
+        self.place = FRONT
         self.logits: Tensor | None = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # Asking for a dtype is no use of a weight.
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # Reading a dtype does not count as a use.
             for leaf in tree_leaves((args, kwargs)):
                 if isinstance(leaf, nn.Parameter):
                     self.probe.places[leaf].add(self.place)
         if args and args[0] is self.logits and isinstance(result, Tensor):
-            if result is not self.logits or function.__name__.endswith("_"):
+            if result is not self.logits or function.__name__.endswith("_"):  # It changed the logits.
                 self.probe.logit_steps.append(LogitStep(function, args[1:], kwargs))
             self.logits = result
         return result
@@ -86,6 +105,7 @@ class _Observer(TorchFunctionMode):
 
 
 def probe_model(model: PreTrainedModel, seq_length: int) -> ModelProbe:
+    """Run a skeleton on a few tokens and record its structure. Raise `UsageError` if it cannot be trained."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
         raise unsupported(model, "its head is not a linear layer")
@@ -110,11 +130,17 @@ def probe_model(model: PreTrainedModel, seq_length: int) -> ModelProbe:
             raise unsupported(model, f"a trial forward pass failed ({first_line(error)})") from error
     if probe.logits is not observer.logits or any(step.uses_weights for step in probe.logit_steps):
         raise unsupported(model, "its logits are not a plain function of its head's output")
-    # Depth can wash the difference out, so the first block's output is checked as well.
-    for seen in (probe.logits, tree_leaves(probe.block_outputs.get(0))[0]):
-        if seen is not None and seen.shape[:2] == tokens.shape:
-            earlier = seen[:, :-1]
-            if (earlier[0] - earlier[1]).abs().max() > 1e-4 * earlier.abs().max():
-                raise unsupported(model, "it is not causal, since its predictions depend on later tokens")
+    _check_causal(model, probe)
     probe.places = dict(probe.places)
     return probe
+
+
+def _check_causal(model: PreTrainedModel, probe: ModelProbe) -> None:
+    """Raise if the last token, in which the two trial sequences differ, changed an output at an earlier position."""
+    # In a deep model the difference can fade, so the first block's output is checked as well as the logits.
+    first_block_output = tree_leaves(probe.block_outputs.get(0))[0]
+    for output in (probe.logits, first_block_output):
+        if output is not None and output.shape[:2] == probe.tokens.shape:
+            earlier = output[:, :-1]
+            if (earlier[0] - earlier[1]).abs().max() > 1e-4 * earlier.abs().max():
+                raise unsupported(model, "it is not causal, since its predictions depend on later tokens")

@@ -1,7 +1,8 @@
-"""A full-size model that takes no memory, and can still be run.
+"""Builds a skeleton: a full-size model that takes almost no memory, and can still be run.
 
-Each parameter is a phantom: an overlapping view of one short random vector. Products with phantoms are replaced by
-cheap stand-ins that still depend on every input, so a forward pass shows what feeds into what, at any model size.
+Each parameter of a skeleton is a placeholder: a view, with all strides 1, of one short random vector. Matrix products
+with placeholders are replaced by cheap stand-ins that still depend on every input. So a forward pass shows what feeds
+into what, at any model size.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,14 +16,15 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from highball.comm.compression.mask import key_of
+from highball.common import compat
 
-_OFFSETS = 4096
-_FOLD = 8
+_OFFSETS = 4096  # Placeholders start at different offsets in the random vector, so that their values differ.
+_FOLD = 8  # The inner dimension of a stand-in matrix product.
 
 
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Only parameters: buffers such as rotary frequencies are computed once, and must stay real."""
+    """Create new parameters on the meta device. Buffers, such as rotary frequencies, keep their real values."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         if parameter is None or parameter.is_meta:
@@ -34,57 +36,58 @@ def parameters_on_meta() -> Iterator[None]:
 
 
 def build_skeleton(config: PreTrainedConfig, adapt: Callable[[PreTrainedModel], None] | None = None) -> PreTrainedModel:
+    """Build the model with placeholders for parameters. `adapt` may first add modules to it, such as adapters."""
     with parameters_on_meta():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
         if adapt:
             adapt(model)
     longest = max(sum(parameter.shape) for parameter in model.parameters())
     noise = torch.randn(longest + _OFFSETS, generator=torch.Generator().manual_seed(0)) / 2
-    phantoms = {
-        parameter: nn.Parameter(
-            noise.as_strided(parameter.shape, [1] * parameter.ndim, key_of(name) % _OFFSETS), parameter.requires_grad
-        )
-        for name, parameter in model.named_parameters()
-    }
+    placeholders = {}
+    for name, parameter in model.named_parameters():
+        view = noise.as_strided(parameter.shape, [1] * parameter.ndim, key_of(name) % _OFFSETS)
+        placeholders[parameter] = nn.Parameter(view, parameter.requires_grad)
     for module in model.modules():
-        module._parameters.update({name: phantoms[old] for name, old in module._parameters.items() if old is not None})
+        compat.replace_parameters(module, placeholders)
     return model
 
 
-class CheapProducts(TorchFunctionMode):
+class CheapMatmuls(TorchFunctionMode):
+    """Replaces each matrix product with a placeholder by one whose inner dimension is only `_FOLD`."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if function is F.linear and len(args) > 1 and is_phantom(args[1]):
+        name = getattr(function, "__name__", "")
+        kwargs = kwargs or {}
+        if function is F.linear and len(args) > 1 and is_placeholder(args[1]):
             return function(_folded(args[0]), args[1][:, :_FOLD], *args[2:], **kwargs)
-        if name == "addmm" and is_phantom(args[2]):
+        if name == "addmm" and is_placeholder(args[2]):
             return function(args[0], _folded(args[1]), args[2][:_FOLD], **kwargs)
-        if name in ("matmul", "__matmul__") and is_phantom(args[1]):
+        if name in ("matmul", "__matmul__") and is_placeholder(args[1]):
             return function(_folded(args[0]), args[1][:_FOLD], **kwargs)
-        if function is F.embedding and is_phantom(args[1]):
+        if function is F.embedding and is_placeholder(args[1]):
             return args[1][args[0]]
         return function(*args, **kwargs)
 
 
-def is_phantom(tensor: Tensor) -> bool:
+def is_placeholder(tensor: Tensor) -> bool:
+    """Return whether a tensor is a placeholder matrix that is large enough to need a stand-in product."""
     return tensor.stride() == (1, 1) and min(tensor.shape) > _FOLD
 
 
 def _folded(tensor: Tensor) -> Tensor:
+    """Shrink the last dimension to `_FOLD` by summing, so that every input still affects the result."""
     width = tensor.shape[-1]
     return F.pad(tensor, (0, -width % _FOLD)).unflatten(-1, (-1, _FOLD)).sum(dim=-2) / width**0.5
 
 
 @contextmanager
-def probing(model: PreTrainedModel, products: CheapProducts | None = None) -> Iterator[None]:
+def probing(model: PreTrainedModel, matmuls: CheapMatmuls | None = None) -> Iterator[None]:
+    """Prepare a skeleton for a trial forward pass: evaluation mode, no gradients, and cheap matrix products."""
     configs = {id(module.config): module.config for module in model.modules() if isinstance(module, PreTrainedModel)}
-    chosen = [(config, config._experts_implementation) for config in configs.values()]
-    for config, _ in chosen:
-        config._experts_implementation = "eager"  # A grouped product would copy out every phantom expert.
-    model.eval()
-    try:
-        with torch.no_grad(), products or CheapProducts():
-            yield
-    finally:
-        model.train()
-        for config, implementation in chosen:
-            config._experts_implementation = implementation
+    with compat.eager_experts(configs.values()):  # A grouped product would copy out every expert at its full size.
+        model.eval()
+        try:
+            with torch.no_grad(), matmuls or CheapMatmuls():
+                yield
+        finally:
+            model.train()

@@ -1,7 +1,8 @@
-"""A slice of a stock transformers model.
+"""One pipeline stage of an unmodified transformers model.
 
-The model's own `forward` runs on every stage, so masks, positions and scales stay the family's own. Blocks before the
-stage hand back the received activation, and the block after it (or the head) stops the pass with its input.
+The model's own `forward` runs on every stage, so attention masks, positions and scales stay the family's own. The
+blocks of other stages are patched. Those before this stage return the activation that the stage received. The first one
+after it, or the head, ends the pass by raising an exception that carries its input.
 """
 
 from collections.abc import Iterator
@@ -11,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, masking_utils
+from transformers import PreTrainedModel
 
+from highball.common import compat
 from highball.common.errors import UsageError, first_line
 from highball.modules.blocks import BlockRunner
 from highball.modules.derived import Derived
@@ -22,60 +24,63 @@ from highball.modules.probe import FRONT, ModelProbe, first_tensor
 from highball.modules.skeleton import probing
 
 
-class _Reached(Exception):
+class _EndOfStage(Exception):
+    """Ends the model's forward pass early, with the stage's output."""
+
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
 
 
-def _stop(*args: Any, **kwargs: Any) -> None:
-    raise _Reached(first_tensor(args, kwargs))
-
-
-@contextmanager
-def _positions_never_restart() -> Iterator[None]:
-    """transformers looks for that in every forward pass, and waits for the GPU to tell it that there is none."""
-    search = masking_utils.find_packed_sequence_indices
-    masking_utils.find_packed_sequence_indices = lambda position_ids: None
-    try:
-        yield
-    finally:
-        masking_utils.find_packed_sequence_indices = search
+def _end_stage(*args: Any, **kwargs: Any) -> None:
+    raise _EndOfStage(first_tensor(args, kwargs))
 
 
 class Stage:
-    """Its parameters are still phantoms when it is made; see `loading`."""
+    """The blocks in `layers`, with the embeddings on the first stage and the head on the last.
+
+    The constructor patches `model`, and raises `UsageError` unless the stage reproduces the whole model's activations
+    exactly. The parameters are still placeholders (see `skeleton`) until `loading` fills them.
+    """
 
     def __init__(self, model: PreTrainedModel, probe: ModelProbe, layers: range, untied: bool = False) -> None:
         self.untied = untied  # The head began tied to the embeddings, so weight files may hold it under their name.
-        self.model, self.probe, self.layers = model, probe, layers
-        self.first, self.last = layers.start == 0, layers.stop == probe.back
+        self.model = model
+        self.probe = probe
+        self.layers = layers
+        self.first = layers.start == 0
+        self.last = layers.stop == probe.back
         self.device = torch.device("cpu")
         self.blocks = [probe.blocks[number] for number in layers]
-        self.boundary_shape = probe.block_inputs[probe.calls[0]].shape[2:]
+        self.boundary_shape = probe.block_inputs[probe.calls[0]].shape[2:]  # Of one token's activation.
         self.head = Head(model.get_output_embeddings(), probe.logit_steps)
         self.derived = Derived(self.blocks)
         self.router_loss = RouterLoss(model, self.blocks)
-        self._places = {*layers, *([FRONT] if self.first else []), *([probe.back] if self.last else [])}
+        self._places = set(layers)
+        if self.first:
+            self._places.add(FRONT)
+        if self.last:
+            self._places.add(probe.back)
         self._received: Tensor | None = None
-        self._refuse_tangles()
+        self._check_separable()
         for number, block in enumerate(probe.blocks):
-            if number not in layers:
-                stub = partial(self._hand_back, probe.block_outputs[number]) if number < layers.start else _stop
-                block.forward = stub
+            if number < layers.start:
+                block.forward = partial(self._return_received, probe.block_outputs[number])
+            elif number >= layers.stop:
+                block.forward = _end_stage
         self.runner = BlockRunner(probe, layers)
-        self.head.linear.forward = _stop  # type: ignore[assignment,method-assign]
+        self.head.linear.forward = _end_stage  # type: ignore[assignment,method-assign]
         self._drop_other_weights()
-        self._prove_exact()
+        self._check_against_probe()
 
     def holds(self, parameter: Tensor) -> bool:
-        """A parameter that text never reaches stays with the first stage, so that it is exported."""
+        """Return whether a parameter is this stage's. One that text never reaches is the first stage's, for export."""
         return bool(self.probe.places.get(parameter, {FRONT}) & self._places)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if self.holds(parameter)}
 
     def stored_buffers(self) -> dict[str, Tensor]:
-        """Buffers that weight files hold. Those outside the blocks belong to every stage."""
+        """Return this stage's buffers that weight files hold. Those outside the blocks belong to every stage."""
         elsewhere = {buffer for block in self.probe.blocks if block not in self.blocks for buffer in block.buffers()}
         stored = self.model.state_dict(keep_vars=True)
         return {
@@ -83,22 +88,27 @@ class Stage:
         }
 
     def forward(self, tokens: Tensor, received: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The next block's input, or on the last stage the head's; and the experts' auxiliary loss, if any."""
+        """Run the stage on `tokens`, (sequences, length), and on the previous stage's output, `received`.
+
+        Return the input of the next stage, or on the last stage that of the head, and the experts' auxiliary loss if
+        there is one.
+        """
         self._received = received
-        self.router_loss.forget()
-        self.runner.begin()
+        self.router_loss.reset()
+        self.runner.begin_forward()
         try:
-            with _positions_never_restart():
+            with compat.skip_packed_sequence_check():
                 self.model(input_ids=tokens, use_cache=False)
-        except _Reached as reached:
+        except _EndOfStage as end:
             auxiliary = self.router_loss.take(len(tokens))
-            return self.runner.move(None, reached.hidden), auxiliary
+            return self.runner.move_to(None, end.hidden), auxiliary
         finally:
             self._received = None
         raise RuntimeError("The forward pass ended without reaching the end of the stage.")
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Run the model in evaluation mode, and uncompiled, inside the `with` block."""
         self.model.eval()
         try:
             with torch.compiler.set_stance("force_eager"):  # A second compilation would cost more than it saves.
@@ -106,7 +116,8 @@ class Stage:
         finally:
             self.model.train()
 
-    def _hand_back(self, usual_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def _return_received(self, usual_output: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for an earlier stage's block, with a result of the same form as its `usual_output`."""
         if isinstance(usual_output, Tensor):
             return self._received
         return (self._received, *[None] * (len(usual_output) - 1))
@@ -117,33 +128,35 @@ class Stage:
                 parameter.data = torch.zeros(()).expand(parameter.shape)
                 parameter.requires_grad_(False)
 
-    def _refuse_tangles(self) -> None:
+    def _check_separable(self) -> None:
+        """Raise unless the model is a plain chain of blocks, in which only its two ends share weights across stages."""
         if self.first and self.last:
             return
         probe = self.probe
         if probe.calls != list(range(probe.back)):
-            raise self._cannot_cut("its blocks do not run once each, in order")
+            raise self._cannot_split("its blocks do not run once each, in order")
         if any(hidden.shape != (*probe.tokens.shape, *self.boundary_shape) for hidden in probe.block_inputs.values()):
-            raise self._cannot_cut("its activations are not laid out by sequence and position")
+            raise self._cannot_split("its activations are not laid out by sequence and position")
         for name, parameter in self.parameters().items():
             places = probe.places.get(parameter, set())
             if not places <= self._places and places != {FRONT, probe.back}:
-                raise self._cannot_cut(f"{name} is used by more than one stage")
+                raise self._cannot_split(f"{name} is used by more than one stage")
 
-    def _prove_exact(self) -> None:
-        """With all other weights gone, the stage must turn the whole model's activation into the very next one."""
+    def _check_against_probe(self) -> None:
+        """Raise unless the stage, without other stages' weights, computes exactly what the whole model did."""
         probe = self.probe
         expected = probe.logits if self.last else probe.block_inputs[self.layers.stop]
         try:
             with probing(self.model):
-                hidden, _ = self.forward(probe.tokens, None if self.first else probe.block_inputs[self.layers.start])
+                received = None if self.first else probe.block_inputs[self.layers.start]
+                hidden, _ = self.forward(probe.tokens, received)
                 actual = self.head.logits(hidden) if self.last else hidden
         except Exception as error:  # Any architecture's own code runs here.
-            raise self._cannot_cut(f"a trial of the stage failed ({first_line(error)})") from error
+            raise self._cannot_split(f"a trial of the stage failed ({first_line(error)})") from error
         if not torch.equal(actual, expected):
-            raise self._cannot_cut("its blocks need more from earlier ones than the activation between them")
+            raise self._cannot_split("its blocks need more from earlier ones than the activation between them")
 
-    def _cannot_cut(self, reason: str) -> UsageError:
+    def _cannot_split(self, reason: str) -> UsageError:
         name = f"{type(self.model).__name__} ({self.model.config.model_type})"
         advice = "" if self.first and self.last else " Use --pipeline-group-size 1, or try other --stage-layers."
-        return UsageError(f"{name} cannot be cut into these stages: {reason}.{advice}")
+        return UsageError(f"{name} cannot be split into these stages: {reason}.{advice}")

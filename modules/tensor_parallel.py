@@ -1,7 +1,8 @@
-"""Running split layers (Shoeybi et al., "Megatron-LM", 2019), through hooks on the stock model.
+"""Tensor parallelism (Shoeybi et al., "Megatron-LM", 2019), through hooks on the unmodified model.
 
-The first matrices of an attention or MLP are split by output, and the last by input. That takes one sum over the
-slices going forward, after the last, and one going back, before the first.
+The first matrices of an attention or MLP are sharded by output (column-parallel), and the last by input (row-parallel).
+That takes two all-reduces over the tensor-parallel ranks: one in forward, after the last matrix, and one in backward,
+before the first.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,6 @@ from highball.comm.compression.mask import key_of
 from highball.comm.transport.group import Group, gathered
 from highball.comm.transport.streams import generator_of
 from highball.common.errors import UsageError, first_line
-from highball.modules.products import product
 from highball.modules.skeleton import probing
 from highball.modules.stage import Stage
 from highball.modules.tensor_parallel_plan import (
@@ -27,59 +27,77 @@ from highball.modules.tensor_parallel_plan import (
     base_layer,
     plan_tensor_parallel,
 )
+from highball.modules.weight_gradients import linear_forward
 
+# Attributes of attention modules that must shrink with the number of heads on a rank.
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads", "split_size")
 Operation = Callable[[Tensor], Tensor]
 
 
-class _Pair(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
+    """Applies one operation to a tensor in forward, and another to its gradient in backward."""
+
     @staticmethod
     def forward(context: Any, tensor: Tensor, forward: Operation, backward: Operation) -> Tensor:
-        context.transposed = backward
+        context.backward_operation = backward
         return forward(tensor)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.transposed(gradient), None, None
+        return context.backward_operation(gradient), None, None
 
 
-def _same(tensor: Tensor) -> Tensor:
+def _identity(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor)
 
 
 class TensorParallel:
-    def __init__(self, stage: Stage, tensor_size: int, number: int) -> None:
-        self.group: Group | None = None  # Without one, as in a trial, the other slices count as absent.
-        self.tensor_size, self.number = tensor_size, number
+    """Hooks a stage's layers so that they run on one tensor-parallel rank's shards. With one rank it does nothing.
+
+    `plan` says how each parameter is sharded. The caller shards the weights accordingly, and sets `group` before
+    training. Until then the collectives involve no other rank, which lets a trial pass run alone.
+    """
+
+    def __init__(self, stage: Stage, tensor_size: int, tensor_rank: int) -> None:
+        self.group: Group | None = None
+        self.tensor_size = tensor_size
+        self.tensor_rank = tensor_rank
         self.plan = TensorParallelPlan({}, {}, set())
         self.has_dropout = False
         if tensor_size == 1:
             return
-        self.plan = plan_tensor_parallel(stage.model, stage.probe.blocks, tensor_size, number)
+        self.plan = plan_tensor_parallel(stage.model, stage.probe.blocks, tensor_size, tensor_rank)
         own = {module for block in stage.blocks for module in block.modules()}
         for module, layers in self.plan.regions.items():
             if module in own:
                 _Region(self, module, layers)
-        self._try(stage)
+        self._run_trial(stage)
 
-    def summed(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Return the sum of `tensor` over the ranks, computed in fp32."""
         total = tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if self.group:
             self.group.all_reduce(total).wait()
         return total.to(tensor.dtype)
 
-    def joined(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Return the ranks' tensors, concatenated along the last dimension."""
         return torch.cat(gathered(tensor, self.group) if self.group else [tensor] * self.tensor_size, dim=-1)
 
     def own_columns(self, tensor: Tensor) -> Tensor:
-        return tensor.chunk(self.tensor_size, dim=-1)[self.number].contiguous()
+        return tensor.chunk(self.tensor_size, dim=-1)[self.tensor_rank].contiguous()
 
-    def _try(self, stage: Stage) -> None:
-        """A family whose code counts on whole layers fails here, before anything is loaded."""
-        wholes = {parameter: parameter.data for parameter in self.plan.shard_specs}
+    def _run_trial(self, stage: Stage) -> None:
+        """Run the skeleton with sharded shapes, and find out whether the model uses dropout.
+
+        A family whose code assumes unsharded layers fails here, before any weights are loaded.
+        """
+        unsharded = {parameter: parameter.data for parameter in self.plan.shard_specs}
         for parameter, shard_spec in self.plan.shard_specs.items():
-            parameter.data = parameter.data.narrow(shard_spec.dim, 0, shard_spec.shape(parameter.shape)[shard_spec.dim])
-        received, outputs = None if stage.first else stage.probe.block_inputs[stage.layers.start], []
+            shard_size = shard_spec.shape(parameter.shape)[shard_spec.dim]
+            parameter.data = parameter.data.narrow(shard_spec.dim, 0, shard_size)
+        received = None if stage.first else stage.probe.block_inputs[stage.layers.start]
+        outputs = []
         try:
             with probing(stage.model):
                 stage.model.train()
@@ -92,16 +110,21 @@ class TensorParallel:
                 f"layers ({first_line(error)}). Use stages, or --dp-mode zero3."
             ) from None
         self.has_dropout = not torch.equal(*outputs)
-        for parameter, whole in wholes.items():
+        for parameter, whole in unsharded.items():
             parameter.data = whole
 
 
 class _Region:
-    """One attention or MLP. Dropout inside it differs between the slices, and dropout outside agrees."""
+    """The hooks of one sharded attention or MLP.
+
+    Dropout inside the region must differ between the ranks, and dropout outside it must agree. So the generator is
+    seeded for this rank on entry, and with a common seed on exit.
+    """
 
     def __init__(self, parallel: TensorParallel, module: nn.Module, layers: dict[nn.Module, str]) -> None:
         self._parallel = parallel
-        self._entered: tuple[Tensor, Tensor] | None = None  # Layers that read one input share its sum in backward.
+        # The last input, before and after `_Collective`. Layers that read one input share its all-reduce in backward.
+        self._shared_input: tuple[Tensor, Tensor] | None = None
         self._outer_seed: int | None = None
         eager = torch.compiler.disable
         module.register_forward_pre_hook(eager(self._reset))
@@ -111,33 +134,35 @@ class _Region:
                     setattr(module, name, getattr(module, name) // parallel.tensor_size)
         for layer, style in layers.items():
             base = base_layer(layer)
-            base.forward = partial(product, base, style in (COLUMN, GATHERED))  # Other biases follow the sum.
+            with_bias = style in (COLUMN, GATHERED)  # Other layers add their bias after the all-reduce.
+            base.forward = partial(linear_forward, base, with_bias)
             if style != ROW:
                 layer.register_forward_pre_hook(eager(partial(self._before, style)))
             if style != COLUMN:
                 layer.register_forward_hook(eager(partial(self._after, style)))
 
     def _reset(self, *_: object) -> None:
-        self._entered = self._outer_seed = None
+        self._shared_input = self._outer_seed = None
 
     def _before(self, style: str, layer: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        parallel, (hidden,) = self._parallel, args
+        parallel = self._parallel
+        (hidden,) = args
         if style == SCATTERED:
-            return (_Pair.apply(hidden, parallel.own_columns, parallel.joined),)
-        if self._entered is None or self._entered[0] is not hidden:
-            self._entered = hidden, _Pair.apply(hidden, _same, parallel.summed)
+            return (_Collective.apply(hidden, parallel.own_columns, parallel.all_gather),)
+        if self._shared_input is None or self._shared_input[0] is not hidden:
+            self._shared_input = hidden, _Collective.apply(hidden, _identity, parallel.all_reduce)
         if style == COLUMN and self._outer_seed is None:
             self._outer_seed = generator_of(hidden.device).initial_seed()
-            generator_of(hidden.device).manual_seed(key_of(self._outer_seed, parallel.number))
-        return (self._entered[1],)
+            generator_of(hidden.device).manual_seed(key_of(self._outer_seed, parallel.tensor_rank))
+        return (self._shared_input[1],)
 
     def _after(self, style: str, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         parallel = self._parallel
         if style == GATHERED:
-            return _Pair.apply(output, parallel.joined, parallel.own_columns)
+            return _Collective.apply(output, parallel.all_gather, parallel.own_columns)
         if self._outer_seed is not None:
             generator_of(output.device).manual_seed(key_of(self._outer_seed, "after"))
         self._reset()
-        total = _Pair.apply(output, parallel.summed, _same)
+        total = _Collective.apply(output, parallel.all_reduce, _identity)
         bias = base_layer(layer).bias
         return total if bias is None else total + bias.to(total.dtype)

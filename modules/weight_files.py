@@ -1,4 +1,4 @@
-"""A model's weight files, opened one tensor at a time. Only the files that a stage needs are fetched."""
+"""Reads a model's weight files one tensor at a time. Only the files that a stage needs are downloaded."""
 
 import json
 import os
@@ -14,18 +14,19 @@ from torch import Tensor
 
 from highball.common.errors import UsageError, first_line
 
-_SLAB_BYTES = 4 << 20
+_BYTES_AT_ONCE = 4 << 20
 _FILE_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class WeightFiles:
-    """`locations` maps each tensor's name to its file, and to its key there."""
+    """The weight files of a folder or a Hub model. `locations` maps each tensor's name to its (file, key)."""
 
     def __init__(self, model_name: str, locations: Mapping[str, tuple[str, str]]) -> None:
-        self.model_name, self.locations = model_name, locations
+        self.model_name = model_name
+        self.locations = locations
 
     def read(self, name: str) -> Tensor:
-        """A mapped tensor: it takes memory only where it is touched, and only while it lives."""
+        """Return a memory-mapped tensor, which takes memory only where it is touched and only while it lives."""
         file, key = self.locations[name]
         path = _locate(self.model_name, file)
         if path is None:
@@ -38,15 +39,16 @@ class WeightFiles:
                 return tensor
 
     def read_into(self, name: str, target: Tensor) -> None:
+        """Copy a stored tensor into `target`, converting its type."""
         source = self.read(name)
         check_shape(self.model_name, name, source, target)
-        if not self.locations[name][0].endswith(".safetensors") or source.nbytes <= _SLAB_BYTES:
+        if not self.locations[name][0].endswith(".safetensors") or source.nbytes <= _BYTES_AT_ONCE:
             target.copy_(source)
             return
-        # Mapped pages count as this process's memory, so a large tensor is mapped anew for each slab.
-        slab = _SLAB_BYTES // source.element_size()
-        for start in range(0, target.numel(), slab):
-            target.view(-1)[start : start + slab] = self.read(name).view(-1)[start : start + slab]
+        # Mapped pages count as this process's memory, so a large tensor is mapped anew for each range.
+        step = _BYTES_AT_ONCE // source.element_size()
+        for start in range(0, target.numel(), step):
+            target.view(-1)[start : start + step] = self.read(name).view(-1)[start : start + step]
 
 
 def check_shape(model_name: str, name: str, found: Tensor, wanted: Tensor) -> None:
@@ -58,6 +60,7 @@ def check_shape(model_name: str, name: str, found: Tensor, wanted: Tensor) -> No
 
 
 def open_hub_files(model_name: str) -> WeightFiles:
+    """Open weights in the Hugging Face format: safetensors or pickled, in one file or in several with an index."""
     for file in _FILE_NAMES:
         if (path := _locate(model_name, file)) is None:
             continue
@@ -73,6 +76,7 @@ def open_hub_files(model_name: str) -> WeightFiles:
 
 
 def keys_in(path: str) -> list[str]:
+    """Return the names of the tensors in one file."""
     with _reading(path):
         if not path.endswith(".safetensors"):
             return list(_load_pickled(path))
@@ -81,6 +85,7 @@ def keys_in(path: str) -> list[str]:
 
 
 def _locate(model_name: str, file: str) -> str | None:
+    """Return a file's local path, downloading it if need be, or None if the model has no such file."""
     if os.path.isdir(model_name):
         path = os.path.join(model_name, file)
         return path if os.path.exists(path) else None
@@ -110,6 +115,7 @@ def _load_pickled(path: str) -> dict[str, Tensor]:
 
 @contextmanager
 def _reading(path: str) -> Iterator[None]:
+    """Turn any failure to read `path` into a `UsageError`."""
     try:
         yield
     except Exception as error:  # safetensors, zip, pickle and JSON each fail in their own way.

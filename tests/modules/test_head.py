@@ -10,7 +10,9 @@ from highball.optimizer.offload import Allocations
 @pytest.mark.parametrize("steps", [[], "fused", [LogitStep(torch.tanh, (), {}), LogitStep(torch.mul, (3.0,), {})]])
 def test_the_loss_and_its_gradients_match_autograds_without_the_whole_logits(dtype, steps):
     torch.manual_seed(0)
-    linear, hidden, targets = torch.nn.Linear(16, 50_257), torch.randn(700, 16), torch.randint(50_257, (700,))
+    linear = torch.nn.Linear(16, 50_257)
+    hidden = torch.randn(700, 16)
+    targets = torch.randint(50_257, (700,))
     gradients = {parameter: torch.ones_like(parameter) for parameter in linear.parameters()}
     fused, steps = (softmax_loss, []) if steps == "fused" else (None, steps)
     head = Head(linear, steps)

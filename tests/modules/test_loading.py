@@ -65,7 +65,7 @@ def test_weights_of_more_layers_than_the_config_are_pointed_out(tmp_path, caplog
     assert "more layers than its config" in caplog.text
 
 
-def test_large_16_bit_tensors_are_read_in_slabs(tmp_path):
+def test_large_16_bit_tensors_are_read_in_ranges(tmp_path):
     model = samples.tiny_model("llama", vocab_size=70_001).bfloat16()
     model.save_pretrained(tmp_path)
     assert_loads(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))

@@ -19,8 +19,9 @@ SMALL = {"intermediate_size": 48, "num_key_value_heads": 2}
     [(family, {}) for family in ("gpt2", "gpt_neox", "gptj", "llama", "qwen3", "gemma2", "mixtral")]
     + [("phi3", SMALL), ("olmo2", SMALL)],
 )
-def test_the_slices_gradients_make_up_those_of_transformers(models, family, changes):
-    folder, (batch,) = models(family, **changes), micro_batches(1)
+def test_the_shards_gradients_make_up_those_of_transformers(models, family, changes):
+    folder = models(family, **changes)
+    (batch,) = micro_batches(1)
     expected = AutoModelForCausalLM.from_pretrained(folder)
     expected(batch.tokens, labels=batch.tokens).loss.backward()
     parts = [load_part(folder, tensor_size=(2, number)) for number in range(2)]
@@ -42,14 +43,14 @@ def test_the_slices_gradients_make_up_those_of_transformers(models, family, chan
             )
 
 
-def test_slices_with_stages_and_replicas_follow_ddp(job, models):
+def test_tensor_parallelism_with_stages_and_replicas_follows_ddp(job, models):
     ddp.assert_matches(job, models("qwen3"), [*layout(2, 2, "allreduce", 2), "--pp-mode", "zero_bubble"])
-    # Each slice sends half of the activations: six sequences of 16 × 32 values in all.
+    # Each rank sends half of the activations: six sequences of 16 × 32 values in all.
     assert job.column("pp_bytes")[0] == pytest.approx(4 * 3 * 16 * 32, abs=64)
 
 
 def test_muon_orthogonalizes_whole_matrices(job):
-    whole, tensor_sharded = (job.variant(name, "--optimizer", "muon") for name in ("whole", "sliced"))
+    whole, tensor_sharded = (job.variant(name, "--optimizer", "muon") for name in ("whole", "sharded"))
     whole.run("--batch-size", 8).ok()
     tensor_sharded.run(*layout(1, 2, "zero1", 2)).ok()
     torch.testing.assert_close(
@@ -57,17 +58,19 @@ def test_muon_orthogonalizes_whole_matrices(job):
     )
 
 
-def test_dropout_is_replayed_exactly_and_agrees_between_slices(job, models):
+def test_dropout_is_replayed_exactly_and_agrees_between_tensor_ranks(job, models):
     flags = ["--model-name", models(resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2), *layout(1, 2, "cocktail_sgd", 2)]
-    kept, recomputed = job.variant("kept", *flags), job.variant("recomputed", *flags, "--activation-checkpointing")
+    kept = job.variant("kept", *flags)
+    recomputed = job.variant("recomputed", *flags, "--activation-checkpointing")
     kept.run(fault=faults.assert_slices_agree).ok()
     recomputed.run().ok()
     torch.testing.assert_close(stored_tensors(recomputed.saved()[4]), stored_tensors(kept.saved()[4]), rtol=0, atol=0)
 
 
-def test_no_slice_compiles_unless_all_do(job, models):
+def test_no_tensor_rank_compiles_unless_all_do(job, models):
     flags = ["--model-name", models(resid_pdrop=0.2), *layout(1, 1, tensor_size=2)]
-    eager, mixed = job.variant("eager", *flags), job.variant("mixed", *flags, "--dist-url", free_loopback_url())
+    eager = job.variant("eager", *flags)
+    mixed = job.variant("mixed", *flags, "--dist-url", free_loopback_url())
     eager.run().ok()
     ranks = [mixed.start("--rank", n, "--compile", n == 0, fault=faults.compile_to_other_dropout) for n in (0, 1)]
     first, _ = (rank.wait().ok() for rank in ranks)
@@ -75,7 +78,7 @@ def test_no_slice_compiles_unless_all_do(job, models):
     assert "Rank 1, another slice of this stage, does not compile" in first.stderr
 
 
-def test_slices_that_draw_unlike_masks_are_refused_only_with_dropout(job, models):
+def test_tensor_ranks_that_draw_different_masks_are_refused_only_with_dropout(job, models):
     job.run(*layout(1, 1, tensor_size=2), fault=faults.unlike_dropout).ok()
     dropping = job.variant("dropping", "--model-name", models(resid_pdrop=0.1), *layout(1, 1, tensor_size=2))
     dropping.run(fault=faults.unlike_dropout).fails(2, "Ranks 0 to 1", "different dropout")

@@ -1,0 +1,171 @@
+"""The private names of torch and transformers that Highball relies on.
+
+A library may change such a name in any release. Each use has a small function here and a test in
+tests/common/test_compat.py, so that an upgrade fails in one known place. The exception is modules/h3.py, which is
+copied into exported models and therefore cannot import this file.
+
+transformers is slow to import, so only the functions that need it import it.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils import _python_dispatch, _pytree
+
+# torch
+
+# The base class of a context manager that sees every tensor operation, those of backward included.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """Return the values inside nested tuples, lists and dicts, in order."""
+    return _pytree.tree_leaves(tree)
+
+
+def foreach_norm(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return the L2 norm of each tensor, computed in as few kernels as possible."""
+    return list(torch._foreach_norm(list(tensors)))
+
+
+def compile_errors() -> type[Exception]:
+    """Return the base class of the errors that `torch.compile` raises when it cannot compile a function."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def newton_schulz(matrix: Tensor) -> Tensor:
+    """Orthogonalize a matrix approximately, with the iteration and the constants of `torch.optim.Muon`."""
+    from torch.optim import _muon
+
+    coefficients = (_muon.DEFAULT_A, _muon.DEFAULT_B, _muon.DEFAULT_C)
+    return _muon._zeropower_via_newtonschulz(matrix, coefficients, _muon.DEFAULT_NS_STEPS, _muon.EPS)
+
+
+def sparse_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the row indices (n,) and the rows (n, width) of an embedding's sparse gradient. Indices may repeat.
+
+    The public accessors need a coalesced tensor, and coalescing costs a sort.
+    """
+    return gradient._indices()[0], gradient._values()
+
+
+def replace_parameters(module: nn.Module, replacements: Mapping[Any, nn.Parameter]) -> None:
+    """Replace each of a module's own parameters with `replacements[parameter]`, without running registration hooks."""
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            module._parameters[name] = replacements[parameter]
+
+
+def replace_buffer(module: nn.Module, name: str, buffer: Tensor) -> None:
+    """Replace one of a module's buffers, without changing whether `state_dict` includes it."""
+    module._buffers[name] = buffer
+
+
+# torch.distributed
+
+
+def gloo_options(address: str, timeout: timedelta) -> Any:
+    """Return the options for a `ProcessGroupGloo` that listens on `address`."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = timeout
+    options._devices = [gloo.create_device(hostname=address)]
+    return options
+
+
+def nccl_options(timeout: timedelta) -> Any:
+    """Return the options for a `ProcessGroupNCCL` whose kernels run on a high-priority stream."""
+    options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout
+    return options
+
+
+def start_coalescing(backend: Any) -> None:
+    """Make a `ProcessGroupNCCL` collect the operations that follow into one NCCL group call."""
+    backend._start_coalescing()
+
+
+def end_coalescing(backend: Any) -> Any:
+    """Launch the operations collected since `start_coalescing`, and return one `Work` for all of them."""
+    return backend._end_coalescing()
+
+
+# transformers
+
+
+def has_causal_lm(config: Any) -> bool:
+    """Return whether `AutoModelForCausalLM` has a model class for this config."""
+    from transformers import AutoModelForCausalLM
+
+    return type(config) in AutoModelForCausalLM._model_mapping
+
+
+def attention_implementation(config: Any) -> str:
+    """Return the attention that the model built from this config uses, such as "sdpa" or "eager"."""
+    implementation: str = config._attn_implementation
+    return implementation
+
+
+def init_weights(model: Any, module: nn.Module) -> None:
+    """Initialize one module of a transformers model, by the rules of the model's family."""
+    model._init_weights(module)
+
+
+def set_initialized(parameter: Any, initialized: bool) -> None:
+    """Set the flag that makes `init_weights` leave a parameter unchanged."""
+    parameter._is_hf_initialized = initialized
+
+
+def router_recorder(model: nn.Module) -> Any:
+    """Return transformers' description of where a mixture of experts computes its router logits, or None.
+
+    The description is usually a module class, or an `OutputRecorder` with `target_class`, `layer_name` and `index`.
+    """
+    for module in model.modules():
+        recorders = getattr(module, "_can_record_outputs", None) or {}
+        if "router_logits" in recorders:
+            return recorders["router_logits"]
+    return None
+
+
+def load_balancing_loss(model: nn.Module) -> Callable[..., Tensor] | None:
+    """Return the family's load-balancing loss, a function of (router logits, experts, experts per token), or None."""
+    return getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+
+
+@contextmanager
+def eager_experts(configs: Iterable[Any]) -> Iterator[None]:
+    """Make the models with these configs run their experts one by one, instead of in a grouped matrix product."""
+    previous = [(config, config._experts_implementation) for config in configs]
+    for config, _ in previous:
+        config._experts_implementation = "eager"
+    try:
+        yield
+    finally:
+        for config, implementation in previous:
+            config._experts_implementation = implementation
+
+
+@contextmanager
+def skip_packed_sequence_check() -> Iterator[None]:
+    """Stop transformers from searching the position ids for packed sequences.
+
+    It searches in every forward pass, and the host waits for the GPU's answer. Highball's positions never restart
+    within a sequence, so the search would find nothing.
+    """
+    from transformers import masking_utils
+
+    search = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = search
