@@ -1,1 +1,1 @@
-"""Running micro-batches through stages: schedules and their executor."""
+"""Pipeline parallelism: the schedules, the executor that runs them, and the transfers between stages."""

@@ -1,7 +1,7 @@
-"""Carrying activations, or their gradients, between neighbouring stages.
+"""Carries activations, or their gradients, between neighbouring pipeline stages.
 
-The slices of a stage hold the same activation. Each sends its share of the tokens, and the next stage's slices put
-the shares together, so the link between stages carries it once.
+The tensor-parallel ranks of a stage all hold the same activation. Each sends only its share of the tokens, and the next
+stage's ranks all-gather the shares, so the link between the stages carries the activation once.
 """
 
 from collections.abc import Callable
@@ -13,41 +13,55 @@ from highball.comm.compression.activations import ActivationCodec
 from highball.comm.transport.group import Group, Transfer, all_gather
 from highball.common.timeline import span
 
+# A direction is the offset from the sending stage to the receiving one.
+FORWARD = 1
+BACKWARD = -1
+
 
 class Boundary:
-    """`step` is the direction: 1 forward, and −1 backward."""
+    """Sends and receives fp32 tensors, whose last dimension is `width`, in one direction along the pipeline.
+
+    If `bits` is given, the values are quantized to that many bits on the link.
+    """
 
     def __init__(
-        self, pipeline: Group, tensor: Group, step: int, width: int, device: torch.device, bits: int | None = None
+        self, pipeline: Group, tensor: Group, direction: int, width: int, device: torch.device, bits: int | None = None
     ) -> None:
-        self._pipeline, self._tensor, self._step, self._width, self._device = pipeline, tensor, step, width, device
-        self._what = "activations" if step > 0 else "gradients"
+        self._pipeline = pipeline
+        self._tensor_group = tensor
+        self._direction = direction
+        self._width = width
+        self._device = device
+        self._label = "activations" if direction == FORWARD else "gradients"
         self._codec = ActivationCodec(bits, width, device) if bits and pipeline.size > 1 else None
 
     def send(self, values: Tensor) -> Transfer:
-        rows = self._shares(values.detach().contiguous())[self._tensor.index]
-        with span(f"send {self._what}"):
+        """Start sending this rank's share of `values` to the next stage in this direction."""
+        rows = self._shares(values.detach().contiguous())[self._tensor_group.index]
+        with span(f"send {self._label}"):
             message = self._codec.encode(rows) if self._codec and len(rows) else rows
-            return self._pipeline.send(message, self._pipeline.index + self._step)
+            return self._pipeline.send(message, self._pipeline.index + self._direction)
 
     def receive(self, shape: tuple[int, ...]) -> Callable[[], Tensor]:
-        """Post the receive now. The result waits for it, and returns the values."""
-        values, tensor = torch.empty(shape, device=self._device), self._tensor
+        """Start receiving a tensor of this shape. Return a function that waits for the tensor and returns it."""
+        values = torch.empty(shape, device=self._device)
+        tensor_group = self._tensor_group
         shares = self._shares(values)
-        rows = shares[tensor.index]
+        rows = shares[tensor_group.index]
         codec = self._codec if len(rows) else None
         message = rows.new_empty(codec.size(len(rows)), dtype=torch.uint8) if codec else rows
-        transfer = self._pipeline.receive(message, self._pipeline.index - self._step)
+        transfer = self._pipeline.receive(message, self._pipeline.index - self._direction)
 
-        def arrived() -> Tensor:
-            with span(f"receive {self._what}"):
+        def wait() -> Tensor:
+            with span(f"receive {self._label}"):
                 transfer.wait()
                 if codec:
                     rows.copy_(codec.decode(message, len(rows)))
-            all_gather(shares, tensor).wait()
+            all_gather(shares, tensor_group).wait()
             return values
 
-        return arrived
+        return wait
 
     def _shares(self, values: Tensor) -> tuple[Tensor, ...]:
-        return values.view(-1, self._width).tensor_split(self._tensor.size)
+        """Return a (tokens, width) view of `values` for each tensor-parallel rank."""
+        return values.view(-1, self._width).tensor_split(self._tensor_group.size)

@@ -1,9 +1,11 @@
+"""The flags of pipeline parallelism."""
+
 from dataclasses import dataclass
 
 from highball.common.settings import Settings, flag
 
 _METHODS = ("none", "fixpoint")
-_BITS_OF_FIXPOINT = 8
+_DEFAULT_FIXPOINT_BITS = 8
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class PipelineConfig(Settings):
 
     @property
     def bits(self) -> tuple[int | None, int | None]:
-        """Forward and backward; None is uncompressed."""
+        """The bits for each activation and for each of their gradients. None means uncompressed."""
         return (
             _bits(self.forward_compress_method, self.forward_bits),
             _bits(self.backward_compress_method, self.backward_bits),
@@ -32,4 +34,8 @@ class PipelineConfig(Settings):
 
 
 def _bits(method: str | None, bits: int | None) -> int | None:
-    return {"none": None, "fixpoint": bits or _BITS_OF_FIXPOINT, None: bits}[method]
+    if method == "none":
+        return None
+    if method == "fixpoint":
+        return bits or _DEFAULT_FIXPOINT_BITS
+    return bits

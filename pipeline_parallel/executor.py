@@ -1,4 +1,4 @@
-"""Runs any schedule on one stage."""
+"""Runs one pipeline stage through the actions of a schedule (see `schedules`)."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,46 +11,60 @@ from highball.comm.transport.group import Transfer, wait_all
 from highball.comm.transport.groups import Groups
 from highball.comm.transport.streams import generator_of, upload
 from highball.common.timeline import span
-from highball.modules.products import Deferred
 from highball.modules.stage import Stage
+from highball.modules.weight_gradients import DeferredWeightGradients
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights, Pass
-from highball.pipeline_parallel.boundary import Boundary
+from highball.pipeline_parallel.boundary import BACKWARD, FORWARD, Boundary
 from highball.pipeline_parallel.schedules import Action, Do, Schedule, forward_only
 
 
 @dataclass(frozen=True)
 class Objective:
-    """What backward differentiates: scale × (token_weight × Σ token losses + sequence_weight × Σ auxiliary losses)."""
+    """The weights of the function that backward differentiates:
+
+    scale × (token_weight × Σ token losses + sequence_weight × Σ auxiliary losses)
+    """
 
     token_weight: float
     sequence_weight: float
-    scale: float
+    scale: float  # The fp16 loss scale, or 1.
 
 
 @dataclass
 class MicroBatch:
+    """The sequences of one forward pass."""
+
     tokens: Tensor  # (sequences, length), on the host.
-    counted: Tensor  # Like tokens; true where predicting that token counts in the loss.
-    seed: int = 0  # Of its dropout, so that no generator's state need be saved.
+    counted: Tensor  # Of the same shape. It is true where predicting that token counts in the loss.
+    seed: int = 0  # The seed of its dropout, so that no generator's state need be saved.
 
 
 @dataclass
-class _InFlight:
-    received: Tensor | None = None
+class _MicroBatchState:
+    """What a stage keeps for one micro-batch between the actions of the schedule."""
+
+    input: Tensor | None = None  # The activation from the previous stage.
     output: Tensor | None = None
     output_gradient: Tensor | None = None
-    auxiliary: Tensor | None = None
-    arriving: Callable[[], Tensor] | None = None
-    leaving: Transfer | None = None
+    auxiliary_loss: Tensor | None = None
+    pending_receive: Callable[[], Tensor] | None = None  # Of the input, and later of the output's gradient.
+    pending_send: Transfer | None = None  # Of the output.
 
-    def arrived(self) -> Tensor | None:
-        arriving, self.arriving = self.arriving, None
-        return arriving() if arriving else None
+    def finish_receive(self) -> Tensor | None:
+        """Wait for the pending receive and return its tensor, or return None if there is none."""
+        wait = self.pending_receive
+        self.pending_receive = None
+        return wait() if wait else None
 
 
 class Executor:
-    """Make it after the DP mode, which may have given the weights a tour."""
+    """Runs micro-batches through this rank's stage, and exchanges activations and gradients with its neighbours.
+
+    `dtype` is the type for autocast. `bits` is the quantization of the activations and of their gradients between
+    stages, where None means uncompressed. Construct the executor after the data-parallel mode, which may set
+    `weights.observer`.
+    """
 
     def __init__(
         self,
@@ -61,64 +75,78 @@ class Executor:
         dtype: torch.dtype,
         bits: tuple[int | None, int | None] = (None, None),
     ) -> None:
-        self._stage, self._weights, self._schedule, self._dtype = stage, weights, schedule, dtype
-        self._groups, self._observer, self.device = groups, weights.observer, stage.device
-        self.in_lockstep = weights.sharding.level == 3  # Every replica must then run as many forward passes.
+        self.device = stage.device
+        # Under ZeRO-3 every pass gathers weights from the other replicas, so all must run the same number of passes.
+        self.in_lockstep = weights.sharding.level == 3
+        self._stage = stage
+        self._weights = weights
+        self._groups = groups
+        self._schedule = schedule
+        self._dtype = dtype
+        self._observer = weights.observer
         stage.runner.listener = self._observer.reach if self._observer else None
-        defers = any(do is Do.WEIGHT_GRADIENT for do, _ in schedule(groups.pipeline.size, groups.pipeline.index, 1))
-        self._deferred = Deferred(stage.blocks, weights.gradients, dtype) if defers else None
+
+        self._deferred: DeferredWeightGradients | None = None
+        sample_actions = schedule(groups.pipeline.size, groups.pipeline.index, 1)
+        if any(action.kind is Do.WEIGHT_GRADIENT for action in sample_actions):
+            self._deferred = DeferredWeightGradients(stage.blocks, weights.gradients, dtype)
+
         width = stage.boundary_shape[-1]
-        self._activations = Boundary(groups.pipeline, groups.tensor, 1, width, self.device, bits[0])
-        self._gradients = Boundary(groups.pipeline, groups.tensor, -1, width, self.device, bits[1])
-        self._uncompressed = Boundary(groups.pipeline, groups.tensor, 1, width, self.device)
+        forward_bits, backward_bits = bits
+        self._activations = Boundary(groups.pipeline, groups.tensor, FORWARD, width, self.device, forward_bits)
+        self._gradients = Boundary(groups.pipeline, groups.tensor, BACKWARD, width, self.device, backward_bits)
+        self._uncompressed_activations = Boundary(groups.pipeline, groups.tensor, FORWARD, width, self.device)
 
     def train(
         self, batches: Sequence[Sequence[MicroBatch]], objective: Objective, on_ready: Callable[[Chunk], None]
     ) -> Tensor:
         """Accumulate an update's gradients, and return this stage's share of its unscaled loss.
 
-        `on_ready` is called for each chunk as soon as its gradient is complete.
+        The schedule runs once for each of `batches`. `on_ready` is called for each chunk as soon as its gradient is
+        complete, so that communication can overlap the rest of the backward pass.
         """
 
         def before_last_backward() -> None:
-            self._stage.derived.pass_gradients_on()
+            self._stage.derived.begin_last_backward()
             if not self._deferred:
-                self._weights.announce_when_ready(on_ready)
+                self._weights.notify_when_ready(on_ready)
 
         self._weights.zero_gradients()
-        with self._stage.derived.held(batches[0][0].tokens.shape[1]):
+        length = batches[0][0].tokens.shape[1]
+        with self._stage.derived.held(length):
             losses = [self._run(self._schedule, batch, objective, None) for batch in batches[:-1]]
             losses.append(self._run(self._schedule, batches[-1], objective, before_last_backward))
-        if self._deferred:
-            self._weights.announce_when_ready(on_ready)
-        self._weights.announce_the_rest()
+        if self._deferred:  # Deferred weight gradients are complete only once the schedule has ended.
+            self._weights.notify_when_ready(on_ready)
+        self._weights.notify_remaining()
         return torch.stack(losses).sum()
 
     def evaluate(self, batch: Sequence[MicroBatch]) -> Tensor:
-        """The sum of the token losses on the last stage, and zero on the others."""
-        with torch.no_grad(), self._stage.evaluating(), self._stage.derived.held(batch[0].tokens.shape[1]):
+        """Return the sum of the token losses on the last stage, and zero on the others. Nothing is compressed."""
+        length = batch[0].tokens.shape[1]
+        with torch.no_grad(), self._stage.evaluating(), self._stage.derived.held(length):
             return self._run(forward_only, batch, None, None)
 
     def rehearse(self, micro_batch: MicroBatch) -> None:
-        """One forward and backward without neighbours, to have the blocks compiled."""
+        """Run one forward and backward pass with zeros in place of the neighbours' tensors, to compile the blocks."""
 
         def zeros() -> Tensor:
-            return torch.zeros(self._shape(micro_batch), device=self.device)
+            return torch.zeros(self._boundary_shape(micro_batch), device=self.device)
 
-        flight = _InFlight(arriving=None if self._stage.first else zeros)
-        objective = Objective(0, 0, 1)
+        state = _MicroBatchState(pending_receive=None if self._stage.first else zeros)
+        objective = Objective(token_weight=0, sequence_weight=0, scale=1)
         if self._observer:
-            self._observer.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], rehearsal=True)
+            self._observer.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], True)
         try:
             with self._stage.derived.held(micro_batch.tokens.shape[1]):
-                self._forward(micro_batch, flight, objective)
+                self._forward(micro_batch, state, objective)
                 self._end_pass()
-                flight.arriving = None if self._stage.last else zeros
-                self._backward(flight, objective)
+                state.pending_receive = None if self._stage.last else zeros
+                self._backward(state, objective)
                 self._end_pass()
         finally:
             if self._deferred:
-                self._deferred.forget()
+                self._deferred.clear()
 
     def _run(
         self,
@@ -127,97 +155,107 @@ class Executor:
         objective: Objective | None,
         before_last_backward: Callable[[], None] | None,
     ) -> Tensor:
+        """Run the schedule once, and return this stage's share of the loss. `objective` is None in evaluation."""
         pipeline = self._groups.pipeline
-        activations = self._activations if objective else self._uncompressed
+        activations = self._activations if objective else self._uncompressed_activations
         actions = schedule(pipeline.size, pipeline.index, len(batch))
         self._begin_passes(actions, training=objective is not None)
-        flights = [_InFlight() for _ in batch]
+        states = [_MicroBatchState() for _ in batch]
         loss = torch.zeros((), dtype=torch.float64, device=self.device)
-        returning: deque[Transfer] = deque()
-        for do, number in actions:
-            flight = flights[number]
-            match do:
+        gradient_sends: deque[Transfer] = deque()
+        for kind, index in actions:
+            state = states[index]
+            match kind:
                 case Do.RECEIVE_ACTIVATION:
-                    flight.arriving = activations.receive(self._shape(batch[number]))
+                    state.pending_receive = activations.receive(self._boundary_shape(batch[index]))
                 case Do.FORWARD:
-                    while len(returning) > pipeline.size:  # These have long arrived, and need not be kept.
-                        returning.popleft().wait()
+                    while len(gradient_sends) > pipeline.size:  # These ended long ago, and waiting frees them.
+                        gradient_sends.popleft().wait()
                     with span("forward"):
-                        loss += self._forward(batch[number], flight, objective)
+                        loss += self._forward(batch[index], state, objective)
                         self._end_pass()
                 case Do.SEND_ACTIVATION:
-                    assert flight.output is not None
-                    flight.leaving = activations.send(flight.output)
+                    assert state.output is not None
+                    state.pending_send = activations.send(state.output)
                 case Do.RECEIVE_GRADIENT:
-                    flight.arriving = self._gradients.receive(self._shape(batch[number]))
+                    state.pending_receive = self._gradients.receive(self._boundary_shape(batch[index]))
                 case Do.BACKWARD:
                     assert objective is not None
-                    if before_last_backward and number == len(batch) - 1:
+                    if before_last_backward and index == len(batch) - 1:
                         before_last_backward()
                     with span("backward"):
-                        self._backward(flight, objective)
+                        self._backward(state, objective)
                         self._end_pass()
                 case Do.SEND_GRADIENT:
-                    assert flight.received is not None and flight.received.grad is not None
-                    returning.append(self._gradients.send(flight.received.grad))
-                    flight.received = None
+                    assert state.input is not None and state.input.grad is not None
+                    gradient_sends.append(self._gradients.send(state.input.grad))
+                    state.input = None
                 case Do.WEIGHT_GRADIENT:
                     assert self._deferred is not None
                     with span("weight gradients"):
-                        self._deferred.catch_up()
-        wait_all([*(flight.leaving for flight in flights if flight.leaving), *returning])
+                        self._deferred.compute_oldest()
+        wait_all(state.pending_send for state in states if state.pending_send)
+        wait_all(gradient_sends)
         return loss
 
     def _begin_passes(self, actions: Sequence[Action], training: bool) -> None:
+        """Tell the observer which passes are coming, so that it can prefetch their weights."""
         if self._observer:
-            kinds = {Do.FORWARD: Pass.FORWARD if training else Pass.EVALUATION, Do.BACKWARD: Pass.BACKWARD}
-            self._observer.begin(self._stage.runner.route(), [kinds[do] for do, _ in actions if do in kinds], False)
+            pass_of = {Do.FORWARD: Pass.FORWARD if training else Pass.EVALUATION, Do.BACKWARD: Pass.BACKWARD}
+            passes = [pass_of[action.kind] for action in actions if action.kind in pass_of]
+            self._observer.begin(self._stage.runner.route(), passes, False)
 
     def _end_pass(self) -> None:
         if self._observer:
             self._observer.end_pass()
 
-    def _forward(self, micro_batch: MicroBatch, flight: _InFlight, objective: Objective | None) -> Tensor | float:
+    def _forward(self, micro_batch: MicroBatch, state: _MicroBatchState, objective: Objective | None) -> Tensor | float:
+        """Run the stage on one micro-batch, and return the stage's share of its loss."""
         stage = self._stage
-        flight.received = flight.arrived()
-        if flight.received is not None:
-            flight.received.requires_grad_(objective is not None)
+        state.input = state.finish_receive()
+        if state.input is not None:
+            state.input.requires_grad_(objective is not None)
         generator_of(self.device).manual_seed(micro_batch.seed)
         with torch.autocast(stage.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            hidden, flight.auxiliary = stage.forward(upload(micro_batch.tokens, stage.device), flight.received)
+            hidden, state.auxiliary_loss = stage.forward(upload(micro_batch.tokens, stage.device), state.input)
         loss: Tensor | float = 0.0
-        if objective is not None and flight.auxiliary is not None:
-            loss = flight.auxiliary.detach().double() * objective.sequence_weight
+        if objective is not None and state.auxiliary_loss is not None:
+            loss = state.auxiliary_loss.detach().double() * objective.sequence_weight
         if not stage.last:
-            flight.output = hidden.float()  # The residual stream is fp32 under autocast too.
+            state.output = hidden.float()  # The residual stream is fp32 under autocast too.
             return loss
-        # Position i predicts token i + 1. The head's gradient is taken here and now, so that no logits are kept.
+
+        # Position i predicts token i + 1.
         rows, columns = micro_batch.counted[:, 1:].nonzero(as_tuple=True)
         targets = upload(micro_batch.tokens[rows, columns + 1], stage.device)
-        predicting = hidden.flatten(0, 1).index_select(0, upload(rows * hidden.shape[1] + columns, stage.device))
+        positions = upload(rows * hidden.shape[1] + columns, stage.device)
+        head_input = hidden.flatten(0, 1).index_select(0, positions)
         if objective is None:
-            return stage.head.loss(predicting, targets, self._dtype)
+            return stage.head.loss(head_input, targets, self._dtype)
+        # The head's backward runs at once, so that no logits are kept until the stage's backward.
         weight = objective.token_weight * objective.scale
-        total, flight.output_gradient = stage.head.loss_and_gradient(
-            predicting.detach(), targets, self._dtype, weight, self._weights.gradients
+        token_loss, state.output_gradient = stage.head.loss_and_gradient(
+            head_input.detach(), targets, self._dtype, weight, self._weights.gradients
         )
-        flight.output = predicting
-        return loss + total * objective.token_weight
+        state.output = head_input
+        return loss + token_loss * objective.token_weight
 
-    def _backward(self, flight: _InFlight, objective: Objective) -> None:
-        if flight.arriving:
-            flight.output_gradient = flight.arrived()
-        if flight.leaving:
-            flight.leaving.wait()
+    def _backward(self, state: _MicroBatchState, objective: Objective) -> None:
+        if state.pending_receive:
+            state.output_gradient = state.finish_receive()
+        if state.pending_send:
+            state.pending_send.wait()
         if self._deferred:
             self._deferred.begin_backward()
-        assert flight.output is not None and flight.output_gradient is not None
-        roots, gradients = [flight.output], [flight.output_gradient]
-        if flight.auxiliary is not None and flight.auxiliary.requires_grad:
-            roots.append(flight.auxiliary)
-            gradients.append(torch.full_like(flight.auxiliary, objective.sequence_weight * objective.scale))
-        torch.autograd.backward(roots, gradients)
-        flight.output = flight.output_gradient = flight.auxiliary = None
+        assert state.output is not None and state.output_gradient is not None
+        outputs = [state.output]
+        gradients = [state.output_gradient]
+        if state.auxiliary_loss is not None and state.auxiliary_loss.requires_grad:
+            outputs.append(state.auxiliary_loss)
+            gradients.append(torch.full_like(state.auxiliary_loss, objective.sequence_weight * objective.scale))
+        torch.autograd.backward(outputs, gradients)
+        state.output = state.output_gradient = state.auxiliary_loss = None
 
-    def _shape(self, micro_batch: MicroBatch) -> tuple[int, ...]:
+    def _boundary_shape(self, micro_batch: MicroBatch) -> tuple[int, ...]:
+        """Return the shape of the activation between two stages, which is usually (sequences, length, width)."""
         return (*micro_batch.tokens.shape, *self._stage.boundary_shape)

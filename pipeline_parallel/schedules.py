@@ -1,7 +1,10 @@
-"""Schedules: what a stage does, in order, for one batch of micro-batches.
+"""Pipeline schedules. A schedule is a function that lists, in order, what one stage does with a batch of micro-batches.
 
-Receiving and sending only start a transfer. Forward and backward wait for the one they need. Between two neighbours,
-the transfers of both come in the same order, which NCCL needs.
+A receive or a send only starts a transfer. A forward or backward pass waits for the transfer that it needs. Two
+neighbouring stages must start the transfers between them in the same order, because NCCL matches them by order.
+
+In the diagrams, time runs to the right. F1, B1 and W1 are the forward pass, the backward pass and the weight gradients
+of micro-batch 1, and `..` is idle time.
 """
 
 from collections.abc import Callable
@@ -10,85 +13,99 @@ from typing import NamedTuple
 
 
 class Do(Enum):
+    """The kinds of action."""
+
     RECEIVE_ACTIVATION = "receive activation"
     FORWARD = "forward"
     SEND_ACTIVATION = "send activation"
     RECEIVE_GRADIENT = "receive gradient"
     BACKWARD = "backward"
     SEND_GRADIENT = "send gradient"
-    WEIGHT_GRADIENT = "weight gradient"  # Where a schedule has this, its backward leaves that part out.
+    WEIGHT_GRADIENT = "weight gradient"  # If a schedule has this, BACKWARD leaves out the linear layers' weights.
 
 
 class Action(NamedTuple):
-    do: Do
+    kind: Do
     micro_batch: int
 
 
+# Its arguments are the number of stages, this stage's index and the number of micro-batches.
 Schedule = Callable[[int, int, int], list[Action]]
 
 
 def gpipe(stages: int, stage: int, micro_batches: int) -> list[Action]:
-    """All forwards, then all backwards:
+    """GPipe (Huang et al., 2019) runs all the forward passes, and then all the backward passes:
 
     stage 0   F0 F1 F2 .. .. B0 B1 B2
     stage 1   .. F0 F1 F2 B0 B1 B2 ..
 
-    A lone stage has no neighbour to keep busy, so it frees each micro-batch's activations at once.
+    A single stage has no neighbour to keep busy, so it runs each backward pass at once, which frees the activations.
     """
     if stages == 1:
-        return _each(micro_batches, Do.FORWARD, Do.BACKWARD)
-    backwards = _each(micro_batches, Do.RECEIVE_GRADIENT) + _each(micro_batches, Do.BACKWARD, Do.SEND_GRADIENT)
-    return forward_only(stages, stage, micro_batches) + _possible(backwards, stages, stage)
+        return _for_each(micro_batches, Do.FORWARD, Do.BACKWARD)
+    receives = _for_each(micro_batches, Do.RECEIVE_GRADIENT)
+    backwards = _for_each(micro_batches, Do.BACKWARD, Do.SEND_GRADIENT)
+    return forward_only(stages, stage, micro_batches) + _drop_outer_transfers(receives + backwards, stages, stage)
 
 
 def one_f_one_b(stages: int, stage: int, micro_batches: int) -> list[Action]:
-    """Each backward as early as it can be, so a stage holds at most `stages − stage` micro-batches' activations:
+    """1F1B runs each backward pass as early as it can, so a stage holds at most `stages − stage` sets of activations:
 
     stage 0   F0 F1 .. B0 F2 B1 .. B2
     stage 1   .. F0 B0 F1 B1 F2 B2 ..
     """
-    ahead = stages - 1 - stage
-    actions = _each(min(ahead + 1, micro_batches), Do.RECEIVE_ACTIVATION)
-    for number in range(-ahead, micro_batches):
-        slots = [(Do.FORWARD, number + ahead), (Do.SEND_ACTIVATION, number + ahead)]
-        if number >= 0:
-            slots.append((Do.RECEIVE_ACTIVATION, number + ahead + 1))
-        slots += [(Do.RECEIVE_GRADIENT, number), (Do.BACKWARD, number), (Do.SEND_GRADIENT, number)]
-        actions += [Action(do, micro_batch) for do, micro_batch in slots if 0 <= micro_batch < micro_batches]
-    return _possible(actions, stages, stage)
+    warmup = stages - 1 - stage  # The number of micro-batches by which forward runs ahead of backward.
+    actions = _for_each(min(warmup + 1, micro_batches), Do.RECEIVE_ACTIVATION)
+    for forward in range(micro_batches + warmup):
+        backward = forward - warmup
+        actions += [Action(Do.FORWARD, forward), Action(Do.SEND_ACTIVATION, forward)]
+        if backward >= 0:
+            actions.append(Action(Do.RECEIVE_ACTIVATION, forward + 1))
+            actions += [Action(kind, backward) for kind in (Do.RECEIVE_GRADIENT, Do.BACKWARD, Do.SEND_GRADIENT)]
+    existing = [action for action in actions if action.micro_batch < micro_batches]
+    return _drop_outer_transfers(existing, stages, stage)
 
 
 def zero_bubble(stages: int, stage: int, micro_batches: int) -> list[Action]:
-    """ZB-H1 (Qi et al., 2024): 1F1B whose backward finds only what the stage before waits for. The weights' gradients
-    follow, `stage` micro-batches late, and fill the gaps:
+    """ZB-H1 (Qi et al., 2024) is 1F1B with a backward pass that computes only what the previous stage waits for.
+
+    The weight gradients follow `stage` micro-batches later, and fill the idle time:
 
     stage 0   F0 F1 .. B0 W0 F2 B1 W1 B2 W2
     stage 1   .. F0 B0 F1 B1 W0 F2 B2 W1 W2
     """
     if stages == 1:
         return gpipe(stages, stage, micro_batches)
+    end_of_backward = Do.BACKWARD if stage == 0 else Do.SEND_GRADIENT
     actions = []
     for action in one_f_one_b(stages, stage, micro_batches):
         actions.append(action)
-        if action.do is (Do.SEND_GRADIENT if stage else Do.BACKWARD) and action.micro_batch >= stage:
+        if action.kind is end_of_backward and action.micro_batch >= stage:
             actions.append(Action(Do.WEIGHT_GRADIENT, action.micro_batch - stage))
-    return actions + _each(micro_batches, Do.WEIGHT_GRADIENT)[max(0, micro_batches - stage) :]
+    remaining = range(max(0, micro_batches - stage), micro_batches)
+    return actions + [Action(Do.WEIGHT_GRADIENT, micro_batch) for micro_batch in remaining]
 
 
 def forward_only(stages: int, stage: int, micro_batches: int) -> list[Action]:
-    forwards = _each(micro_batches, Do.RECEIVE_ACTIVATION) + _each(micro_batches, Do.FORWARD, Do.SEND_ACTIVATION)
-    return _possible(forwards, stages, stage)
+    """The schedule of evaluation, which has no backward passes."""
+    receives = _for_each(micro_batches, Do.RECEIVE_ACTIVATION)
+    forwards = _for_each(micro_batches, Do.FORWARD, Do.SEND_ACTIVATION)
+    return _drop_outer_transfers(receives + forwards, stages, stage)
 
 
-def _each(micro_batches: int, *dos: Do) -> list[Action]:
-    return [Action(do, micro_batch) for micro_batch in range(micro_batches) for do in dos]
+def _for_each(micro_batches: int, *kinds: Do) -> list[Action]:
+    """Return these actions for micro-batch 0, then for micro-batch 1, and so on."""
+    return [Action(kind, micro_batch) for micro_batch in range(micro_batches) for kind in kinds]
 
 
-def _possible(actions: list[Action], stages: int, stage: int) -> list[Action]:
-    """Without the transfers to and from neighbours that this stage does not have."""
-    missing = {Do.RECEIVE_ACTIVATION, Do.SEND_GRADIENT} if stage == 0 else set()
-    missing |= {Do.SEND_ACTIVATION, Do.RECEIVE_GRADIENT} if stage == stages - 1 else set()
-    return [action for action in actions if action.do not in missing]
+def _drop_outer_transfers(actions: list[Action], stages: int, stage: int) -> list[Action]:
+    """Remove the transfers with the neighbour that the first stage and the last stage do not have."""
+    dropped = set()
+    if stage == 0:
+        dropped |= {Do.RECEIVE_ACTIVATION, Do.SEND_GRADIENT}
+    if stage == stages - 1:
+        dropped |= {Do.SEND_ACTIVATION, Do.RECEIVE_GRADIENT}
+    return [action for action in actions if action.kind not in dropped]
 
 
 SCHEDULES: dict[str, Schedule] = {"gpipe": gpipe, "1f1b": one_f_one_b, "zero_bubble": zero_bubble}

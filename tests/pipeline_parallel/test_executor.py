@@ -12,7 +12,8 @@ OBJECTIVE = Objective(1e-2, 1, 1)
 
 
 def test_memory_on_one_stage_does_not_grow_with_the_micro_batches(models):
-    executor, peaks = executor_for(load_part(models())), []
+    executor = executor_for(load_part(models()))
+    peaks = []
     for count in (2, 12):
         with Allocations() as allocations:
             executor.train([micro_batches(count)], OBJECTIVE, lambda chunk: None)
@@ -33,10 +34,12 @@ def test_the_last_stage_keeps_no_logits_beyond_their_micro_batch(models):
     assert logits_bytes < on_ranks(2, stage)[1] < 2 * logits_bytes
 
 
-def test_each_chunk_is_announced_complete_while_backward_is_still_running(models):
+def test_each_chunk_is_reported_ready_while_backward_is_still_running(models):
     for family in ("gpt2", "llama", "h3"):
-        part, seen = load_part(models(family)), []
-        executor, chunks = executor_for(part), part.weights.chunks
+        part = load_part(models(family))
+        executor = executor_for(part)
+        chunks = part.weights.chunks
+        seen = []
 
         def on_ready(chunk, seen=seen, chunks=chunks):
             seen.append((chunk, [other.grad.clone() for other in chunks]))
@@ -54,7 +57,8 @@ def gradients_and_peaks(folder, schedule, count, stages=3, recompute=False, **op
     parts = [load_part(folder, stages, index) for index in range(stages)]
 
     def stage(rendezvous):
-        part, pipeline = parts[rendezvous.rank], build_group(rendezvous, "pipeline", range(stages))
+        part = parts[rendezvous.rank]
+        pipeline = build_group(rendezvous, "pipeline", range(stages))
         executor = executor_for(part, pipeline, SCHEDULES[schedule], **options)
         part.stage.runner.recompute = recompute
         with Allocations() as allocations:
@@ -74,10 +78,12 @@ def test_every_schedule_gives_gpipes_gradients(models, family):
 
 
 def test_1f1bs_memory_does_not_grow_with_the_micro_batches(models):
-    few, many, gpipe = (gradients_and_peaks(models(), *case)[1] for case in (("1f1b", 6), ("1f1b", 18), ("gpipe", 18)))
-    assert all(
-        late < 1.05 * early and late < all_held / 3 for early, late, all_held in zip(few, many, gpipe, strict=True)
-    )
+    _, with_few, _ = gradients_and_peaks(models(), "1f1b", 6)
+    _, with_many, _ = gradients_and_peaks(models(), "1f1b", 18)
+    _, with_gpipe, _ = gradients_and_peaks(models(), "gpipe", 18)
+    for stage, peak in enumerate(with_many):
+        assert peak < 1.05 * with_few[stage]
+        assert peak < with_gpipe[stage] / 3
 
 
 def test_compressed_boundaries_keep_the_gradient_close_and_leave_evaluation_exact(models):

@@ -7,10 +7,8 @@ from highball.pipeline_parallel.schedules import SCHEDULES, Do, forward_only, gp
 SHAPES = list(itertools.product([1, 2, 3, 5], [1, 2, 7]))
 
 
-def test_a_lone_stage_runs_each_backward_after_its_forward():
-    assert [(do, number) for do, number in gpipe(1, 0, 3)] == [
-        (do, n) for n in range(3) for do in (Do.FORWARD, Do.BACKWARD)
-    ]
+def test_a_single_stage_runs_each_backward_after_its_forward():
+    assert gpipe(1, 0, 3) == [(kind, index) for index in range(3) for kind in (Do.FORWARD, Do.BACKWARD)]
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), SHAPES)
@@ -19,33 +17,32 @@ def test_neighbours_start_their_transfers_in_the_same_order(schedule, stages, mi
     matching = {Do.SEND_ACTIVATION: Do.RECEIVE_ACTIVATION, Do.RECEIVE_GRADIENT: Do.SEND_GRADIENT}
     lists = [schedule(stages, stage, micro_batches) for stage in range(stages)]
     for earlier, later in itertools.pairwise(lists):
-        outgoing = [(matching[do], number) for do, number in earlier if do in matching]
-        assert outgoing == [(do, number) for do, number in later if do in matching.values()]
+        outgoing = [(matching[kind], index) for kind, index in earlier if kind in matching]
+        assert outgoing == [(kind, index) for kind, index in later if kind in matching.values()]
         assert len(outgoing) == micro_batches * (1 if schedule is forward_only else 2)
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), SHAPES)
 def test_gpipe_posts_every_receive_before_it_computes(stages, micro_batches):
     for stage in range(stages):
-        dos = [do for do, _ in gpipe(stages, stage, micro_batches)]
-        assert dos.count(Do.FORWARD) == dos.count(Do.BACKWARD) == micro_batches
-        assert Do.RECEIVE_ACTIVATION not in dos[dos.index(Do.FORWARD) :]
-        assert Do.RECEIVE_GRADIENT not in dos[dos.index(Do.BACKWARD) :]
+        kinds = [kind for kind, _ in gpipe(stages, stage, micro_batches)]
+        assert kinds.count(Do.FORWARD) == kinds.count(Do.BACKWARD) == micro_batches
+        assert Do.RECEIVE_ACTIVATION not in kinds[kinds.index(Do.FORWARD) :]
+        assert Do.RECEIVE_GRADIENT not in kinds[kinds.index(Do.BACKWARD) :]
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), SHAPES)
 def test_1f1b_holds_no_more_micro_batches_than_there_are_stages(stages, micro_batches):
     for stage in range(stages):
-        dos = [do for do, _ in SCHEDULES["1f1b"](stages, stage, micro_batches)]
+        kinds = [kind for kind, _ in SCHEDULES["1f1b"](stages, stage, micro_batches)]
         arrives = Do.RECEIVE_ACTIVATION if stage else Do.FORWARD
-        assert max(itertools.accumulate((do is arrives) - (do is Do.BACKWARD) for do in dos)) <= stages
+        assert max(itertools.accumulate((kind is arrives) - (kind is Do.BACKWARD) for kind in kinds)) <= stages
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), [shape for shape in SHAPES if shape[0] > 1])
 def test_zero_bubble_takes_each_weight_gradient_once_after_its_backward(stages, micro_batches):
     for stage in range(stages):
         actions = SCHEDULES["zero_bubble"](stages, stage, micro_batches)
-        assert [number for do, number in actions if do is Do.WEIGHT_GRADIENT] == list(range(micro_batches))
-        assert all(
-            actions.index((Do.BACKWARD, n)) < actions.index((Do.WEIGHT_GRADIENT, n)) for n in range(micro_batches)
-        )
+        assert [index for kind, index in actions if kind is Do.WEIGHT_GRADIENT] == list(range(micro_batches))
+        for index in range(micro_batches):
+            assert actions.index((Do.BACKWARD, index)) < actions.index((Do.WEIGHT_GRADIENT, index))
