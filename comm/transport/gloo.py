@@ -1,4 +1,7 @@
-"""The gloo backend, for tensors on the host or on a GPU. Members of both kinds can share a group."""
+"""The gloo transports: `Gloo` for tensors on the host, and `StagedGloo` for tensors on a GPU.
+
+Both split tensors into the same segments, so members of both kinds can share a group.
+"""
 
 import contextlib
 import re
@@ -15,56 +18,73 @@ from torch import Tensor
 
 from highball.comm.transport.group import ConnectionLost, Work
 from highball.comm.transport.streams import Mark, SideStream
+from highball.common import compat
 from highball.common.background import Task, Worker
 
-# gloo's timeout covers a whole operation, so a slow link gets a fresh deadline for each piece.
+# gloo's timeout covers a whole operation. Tensors are sent in segments of this size, so that on a slow link each
+# segment gets a fresh deadline.
 PIECE_BYTES = 4 << 20
+_DATA_TAG = 0
 _UNUSED_TAG = 1
 _ABORTED = "the transfer was given up"
 
 
-def _pieces(tensor: Tensor) -> Sequence[Tensor]:
+def _segments(tensor: Tensor) -> Sequence[Tensor]:
     return tensor.split(PIECE_BYTES // tensor.element_size())
 
 
 class Gloo:
-    """A gloo group that can be aborted.
+    """A gloo process group that can be aborted.
 
-    Nothing wakes a gloo wait for a message that has half arrived, not even the connection's end. So waits run on
+    Nothing wakes a gloo wait for a message that has half arrived, not even the end of the connection. So waits run on
     helper threads, which `abort` abandons. An abandoned thread ends when its operation times out.
     """
 
     posts_early = True
 
     def __init__(self, store: dist.Store, index: int, size: int, address: str, timeout: float) -> None:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout = timedelta(seconds=timeout)
-        options._devices = [gloo.create_device(hostname=address)]
-        try:
-            self._backend = gloo(store, index, size, options)
-        except RuntimeError as error:
-            raise _in_our_words(error, timeout) from None
-        self._peers = [peer for peer in range(size) if peer != index]
         self._timeout = timedelta(seconds=timeout)
+        options = compat.gloo_options(address, self._timeout)
+        process_group_class: Any = dist.ProcessGroupGloo
+        try:
+            self._backend = process_group_class(store, index, size, options)  # None once the group is aborted.
+        except RuntimeError as error:
+            raise _translate_error(error, timeout) from None
+        self._peers = [peer for peer in range(size) if peer != index]
         self._lock = threading.Lock()
         self._idle_waiters: list[Worker] = []
         self._open_waits: set[threading.Event] = set()
-        weakref.finalize(self, _close_all, self._idle_waiters)
+        weakref.finalize(self, _close_workers, self._idle_waiters)
 
     def set_timeout(self, timeout: float) -> None:
-        """For operations, where building the group had a shorter one."""
+        """Set the timeout of later operations, in seconds. Building the group may have used a shorter one."""
         self._timeout = timedelta(seconds=timeout)
 
-    def sum(self, piece: Tensor) -> Callable[[], object]:
+    def all_reduce(self, tensor: Tensor) -> list[Work]:
+        return [Work(self.start_all_reduce(segment)) for segment in _segments(tensor)]
+
+    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], lone: bool) -> list[Work]:
+        works = []
+        for operation, tensors in (("recv", incoming), ("send", outgoing)):
+            for peer, tensor in tensors.items():
+                for segment in _segments(tensor):
+                    works.append(Work(self.start_point_to_point(operation, segment, peer), [peer]))
+        return works
+
+    def start_all_reduce(self, segment: Tensor) -> Callable[[], object]:
+        """Start summing one segment, and return a function that waits for it."""
         options: Any = dist.AllreduceOptions()
         options.timeout = self._timeout
-        return partial(self._wait, self._start("allreduce", [piece], options).wait)
+        work = self._start("allreduce", [segment], options)
+        return partial(self._wait, work.wait)
 
-    def carry(self, direction: str, piece: Tensor, peer: int) -> Callable[[], object]:
-        return partial(self._wait, partial(self._start(direction, [piece], peer, 0).wait, self._timeout))
+    def start_point_to_point(self, operation: str, segment: Tensor, peer: int) -> Callable[[], object]:
+        """Start the "send" or "recv" of one segment, and return a function that waits for it."""
+        work = self._start(operation, [segment], peer, _DATA_TAG)
+        return partial(self._wait, partial(work.wait, self._timeout))
 
     def abort(self) -> None:
+        """Make every wait fail, and close the connections in the background, which makes the peers' waits fail too."""
         with self._lock:
             if self._backend is None:
                 return
@@ -72,7 +92,7 @@ class Gloo:
             self._backend = None
             for wait in self._open_waits:
                 wait.set()
-            _close_all(self._idle_waiters)
+            _close_workers(self._idle_waiters)
         Task("gloo disposal", partial(_dispose, holder, self._peers))
 
     def _start(self, operation: str, *arguments: Any) -> Any:
@@ -82,9 +102,10 @@ class Gloo:
             try:
                 return getattr(self._backend, operation)(*arguments)
             except RuntimeError as error:
-                raise _in_our_words(error, self._timeout.total_seconds()) from None
+                raise _translate_error(error, self._timeout.total_seconds()) from None
 
     def _wait(self, blocking_wait: Callable[[], object]) -> None:
+        """Run `blocking_wait` on a helper thread, and block until it ends or the group is aborted."""
         ended = threading.Event()
         with self._lock:
             if self._backend is None:
@@ -103,29 +124,19 @@ class Gloo:
         if not outcome.done():
             raise ConnectionLost(_ABORTED)
         if error := outcome.exception():
-            raise _in_our_words(error, self._timeout.total_seconds())
-
-    def all_reduce(self, tensor: Tensor) -> list[Work]:
-        return [Work(self.sum(piece)) for piece in _pieces(tensor)]
-
-    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], lone: bool) -> list[Work]:
-        return [
-            Work(self.carry(direction, piece, peer), [peer])
-            for direction, tensors in (("recv", incoming), ("send", outgoing))
-            for peer, tensor in tensors.items()
-            for piece in _pieces(tensor)
-        ]
+            raise _translate_error(error, self._timeout.total_seconds())
 
 
-def _close_all(waiters: list[Worker]) -> None:
-    while waiters:
-        waiters.pop().close()
+def _close_workers(workers: list[Worker]) -> None:
+    while workers:
+        workers.pop().close()
 
 
 def _dispose(holder: list[Any], peers: list[int]) -> None:
-    """Close a group's connections, and drop the last reference to it, which waits for gloo's own threads to end.
+    """Close a process group's connections, and destroy it.
 
-    gloo's own abort does nothing. But a receive that times out closes every connection.
+    gloo's own abort does nothing, but a receive that times out closes every connection. The group is passed in a list
+    so that this thread holds the last reference, since the destructor blocks until gloo's own threads have ended.
     """
     backend = holder.pop()
     for peer in peers:
@@ -133,7 +144,8 @@ def _dispose(holder: list[Any], peers: list[int]) -> None:
             backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def _in_our_words(error: BaseException, timeout: float) -> "ConnectionLost":
+def _translate_error(error: BaseException, timeout: float) -> ConnectionLost:
+    """Replace one of gloo's errors with one that a user can understand."""
     if re.search("timed out|timeout", str(error), re.IGNORECASE) and "pair closure" not in str(error):
         return ConnectionLost(
             f"nothing arrived for {timeout:g} s. If the link or the rank is only slow, raise --timeout"
@@ -142,71 +154,95 @@ def _in_our_words(error: BaseException, timeout: float) -> "ConnectionLost":
 
 
 class StagedGloo:
-    """gloo reads host memory, so a GPU's tensors pass through pinned buffers, and the caller waits for no copy."""
+    """Carries a GPU's tensors over gloo, which reads only host memory.
+
+    Background threads stage the tensors through pinned buffers, so the caller does not wait for any copy.
+    """
 
     posts_early = True
 
     def __init__(self, gloo: Gloo, device: torch.device) -> None:
-        self._gloo, self._device = gloo, device
-        self._lanes: dict[tuple[str, int | None], _Lane] = {}
-        weakref.finalize(self, _close, self._lanes)
+        self._gloo = gloo
+        self._device = device
+        # Each operation and peer has its own queue, so that a receive that was started early cannot hold up a send.
+        self._queues: dict[tuple[str, int | None], _StagingQueue] = {}
+        weakref.finalize(self, _close_queues, self._queues)
 
     def all_reduce(self, tensor: Tensor) -> list[Work]:
         return [self._start("allreduce", None, tensor)]
 
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], lone: bool) -> list[Work]:
-        directions = (("recv", incoming), ("send", outgoing))
-        return [self._start(name, peer, tensor) for name, tensors in directions for peer, tensor in tensors.items()]
+        receives = [self._start("recv", peer, tensor) for peer, tensor in incoming.items()]
+        sends = [self._start("send", peer, tensor) for peer, tensor in outgoing.items()]
+        return receives + sends
 
     def abort(self) -> None:
         self._gloo.abort()
 
-    def _start(self, name: str, peer: int | None, tensor: Tensor) -> Work:
-        def operate(host: Tensor) -> None:
-            (self._gloo.sum(host) if peer is None else self._gloo.carry(name, host, peer))()
+    def _start(self, operation: str, peer: int | None, tensor: Tensor) -> Work:
+        def communicate(buffer: Tensor) -> None:
+            if peer is None:
+                wait = self._gloo.start_all_reduce(buffer)
+            else:
+                wait = self._gloo.start_point_to_point(operation, buffer, peer)
+            wait()
 
-        # A lane for each peer and direction: a receive that was posted early must not hold up a send.
-        if (name, peer) not in self._lanes:
-            self._lanes[name, peer] = _Lane(self._device)
-        lane = self._lanes[name, peer]
-        done = lane.worker.submit(
-            partial(lane.carry, tensor, Mark(self._device), operate, name != "recv", name != "send")
-        )
+        if (operation, peer) not in self._queues:
+            self._queues[operation, peer] = _StagingQueue(self._device)
+        queue = self._queues[operation, peer]
+        ready = Mark(self._device)
+        job = partial(queue.run, tensor, ready, communicate, download=operation != "recv", upload=operation != "send")
+        done = queue.worker.submit(job)
         return Work(lambda: done.result().hold_stream(), None if peer is None else [peer])
 
 
-def _close(lanes: Mapping[Any, "_Lane"]) -> None:
-    for lane in lanes.values():
-        lane.worker.close()
+def _close_queues(queues: Mapping[Any, "_StagingQueue"]) -> None:
+    for queue in queues.values():
+        queue.worker.close()
 
 
-class _Lane:
-    """Two buffers: while one piece is on the wire, the next is copied down and the last is copied back up."""
+class _StagingQueue:
+    """A thread, a stream and two pinned buffers, which take one tensor at a time through the host.
+
+    While the segment in one buffer is on the network, the other buffer uploads the previous segment and downloads the
+    next.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.worker = Worker("staging")
-        self._device, self._stream = device, SideStream(device)
+        self._device = device
+        self._stream = SideStream(device)
         self._buffers = torch.empty(2, PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
-    def carry(self, tensor: Tensor, ready: Mark, operate: Callable[[Tensor], None], reads: bool, writes: bool) -> Mark:
-        pieces = _pieces(tensor)
-        hosts = [self._buffers[number % 2, : piece.nbytes].view(piece.dtype) for number, piece in enumerate(pieces)]
+    def run(
+        self, tensor: Tensor, ready: Mark, communicate: Callable[[Tensor], None], download: bool, upload: bool
+    ) -> Mark:
+        """Call `communicate` on a host buffer for each segment of `tensor`, once the event `ready` has completed.
 
-        def prepare(number: int) -> Mark:
-            """Once the mark is reached, the buffer's last upload is over, and it holds this piece."""
-            if reads:
+        With `download` the segment is first copied to the buffer, and with `upload` the buffer is afterwards copied to
+        the segment. The returned event completes after the last copy.
+        """
+        segments = _segments(tensor)
+        buffers = [
+            self._buffers[index % 2, : segment.nbytes].view(segment.dtype) for index, segment in enumerate(segments)
+        ]
+
+        def prepare(index: int) -> Mark:
+            """Return an event after which the buffer's previous upload is over, and any download too."""
+            if download:
                 if tensor.device.type != self._device.type:  # A copy from the host does not queue behind that upload.
                     Mark(self._device).hold_thread()
-                hosts[number].copy_(pieces[number], non_blocking=True)
+                buffers[index].copy_(segments[index], non_blocking=True)
             return Mark(self._device)
 
         with self._stream.after(ready):
-            prepared = prepare(0)
-            for number, (piece, host) in enumerate(zip(pieces, hosts, strict=True)):
-                current = prepared
-                prepared = prepare(number + 1) if number + 1 < len(pieces) else prepared
-                current.hold_thread()
-                operate(host)
-                if writes:
-                    piece.copy_(host, non_blocking=True)
+            next_prepared = prepare(0)
+            for index, (segment, buffer) in enumerate(zip(segments, buffers, strict=True)):
+                prepared = next_prepared
+                if index + 1 < len(segments):
+                    next_prepared = prepare(index + 1)
+                prepared.hold_thread()
+                communicate(buffer)
+                if upload:
+                    segment.copy_(buffer, non_blocking=True)
             return Mark(self._device)

@@ -1,7 +1,8 @@
-"""The two NCCL backends: torch's, and CuPy's. Waiting holds the stream, and never the host.
+"""The two NCCL transports: torch's and CuPy's. Waiting for an operation blocks the current stream, and never the host.
 
-NCCL runs a communicator's operations in order, and a send ends only when its receive runs. So both backends fuse the
-operations of an exchange, and give lone transfers a lane for each pair of members: a communicator and a stream.
+NCCL runs a communicator's operations in order, and a send ends only when its receive runs. To avoid deadlocks, both
+transports put the operations of an exchange into one NCCL group call. For point-to-point transfers, they give each pair
+of members a communicator and a stream of its own.
 """
 
 import json
@@ -18,42 +19,57 @@ from torch import Tensor
 
 from highball.comm.transport.group import Group, Work
 from highball.comm.transport.streams import Mark, SideStream
+from highball.common import compat
 from highball.common.background import Task
 
-Pair = tuple[int, ...] | None  # The two members of a lone transfer, or None for the whole group.
+Pair = tuple[int, ...] | None  # The two members of a point-to-point transfer, or None for the whole group.
+
+_POLL_SECONDS = 0.05
 
 
 class Nccl(ABC):
-    """NCCL has no timeouts, and torch's start too early and miss a connection that hangs. So a thread keeps watch."""
+    """The base of both transports, with their streams and a watchdog thread that enforces `timeout`, in seconds.
+
+    NCCL has no timeouts of its own. torch's start counting too early, and miss a connection attempt that hangs.
+    """
 
     def __init__(self, group: Group, timeout: float, device: torch.device) -> None:
-        self._group, self._timeout, self._device = group, timeout, device
+        self._group = group
+        self._timeout = timeout
+        self._device = device
         self._streams: dict[Pair, SideStream] = {}
+        # An entry's list is empty until the operation has been enqueued, and then holds the event of its end.
         self._watched: queue.SimpleQueue[tuple[list[Mark], Pair, Sequence[int] | None]] = queue.SimpleQueue()
         Task("nccl watchdog", self._watch)
 
     @abstractmethod
-    def _enqueue_sum(self, tensor: Tensor) -> None: ...
+    def _enqueue_all_reduce(self, tensor: Tensor) -> None:
+        """Enqueue an all-reduce on the current stream."""
 
     @abstractmethod
-    def _enqueue_exchange(self, pair: Pair, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None: ...
+    def _enqueue_exchange(self, pair: Pair, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
+        """Enqueue these sends and receives on the current stream."""
 
     @abstractmethod
-    def _raise_any_error(self, pair: Pair) -> None: ...
+    def _raise_any_error(self, pair: Pair) -> None:
+        """Raise `RuntimeError` if the communicator has reported an asynchronous error."""
 
     def all_reduce(self, tensor: Tensor) -> list[Work]:
         staged = tensor.to(self._device)
-        return _unstaged(self._launch(None, None, lambda: self._enqueue_sum(staged)), [(tensor, staged)], [])
+        work = self._launch(None, None, lambda: self._enqueue_all_reduce(staged))
+        return _with_copy_back(work, [(tensor, staged)], [])
 
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], lone: bool) -> list[Work]:
         peers = sorted({*outgoing, *incoming})
         pair = tuple(sorted({self._group.index, *peers})) if lone else None
-        sent, received = ({p: t.to(self._device) for p, t in tensors.items()} for tensors in (outgoing, incoming))
+        sent = {peer: tensor.to(self._device) for peer, tensor in outgoing.items()}
+        received = {peer: tensor.to(self._device) for peer, tensor in incoming.items()}
         work = self._launch(pair, peers, lambda: self._enqueue_exchange(pair, sent, received))
-        return _unstaged(work, [(incoming[peer], received[peer]) for peer in incoming], list(sent.values()))
+        results = [(incoming[peer], received[peer]) for peer in incoming]
+        return _with_copy_back(work, results, list(sent.values()))
 
     def _launch(self, pair: Pair, peers: Sequence[int] | None, enqueue: Callable[[], None]) -> Work:
-        # A lane's first operation blocks the host until the peers connect, so the watch starts before it.
+        # A communicator's first operation blocks the host until the peers connect, so the watchdog is told beforehand.
         ended: list[Mark] = []
         self._watched.put((ended, pair, peers))
         if pair not in self._streams:
@@ -74,14 +90,17 @@ class Nccl(ABC):
                     self._raise_any_error(pair)
                     if time.monotonic() > deadline:
                         raise RuntimeError(f"NCCL timed out after {self._timeout:g} s")
-                    time.sleep(0.05)
+                    time.sleep(_POLL_SECONDS)
             except RuntimeError as error:
                 # This ends the process. Aborting the communicator would let training go on with whatever had arrived.
                 raise self._group.link_error(peers, error) from None
 
 
-def _unstaged(work: Work, results: list[tuple[Tensor, Tensor]], kept_alive: list[Tensor]) -> list[Work]:
-    """Offloaded state is on the host, and NCCL reads only the GPU."""
+def _with_copy_back(work: Work, results: list[tuple[Tensor, Tensor]], kept_alive: list[Tensor]) -> list[Work]:
+    """Extend `work` so that it ends by copying each result, a (tensor, its copy on the GPU), back into the tensor.
+
+    Offloaded state is on the host, and NCCL reads only GPU memory. `kept_alive` holds the sent tensors until the wait.
+    """
 
     def wait() -> None:
         work.wait()
@@ -94,40 +113,45 @@ def _unstaged(work: Work, results: list[tuple[Tensor, Tensor]], kept_alive: list
 
 
 class TorchNccl(Nccl):
+    """NCCL through torch's `ProcessGroupNCCL`, which creates the communicator for each pair by itself."""
+
     def __init__(self, store: dist.Store, group: Group, timeout: float, device: torch.device) -> None:
         super().__init__(group, timeout, device)
-        options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options._timeout = timedelta(days=7)
+        options = compat.nccl_options(timedelta(days=7))  # The watchdog enforces the real timeout.
         self._backend: Any = dist.ProcessGroupNCCL(store, group.index, group.size, options)
 
-    def _enqueue_sum(self, tensor: Tensor) -> None:
+    def _enqueue_all_reduce(self, tensor: Tensor) -> None:
         self._backend.allreduce([tensor]).wait()
 
     def _enqueue_exchange(self, pair: Pair, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
         if not pair:
-            self._backend._start_coalescing()
+            compat.start_coalescing(self._backend)
         works = [self._backend.recv([tensor], peer, 0) for peer, tensor in incoming.items()]
         works += [self._backend.send([tensor], peer, 0) for peer, tensor in outgoing.items()]
-        (works[0] if pair else self._backend._end_coalescing()).wait()
+        work = works[0] if pair else compat.end_coalescing(self._backend)
+        work.wait()
 
     def _raise_any_error(self, pair: Pair) -> None:
-        """torch's own watchdog looks for these, and ends the process."""
+        """Do nothing, since torch's own watchdog looks for such errors and ends the process."""
 
 
 class CupyNccl(Nccl):
+    """NCCL through CuPy's bindings, as CocktailSGD uses it."""
+
     def __init__(self, store: dist.Store, group: Group, timeout: float, device: torch.device) -> None:
         from cupy.cuda import nccl
 
-        self._nccl, self._store = nccl, store
+        self._nccl = nccl
+        self._store = store
         self._types = {torch.uint8: nccl.NCCL_UINT8, torch.float32: nccl.NCCL_FLOAT32, torch.float64: nccl.NCCL_FLOAT64}
         self._communicators: dict[Pair, Any] = {}
         super().__init__(group, timeout, device)
 
-    def _enqueue_sum(self, tensor: Tensor) -> None:
+    def _enqueue_all_reduce(self, tensor: Tensor) -> None:
         pointer = tensor.data_ptr()
-        kind = self._types[tensor.dtype]
+        nccl_type = self._types[tensor.dtype]
         stream = self._streams[None].pointer
-        self._communicator(None).allReduce(pointer, pointer, len(tensor), kind, self._nccl.NCCL_SUM, stream)
+        self._communicator(None).allReduce(pointer, pointer, len(tensor), nccl_type, self._nccl.NCCL_SUM, stream)
 
     def _enqueue_exchange(self, pair: Pair, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
         communicator = self._communicator(pair)
@@ -147,13 +171,15 @@ class CupyNccl(Nccl):
         return pair or range(self._group.size)
 
     def _communicator(self, pair: Pair) -> Any:
+        """Return the communicator, creating it at first use. Its first member publishes its id in the store."""
         if pair not in self._communicators:
-            members, key = self._members(pair), f"id of {pair}"
-            place = members.index(self._group.index)
-            if place == 0:
-                identity = self._nccl.get_unique_id()  # Bytes since CuPy 14, and a tuple of chars before.
-                self._store.set(key, json.dumps([isinstance(identity, bytes), list(identity)]))
+            members = self._members(pair)
+            key = f"id of {pair}"
+            nccl_rank = members.index(self._group.index)
+            if nccl_rank == 0:
+                unique_id = self._nccl.get_unique_id()  # Bytes since CuPy 14, and a tuple of chars before.
+                self._store.set(key, json.dumps([isinstance(unique_id, bytes), list(unique_id)]))
             as_bytes, numbers = json.loads(self._store.get(key))
-            identity = bytes(numbers) if as_bytes else tuple(numbers)
-            self._communicators[pair] = self._nccl.NcclCommunicator(len(members), identity, place)
+            unique_id = bytes(numbers) if as_bytes else tuple(numbers)
+            self._communicators[pair] = self._nccl.NcclCommunicator(len(members), unique_id, nccl_rank)
         return self._communicators[pair]

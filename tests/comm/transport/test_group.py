@@ -7,7 +7,7 @@ from highball.common.errors import HighballError, PeerError, UsageError
 from tests.support.ranks import on_ranks
 
 
-def test_tensors_larger_than_a_piece_arrive_whole_and_are_counted(monkeypatch):
+def test_tensors_larger_than_a_segment_arrive_whole_and_are_counted(monkeypatch):
     monkeypatch.setattr(gloo, "PIECE_BYTES", 1000)
 
     def body(rendezvous):
@@ -37,7 +37,7 @@ def test_members_that_stage_their_tensors_work_with_members_that_do_not(monkeypa
     on_ranks(3, body)
 
 
-def test_the_trial_of_a_group_catches_a_backend_that_drops_an_operation():
+def test_the_self_test_of_a_group_catches_a_backend_that_drops_an_operation():
     def body(rendezvous):
         group = build_group(rendezvous, "data", range(2))
         group.transport.all_reduce = lambda tensor: []
