@@ -1,1 +1,1 @@
-"""Flat weight buffers, precision, and the step from gradients to new weights."""
+"""Flat weight buffers, mixed precision, offloading, and the optimizer step."""

@@ -1,3 +1,5 @@
+"""The flags of the optimizer, of mixed precision and of memory use."""
+
 from dataclasses import dataclass
 
 from highball.common.errors import UsageError
@@ -63,6 +65,7 @@ class PrecisionConfig(Settings):
 
     @property
     def requested(self) -> str:
+        """The value of --precision, with --fp16 taken into account."""
         return "fp16" if self.fp16 else self.precision
 
 
@@ -95,10 +98,11 @@ class MemoryConfig(Settings):
     def check(self) -> None:
         if self.use_offload and self.placement == "cuda":
             raise UsageError("--use-offload contradicts --placement cuda. Leave one of them out.")
-        _ = self.device_bytes, self.host_bytes
+        _ = self.device_bytes, self.host_bytes  # These raise if a size cannot be parsed.
 
     @property
     def where(self) -> str:
+        """The value of --placement, with --use-offload and the default taken into account."""
         return self.placement or ("cpu" if self.use_offload else "cuda")
 
     @property

@@ -1,4 +1,4 @@
-"""A stage's chunks, and the way of gradients into them."""
+"""`FlatWeights`, which holds all of a stage's chunks and accumulates autograd's gradients into them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from highball.comm.transport.streams import CPU
+from highball.common import compat
 from highball.common.errors import HighballError
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.pools import Pools
@@ -16,43 +17,58 @@ from highball.optimizer.sharding import Sharding
 
 
 class Pass(Enum):
+    """The kinds of pass through a stage."""
+
     FORWARD = "forward"
     BACKWARD = "backward"
     EVALUATION = "evaluation"
 
 
 class PassObserver(Protocol):
-    """Follows the passes through a stage, where a chunk has its weights or its gradient only while it is in use."""
+    """Follows the passes through a stage, so that ZeRO can hold a chunk's weights or gradient only while it is in use.
+
+    A place is a block's index, or the part of the model before or after the blocks (see `modules.probe`).
+    """
 
     def begin(self, route: Sequence[int], passes: Sequence[Pass], rehearsal: bool) -> None:
-        """`route` is the places of a forward pass. A rehearsal talks to nobody, and its values mean nothing."""
+        """Prepare for these passes. `route` lists the places that a forward pass visits, in order.
 
-    def reach(self, place: int) -> None: ...
+        A rehearsal only warms up the compiler. It must not communicate, and its values do not matter.
+        """
 
-    def end_pass(self) -> None: ...
+    def reach(self, place: int) -> None:
+        """Prepare `place`, which the current pass is about to compute."""
+
+    def end_pass(self) -> None:
+        """Finish the current pass."""
 
 
 class FlatWeights:
-    """The chunks are in the order of the forward pass. Gradients are accumulated in fp32."""
+    """A stage's chunks, in the order of the forward pass.
+
+    A hook moves each parameter's gradient into its chunk's fp32 buffer as soon as autograd has produced it, so
+    `parameter.grad` is always None.
+    """
 
     def __init__(self, chunks: Sequence[Chunk], sharding: Sharding | None = None) -> None:
         self.sharding = sharding or Sharding()
-        self.with_frozen = list(chunks)  # Frozen weights have chunks only where they are sharded.
         self.chunks = [chunk for chunk in chunks if chunk.trainable]
+        self.with_frozen = list(chunks)  # All the chunks. Frozen weights have chunks only if they are sharded.
         self.pools = Pools.unbounded(CPU)
         self.observer: PassObserver | None = None
-        self.gradients: Mapping[Tensor, Tensor] = {}
-        self._awaited: dict[Chunk, int] = {}
+        self.gradients: Mapping[Tensor, Tensor] = {}  # Each trainable parameter's view of its chunk's `fresh` buffer.
+        # During an update's last backward pass, the number of gradients that each unreported chunk still lacks.
+        self._missing_gradients: dict[Chunk, int] = {}
         self._on_ready: Callable[[Chunk], None] = lambda chunk: None
         for chunk in chunks:
             self.sharding.divide(chunk)
 
-    def start_training(self, pools: Pools, dtype: torch.dtype, homed: Sequence[Chunk] = ()) -> None:
-        """The state of the chunks in `homed` lives on the host."""
+    def start_training(self, pools: Pools, dtype: torch.dtype, offloaded: Sequence[Chunk] = ()) -> None:
+        """Allocate every chunk's buffers and hook its parameters. Chunks in `offloaded` are stepped on the host."""
         self.pools = pools
         gradients: dict[Tensor, Tensor] = {}
         for chunk in self.with_frozen:
-            chunk.home = pools.host if chunk in homed else pools.device
+            chunk.home = pools.host if chunk in offloaded else pools.device
             chunk.start_training(pools, dtype, self.sharding.level)
             if chunk.trainable:
                 for weight in chunk.spans:
@@ -65,49 +81,68 @@ class FlatWeights:
                 chunk.working_lease.release()
         self.gradients = gradients
 
-    def announce_when_ready(self, on_ready: Callable[[Chunk], None]) -> None:
-        """Call before an update's last backward. Chunks are announced last first, in the same order on every rank."""
-        self._awaited = {chunk: sum(weight.from_autograd for weight in chunk.spans) for chunk in self.chunks}
-        self._on_ready = on_ready
-        self._announce()
+    def notify_when_ready(self, on_ready: Callable[[Chunk], None]) -> None:
+        """Have `on_ready` called with each chunk once its gradient is complete. Call this before the last backward.
 
-    def announce_the_rest(self) -> None:
-        """Call after that backward: a weight that it did not reach holds up its chunk until now."""
-        self._awaited = dict.fromkeys(self._awaited, 0)
-        self._announce()
+        Chunks are reported strictly from last to first, so that every rank starts its collectives in the same order.
+        """
+        self._missing_gradients = {chunk: sum(weight.from_autograd for weight in chunk.spans) for chunk in self.chunks}
+        self._on_ready = on_ready
+        self._notify()
+
+    def notify_remaining(self) -> None:
+        """Report the chunks that are left after the last backward, which a weight without a gradient has held up."""
+        self._missing_gradients = dict.fromkeys(self._missing_gradients, 0)
+        self._notify()
 
     def publish(self) -> None:
+        """Copy the masters into the working copies."""
         for chunk in self.chunks:
             chunk.publish()
 
     def finite(self) -> bool:
+        """Return whether all of this rank's master weights are finite."""
         return all(shard.master.isfinite().all() for chunk in self.chunks for shard in chunk.own)
 
     def zero_gradients(self) -> None:
-        self._awaited = {}
+        self._missing_gradients = {}
         for chunk in self.chunks:
             chunk.grad.zero_()
 
     def _accumulate(self, chunk: Chunk, parameter: Tensor) -> None:
-        gradient, parameter.grad = parameter.grad, None
+        gradient = parameter.grad
+        parameter.grad = None
         if gradient is None:
             return
-        if (chunk.fresh_lease and not chunk.fresh_lease.held) or (self._awaited and not self._awaited.get(chunk)):
+        buffer_released = chunk.fresh_lease and not chunk.fresh_lease.held
+        already_complete = self._missing_gradients and not self._missing_gradients.get(chunk)
+        if buffer_released or already_complete:
             raise HighballError(
                 f"A gradient reached {chunk.name} after it had been declared complete: this model's backward does not "
                 "retrace its forward pass. Use --dp-mode allreduce or zero1."
             )
-        target = self.gradients[parameter]
-        if not gradient.is_sparse:
-            target.add_(gradient)
-        elif target.is_cuda:  # On each device, the way whose sums come in a fixed order.
-            target.index_put_((gradient._indices()[0],), gradient._values().float(), accumulate=True)
-        else:
-            target.index_add_(0, gradient._indices()[0], gradient._values().float())
-        if self._awaited:
-            self._awaited[chunk] -= 1
-            self._announce()
+        _add_gradient(self.gradients[parameter], gradient)
+        if self._missing_gradients:
+            self._missing_gradients[chunk] -= 1
+            self._notify()
 
-    def _announce(self) -> None:
-        while self._awaited and not self._awaited[next(reversed(self._awaited))]:
-            self._on_ready(self._awaited.popitem()[0])
+    def _notify(self) -> None:
+        """Report complete chunks from the end, up to the first that is incomplete."""
+        while self._missing_gradients:
+            chunk = next(reversed(self._missing_gradients))
+            if self._missing_gradients[chunk]:
+                return
+            del self._missing_gradients[chunk]
+            self._on_ready(chunk)
+
+
+def _add_gradient(target: Tensor, gradient: Tensor) -> None:
+    """Add a dense or sparse gradient to `target`, with the operation that is deterministic on its device."""
+    if not gradient.is_sparse:
+        target.add_(gradient)
+        return
+    indices, rows = compat.sparse_rows(gradient)
+    if target.is_cuda:
+        target.index_put_((indices,), rows.float(), accumulate=True)
+    else:
+        target.index_add_(0, indices, rows.float())

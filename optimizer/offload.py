@@ -1,15 +1,18 @@
-"""Carrying out a placement: measuring the first update, moving state, and caching weights on the device."""
+"""Offloading to the host. This file measures the first update and moves the state; `placement` decides what goes where.
+
+A chunk's state is its master, its optimizer state and any sharded gradient. A chunk is stepped where its state is.
+"""
 
 import logging
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from highball.common import compat
 from highball.common.text import byte_size
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights
@@ -20,121 +23,157 @@ from highball.optimizer.working import Working
 
 log = logging.getLogger(__name__)
 
-HEADROOM = 1.1  # On the measured peak: a later update may need more, and free memory is fragmented.
+HEADROOM = 1.1  # A factor on the measured peak, since a later update may need more, and free memory is fragmented.
 
 
 class Cache:
-    """Copies on the device of shards that are kept on the host. They are only read, so eviction moves nothing."""
+    """Copies, on the device, of the ZeRO-3 weight shards that live on the host.
+
+    The copies are only read, so an eviction writes nothing back.
+    """
 
     def __init__(self, pool: Pool) -> None:
-        self.room = 0
+        self.capacity = 0  # In bytes.
         self.copies: dict[Chunk, Working] = {}
         self._pool = pool
 
     def fetch(self, chunk: Chunk, upcoming: Iterable[Chunk]) -> Working:
-        """The chunk's own weights: from the device if they are there, or if they are worth bringing there."""
-        if self.room and chunk not in self.copies:
-            sizes = {other: other.kept.nbytes for other in (*self.copies, chunk)}
-            dropped = evictions(sizes, self.room, upcoming)
-            if chunk not in dropped:
-                for other in dropped:
+        """Return this replica's shards of a chunk's weights, from the cache if they are in it or worth adding to it.
+
+        `upcoming` lists the chunks in the order in which they will be needed next.
+        """
+        if self.capacity and chunk not in self.copies:
+            sizes = {other: other.working_shards.nbytes for other in (*self.copies, chunk)}
+            evicted = evictions(sizes, self.capacity, upcoming)
+            if chunk not in evicted:
+                for other in evicted:
                     self._pool.free(self.copies.pop(other).nbytes)
-                narrow = chunk.kept.narrow
+                half = chunk.working_shards.half
                 memory = self._pool.zeros(sizes[chunk], torch.uint8)
-                self.copies[chunk] = Working.inside(memory, len(narrow), narrow.dtype)
+                self.copies[chunk] = Working.inside(memory, len(half), half.dtype)
                 self._load(chunk)
-        return self.copies.get(chunk, chunk.kept)
+        return self.copies.get(chunk, chunk.working_shards)
 
     def refresh(self) -> None:
+        """Load every copy again. Call this after the weights have changed."""
         for chunk in self.copies:
             self._load(chunk)
 
     def _load(self, chunk: Chunk) -> None:
-        self.copies[chunk].copy(0, chunk.kept, 0, chunk.own_length)
+        self.copies[chunk].copy(0, chunk.working_shards, 0, chunk.own_length)
 
 
 class Offload:
-    """Until the first update has been measured, all that may be on the host is there."""
+    """Carries out --placement.
+
+    Under `auto`, the first update runs with as much as possible on the host, and its peak memory is measured. Then what
+    fits moves to the device. `margin_ratio` is --gpu-margin-mem-ratio.
+    """
 
     def __init__(self, weights: FlatWeights, pools: Pools, dtype: torch.dtype, margin_ratio: float) -> None:
-        self._pools, self._margin_ratio = pools, margin_ratio
         self.cache = Cache(pools.device)
-        sharding, narrow = weights.sharding, dtype != torch.float32
-        own_fp32 = 8 if sharding.level >= 2 else 4  # The master, and a sharded gradient.
-        self._states = {c: own_fp32 * c.own_length + state_bytes(sharding.optimizer, c) for c in weights.chunks}
-        paged = weights.with_frozen if sharding.level == 3 else []
-        self._weights = {c: Working.size(narrow * c.own_castable, c.own_length) for c in paged}
-        self._measured = pools.placement != "auto"
+        self._pools = pools
+        self._margin_ratio = margin_ratio
+        self._needs_measuring = pools.placement == "auto"
+
+        sharding = weights.sharding
+        fp32_buffers = 2 if sharding.level >= 2 else 1  # The master, and a sharded gradient.
+        self._state_bytes = {
+            chunk: 4 * fp32_buffers * chunk.own_length + state_bytes(sharding.optimizer, chunk)
+            for chunk in weights.chunks
+        }
+        self._weight_bytes: dict[Chunk, int] = {}  # Only under ZeRO-3 can the working weights live on the host.
+        if sharding.level == 3:
+            for chunk in weights.with_frozen:
+                half_length = chunk.own_castable if dtype != torch.float32 else 0
+                self._weight_bytes[chunk] = Working.size(half_length, chunk.own_length)
 
     def first_on_host(self) -> list[Chunk]:
+        """Return the chunks whose state is on the host for the first update."""
+        if self._pools.placement == "cpu":
+            return list(self._state_bytes)
         if self._pools.placement != "auto":
-            return list(self._states) if self._pools.placement == "cpu" else []
+            return []
         on_device = self._place(spare=0).on_device
-        return [chunk for chunk in self._states if chunk not in on_device]
+        return [chunk for chunk in self._state_bytes if chunk not in on_device]
 
     @contextmanager
-    def measuring(self, rules: ShardedOptimizer) -> Iterator[None]:
-        """Around an update. After the first one, what fits moves to the device."""
-        if self._measured:
+    def measuring(self, optimizer: ShardedOptimizer) -> Iterator[None]:
+        """Wrap an update. Under `auto`, measure the first one, and then move what fits to the device."""
+        if not self._needs_measuring:
             yield
             return
         device = self._pools.device
-        with _peak_above_start(device) as peak:
+        with _measure_peak(device) as peak:
             yield
-        self._measured = True
-        fixed = device.used - sum(size for chunk, size in self._states.items() if chunk.home is device)
-        placement = self._place(device.limit - fixed - HEADROOM * peak[0])
-        self.cache.room = placement.cache
-        for chunk in self._states:
+        self._needs_measuring = False
+        state_on_device = sum(size for chunk, size in self._state_bytes.items() if chunk.home is device)
+        immovable = device.used - state_on_device
+        placement = self._place(spare=device.limit - immovable - HEADROOM * peak.bytes)
+        self.cache.capacity = placement.cache
+        for chunk in self._state_bytes:
             if chunk in placement.on_device and chunk.home is not device:
-                rules.move(chunk, device)
-        log.info(
-            "An update needs %s beside the model. The device also keeps %s of %s of optimizer state%s.",
-            byte_size(peak[0]),
-            byte_size(sum(self._states[chunk] for chunk in placement.on_device)),
-            byte_size(sum(self._states.values())),
-            f", and {byte_size(placement.cache)} of {byte_size(sum(self._weights.values()))} of weights"
-            * bool(self._weights),
-        )
+                optimizer.move(chunk, device)
+        self._log(placement, peak.bytes)
 
     def _place(self, spare: float) -> Placement[Chunk]:
-        host = self._pools.host.limit - sum(self._weights.values())
-        return place(self._weights, self._states, spare, host, self._margin_ratio)
+        host_capacity = self._pools.host.limit - sum(self._weight_bytes.values())
+        return place(self._weight_bytes, self._state_bytes, spare, host_capacity, self._margin_ratio)
+
+    def _log(self, placement: Placement[Chunk], peak_bytes: int) -> None:
+        cached = ""
+        if self._weight_bytes:
+            cached = f", and {byte_size(placement.cache)} of {byte_size(sum(self._weight_bytes.values()))} of weights"
+        log.info(
+            "An update needs %s beside the model. The device also keeps %s of %s of optimizer state%s.",
+            byte_size(peak_bytes),
+            byte_size(sum(self._state_bytes[chunk] for chunk in placement.on_device)),
+            byte_size(sum(self._state_bytes.values())),
+            cached,
+        )
 
 
-class Allocations(TorchDispatchMode):
-    """The peak of the bytes that operations allocated and that are still alive. torch keeps no such count on a CPU."""
+class Allocations(compat.TorchDispatchMode):
+    """Tracks the memory that tensor operations allocate inside a `with` block. torch keeps no such count on a CPU."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.live: dict[int, int] = {}
-        self.peak = self.largest = 0
+        self.live: dict[int, int] = {}  # The bytes of each storage that is still alive, by its id.
+        self.peak = 0  # The largest sum of those.
+        self.largest = 0  # The largest single storage.
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         known = {id(storage) for storage in _storages((args, kwargs))} | self.live.keys()
-        for storage in (storage for storage in _storages(result) if id(storage) not in known):
-            self.live[id(storage)] = storage.nbytes()
-            weakref.finalize(storage, self.live.pop, id(storage), None)
-            self.largest = max(self.largest, storage.nbytes())
-        self.peak = max(self.peak, sum(list(self.live.values())))
+        for storage in _storages(result):
+            if id(storage) not in known:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage), None)
+                self.largest = max(self.largest, storage.nbytes())
+        self.peak = max(self.peak, sum(list(self.live.values())))  # A finalizer may change the dict at any time.
         return result
 
 
 def _storages(tree: Any) -> list[torch.UntypedStorage]:
-    return [
-        leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and not leaf.is_sparse
-    ]
+    leaves = compat.tree_leaves(tree)
+    return [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_sparse]
+
+
+@dataclass
+class _Peak:
+    bytes: int = 0
 
 
 @contextmanager
-def _peak_above_start(pool: Pool) -> Iterator[list[int]]:
-    peak, pool.peak = list[int](), pool.used
+def _measure_peak(pool: Pool) -> Iterator[_Peak]:
+    """Measure the peak memory of the `with` block, beyond what the pool holds. The result is set when it ends."""
+    peak = _Peak()
+    pool.peak = pool.used
     if pool.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(pool.device)
         yield peak
-        peak.append(torch.cuda.max_memory_allocated(pool.device) - pool.used)
+        peak.bytes = torch.cuda.max_memory_allocated(pool.device) - pool.used
     else:
         with torch.compiler.set_stance("force_eager"), Allocations() as allocations:
             yield peak
-        peak.append(allocations.peak + pool.peak - pool.used)
+        peak.bytes = allocations.peak + pool.peak - pool.used

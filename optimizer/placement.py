@@ -1,4 +1,4 @@
-"""What stays on the device: pure functions of sizes and budgets, all in bytes."""
+"""Decides what stays on the device and what is offloaded. These are pure functions of sizes and budgets, in bytes."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
@@ -7,24 +7,25 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Placement(NamedTuple, Generic[Key]):
-    cache: int  # Room on the device for weights between their uses.
-    on_device: set[Key]  # The chunks that are stepped there.
+    cache: int  # The bytes on the device in which weights are cached between their uses.
+    on_device: set[Key]  # The chunks whose state is on the device, and which are stepped there.
 
 
 def place(
     weights: Mapping[Key, int], states: Mapping[Key, int], spare: float, host: float, margin_ratio: float
 ) -> Placement[Key]:
-    """`spare` is what training leaves free on the device, and `host` the room for state on the host.
+    """Divide the `spare` memory that training leaves on the device between the chunks' `weights` and `states`.
 
-    State that the host cannot hold comes first. Weights come next, as they are needed twice in every micro-batch.
-    State gets `margin_ratio` of what is left.
+    `host` is the host's capacity for state. State that does not fit there gets the device's memory first. Weights come
+    next, since every micro-batch needs them twice. The other state gets `margin_ratio` of what is left.
     """
     on_device: set[Key] = set()
     on_host = sum(states.values())
     for key, size in states.items():
         if on_host > host:
             on_device.add(key)
-            on_host, spare = on_host - size, spare - size
+            on_host -= size
+            spare -= size
     cache = int(max(0, min(spare, sum(weights.values()))))
     margin = (spare - cache) * margin_ratio if margin_ratio else 0
     for key, size in states.items():
@@ -34,15 +35,15 @@ def place(
     return Placement(cache, on_device)
 
 
-def evictions(cached: Mapping[Key, int], room: int, upcoming: Iterable[Key]) -> list[Key]:
-    """Which chunks to drop, so that the rest fit into `room`: those that are needed latest (Belady's rule)."""
-    excess = sum(cached.values()) - room
+def evictions(cached: Mapping[Key, int], capacity: int, upcoming: Iterable[Key]) -> list[Key]:
+    """Return the chunks to evict so that the rest fit. Those that are needed latest go first (Belady's rule)."""
+    excess = sum(cached.values()) - capacity
     if excess <= 0:
         return []
     soonest_first = dict.fromkeys(key for key in upcoming if key in cached) | dict.fromkeys(cached)
-    dropped = []
+    evicted = []
     for key in reversed(soonest_first):
         if excess > 0:
-            dropped.append(key)
+            evicted.append(key)
             excess -= cached[key]
-    return dropped
+    return evicted

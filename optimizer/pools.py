@@ -1,4 +1,7 @@
-"""The two memories that a rank keeps its model in, each with a budget. On a CPU they differ only in the books."""
+"""Accounts for the device memory and the host memory that a rank's model takes, each against a budget.
+
+When the device is a CPU, both are the same memory, but they are still counted separately.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,11 +15,17 @@ from highball.common.text import byte_size
 
 
 class Pool:
+    """Counts the bytes in use in one memory. `flag` names the flag that set `limit`, for the error message."""
+
     def __init__(self, device: torch.device, limit: float = math.inf, flag: str = "") -> None:
-        self.device, self.limit, self._flag = device, limit, flag
-        self.used = self.peak = 0
+        self.device = device
+        self.limit = limit
+        self.used = 0
+        self.peak = 0
+        self._flag = flag
 
     def claim(self, size: int) -> None:
+        """Count `size` more bytes as used, or raise `UsageError` if they exceed the limit. Nothing is allocated."""
         if self.used + size > self.limit:
             raise UsageError(
                 f"{self._flag} leaves this rank {byte_size(self.limit)}, but it needs at least "
@@ -33,16 +42,21 @@ class Pool:
         return torch.zeros(length, dtype=dtype, device=self.device)
 
     def take(self, tensor: Tensor, source: "Pool") -> Tensor:
+        """Return a copy of `tensor` in this pool, and count the original as freed in `source`."""
         self.claim(tensor.nbytes)
         source.free(tensor.nbytes)
         return tensor.to(self.device, copy=True)
 
 
 class BufferLease:
-    """A buffer that has memory only while it is needed. Views of it, those that autograd saved too, stay valid."""
+    """A uint8 buffer that has memory only between `acquire` and `release`. It starts out acquired.
+
+    As in FSDP, its storage is resized in place, so that views of it stay valid, even those that autograd has saved.
+    """
 
     def __init__(self, pool: Pool, size: int) -> None:
-        self._pool, self._size = pool, size
+        self._pool = pool
+        self._size = size
         self.bytes = torch.empty(size, dtype=torch.uint8, device=pool.device)
         self.held = True
         pool.claim(size)
@@ -60,6 +74,8 @@ class BufferLease:
 
 @dataclass(frozen=True)
 class Pools:
+    """A rank's two pools, and the value of --placement."""
+
     device: Pool
     host: Pool
     placement: str = "cuda"

@@ -1,10 +1,10 @@
-"""Learning-rate schedules, with the values of their namesakes in transformers."""
+"""Learning-rate schedules, with the same values as the schedules of these names in transformers."""
 
 import math
 
 
 def rate_factor(scheduler: str, update: int, warmup: int, total: int) -> float:
-    """The share of the peak rate for an update, counted from 0."""
+    """Return the fraction of the peak learning rate for an update. Updates are counted from 0."""
     if update < warmup:
         return update / warmup
     progress = min(1.0, (update - warmup) / max(1, total - warmup))

@@ -1,4 +1,8 @@
-"""torch's fused AdamW and Muon, and bitsandbytes' 8-bit AdamW, stepping shards of the master weights in place."""
+"""The inner optimizers: torch's fused AdamW, Muon, and bitsandbytes' 8-bit AdamW.
+
+They step this rank's shards of the master weights in place. Each weight has one algorithm, "adam", "muon" or "8bit".
+--optimizer chooses it, but weights that do not suit Muon or 8-bit state fall back to "adam".
+"""
 
 import functools
 from collections import defaultdict
@@ -10,6 +14,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from highball.comm.transport.group import Group
+from highball.common import compat
 from highball.common.errors import UsageError, first_line
 from highball.common.libraries import import_bitsandbytes
 from highball.optimizer.chunks import Chunk, Shard, Weight
@@ -17,54 +22,67 @@ from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.pools import Pool
 from highball.optimizer.stateful import TensorShard
 
-_BLOCK = 256  # 8-bit values that share a scale.
+_8BIT_BLOCK = 256  # The number of 8-bit values that share a scale.
 _MIN_8BIT = 4096  # Smaller tensors keep fp32 moments, as in bitsandbytes.
-_8BIT_AT_ONCE = 1 << 20  # On a CPU, the library unpacks to fp32 all that it is given.
+_8BIT_AT_ONCE = 1 << 20  # On a CPU, bitsandbytes unpacks all that it is given to fp32, so it is given this many.
 _MUON_MOMENTUM = 0.95
 
-# For each rule, its kinds of state: their type, and how many weights share an element.
+
+class _StateFormat(NamedTuple):
+    """The format of one tensor of optimizer state."""
+
+    dtype: torch.dtype
+    weights_per_element: int = 1
+
+    def length(self, weights: int) -> int:
+        return -(-weights // self.weights_per_element)
+
+
+# The state of each algorithm, by kind. Checkpoints store the kinds.
 _STATE = {
-    "adam": {"exp_avg": (torch.float32, 1), "exp_avg_sq": (torch.float32, 1)},
-    "muon": {"momentum": (torch.float32, 1)},
+    "adam": {"exp_avg": _StateFormat(torch.float32), "exp_avg_sq": _StateFormat(torch.float32)},
+    "muon": {"momentum": _StateFormat(torch.float32)},
     "8bit": {
-        "exp_avg_codes": (torch.uint8, 1),
-        "exp_avg_sq_codes": (torch.uint8, 1),
-        "exp_avg_scales": (torch.float32, _BLOCK),
-        "exp_avg_sq_scales": (torch.float32, _BLOCK),
+        "exp_avg_codes": _StateFormat(torch.uint8),
+        "exp_avg_sq_codes": _StateFormat(torch.uint8),
+        "exp_avg_scales": _StateFormat(torch.float32, _8BIT_BLOCK),
+        "exp_avg_sq_scales": _StateFormat(torch.float32, _8BIT_BLOCK),
     },
 }
-
-
 STATE_KINDS = frozenset(kind for kinds in _STATE.values() for kind in kinds)
 
 
-def _rule(optimizer: str, weight: Weight) -> str:
+def _algorithm(optimizer: str, weight: Weight) -> str:
     if optimizer == "8bit-adam" and weight.shape.numel() >= _MIN_8BIT:
         return "8bit"
     return "muon" if optimizer == "muon" and weight.matrix else "adam"
 
 
-def granule(optimizer: str, weight: Weight) -> int:
-    """The elements of a weight that must be stepped together."""
-    return {"adam": 1, "muon": weight.shape[-2:].numel(), "8bit": _BLOCK}[_rule(optimizer, weight)]
+def shard_alignment(optimizer: str, weight: Weight) -> int:
+    """Return the number of a weight's elements that must be stepped together, and so must be in one shard."""
+    return {"adam": 1, "muon": weight.shape[-2:].numel(), "8bit": _8BIT_BLOCK}[_algorithm(optimizer, weight)]
 
 
 def state_bytes(optimizer: str, chunk: Chunk) -> int:
-    """Of the optimizer, for this rank's shards."""
-    return sum(
-        -(-(span.stop - span.start) // share) * dtype.itemsize
-        for shard in (chunk.own if chunk.trainable else ())
-        for weight, _, span in shard.spans()
-        for dtype, share in _STATE[_rule(optimizer, weight)].values()
-    )
+    """Return the size of the optimizer's state for this rank's shards of a chunk."""
+    if not chunk.trainable:
+        return 0
+    total = 0
+    for shard in chunk.own:
+        for weight, _, span in shard.spans():
+            for format in _STATE[_algorithm(optimizer, weight)].values():
+                total += format.length(span.stop - span.start) * format.dtype.itemsize
+    return total
 
 
 class _Part(NamedTuple):
+    """The part of one weight that lies in one shard, and its optimizer state."""
+
     shard: Shard
     weight: Weight
-    start: int
-    span: slice
-    rule: str
+    start: int  # Its offset in the weight.
+    span: slice  # Its range in the shard.
+    algorithm: str
     state: dict[str, Tensor]
 
     @property
@@ -72,30 +90,34 @@ class _Part(NamedTuple):
         return self.shard.master[self.span]
 
 
+_PartsWithGradients = list[tuple[_Part, Tensor]]
+
+
 class ShardedOptimizer:
-    """The state is allocated at once, so that it can be loaded into and running out of memory shows early."""
+    """Steps this rank's shards of `chunks`. `tensor` is the tensor-parallel group, over which Muon gathers matrices.
+
+    The constructor allocates all the state, so that a checkpoint can be loaded into it, and so that a lack of memory
+    shows early.
+    """
 
     def __init__(self, config: OptimizerConfig, chunks: Sequence[Chunk], tensor: Group) -> None:
-        self._config, self._tensor = config, tensor
         self.steps_taken = 0
+        self._config = config
+        self._tensor_group = tensor
         self._parts = {chunk: list(self._allocate(chunk)) for chunk in chunks}
 
     def tensor_shards(self) -> list[TensorShard]:
-        return [
-            TensorShard(
-                kind,
-                part.weight.name,
-                part.start // _STATE[part.rule][kind][1],
-                tensor,
-                shard_spec=part.weight.shard_spec,
-            )
-            for parts in self._parts.values()
-            for part in parts
-            for kind, tensor in part.state.items()
-        ]
+        """Return live views of the state, by parameter name."""
+        shards = []
+        for parts in self._parts.values():
+            for part in parts:
+                for kind, tensor in part.state.items():
+                    start = part.start // _STATE[part.algorithm][kind].weights_per_element
+                    shards.append(TensorShard(kind, part.weight.name, start, tensor, shard_spec=part.weight.shard_spec))
+        return shards
 
     def move(self, chunk: Chunk, pool: Pool) -> None:
-        """Take the chunk's master, its state and any sharded gradient to another memory, to be stepped there."""
+        """Move a chunk's master, optimizer state and any sharded gradient to `pool`, where it is then stepped."""
         for part in self._parts[chunk]:
             part.state.update({kind: pool.take(tensor, chunk.home) for kind, tensor in part.state.items()})
         chunk.master = pool.take(chunk.master, chunk.home)
@@ -104,39 +126,46 @@ class ShardedOptimizer:
         chunk.home = pool
 
     def step(self, rate_factor: float, gradient_divisor: float) -> None:
+        """Take one step at `rate_factor` times the peak learning rate. This may overwrite the gradients.
+
+        The gradients are first divided by `gradient_divisor`, which undoes the loss scale and applies clipping.
+        """
         config = self._config
+        step_functions = {"adam": self._step_adam, "muon": self._step_muon, "8bit": self._step_8bit}
         for chunk, parts in self._parts.items():
             gradients = {shard: shard.grad.to(chunk.home.device) for shard in chunk.own}
-            alike: dict[tuple[str, float, float], list[tuple[_Part, Tensor]]] = defaultdict(list)
+            parameter_groups: dict[tuple[str, float, float], _PartsWithGradients] = defaultdict(list)
             for part in parts:
                 lr = min(config.lr, part.weight.max_lr or config.lr) * rate_factor
                 decay = config.weight_decay * part.weight.decays
-                alike[part.rule, lr, decay].append((part, gradients[part.shard][part.span]))
-            for (rule, lr, decay), members in alike.items():
-                step = {"adam": self._adam, "muon": self._muon, "8bit": self._8bit}[rule]
-                step(members, lr, decay, gradient_divisor)
+                parameter_groups[part.algorithm, lr, decay].append((part, gradients[part.shard][part.span]))
+            for (algorithm, lr, decay), members in parameter_groups.items():
+                step_functions[algorithm](members, lr, decay, gradient_divisor)
         self.steps_taken += 1
 
     def _allocate(self, chunk: Chunk) -> Iterator[_Part]:
         for shard in chunk.own:
             for weight, start, span in shard.spans():
-                rule, length = _rule(self._config.optimizer, weight), span.stop - span.start
+                algorithm = _algorithm(self._config.optimizer, weight)
                 state = {
-                    kind: chunk.home.zeros(-(-length // share), dtype) for kind, (dtype, share) in _STATE[rule].items()
+                    kind: chunk.home.zeros(format.length(span.stop - span.start), format.dtype)
+                    for kind, format in _STATE[algorithm].items()
                 }
-                yield _Part(shard, weight, start, span, rule, state)
+                yield _Part(shard, weight, start, span, algorithm, state)
 
-    def _adam(self, members: list[tuple[_Part, Tensor]], lr: float, decay: float, divisor: float) -> None:
-        config, device = self._config, members[0][1].device
+    def _step_adam(self, members: _PartsWithGradients, lr: float, decay: float, divisor: float) -> None:
+        config = self._config
+        gradients = [gradient for _, gradient in members]
+        device = gradients[0].device
         adamw(
-            [part.master for part, _ in members],
-            [gradient for _, gradient in members],
-            [part.state["exp_avg"] for part, _ in members],
-            [part.state["exp_avg_sq"] for part, _ in members],
-            [],
-            list(torch.full((len(members),), float(self.steps_taken), device=device)),
+            params=[part.master for part, _ in members],
+            grads=gradients,
+            exp_avgs=[part.state["exp_avg"] for part, _ in members],
+            exp_avg_sqs=[part.state["exp_avg_sq"] for part, _ in members],
+            max_exp_avg_sqs=[],
+            state_steps=list(torch.full((len(members),), float(self.steps_taken), device=device)),
             fused=True,
-            # GradScaler's protocol: the kernel divides as it reads, which saves a pass over the gradients.
+            # As under GradScaler, the kernel divides as it reads, which saves a pass over the gradients.
             grad_scale=torch.full((), divisor, device=device) if divisor != 1 else None,
             amsgrad=False,
             beta1=config.adam_beta1,
@@ -147,44 +176,44 @@ class ShardedOptimizer:
             maximize=False,
         )
 
-    def _muon(self, members: list[tuple[_Part, Tensor]], lr: float, decay: float, divisor: float) -> None:
-        """The momentum stays sliced. Only the direction is gathered, and is orthogonalized as a whole matrix."""
-        for part, gradient in members:
-            weight, momentum = part.weight, part.state["momentum"]
-            momentum.lerp_(gradient.div_(divisor), 1 - _MUON_MOMENTUM)
-            direction = gradient.lerp_(momentum, _MUON_MOMENTUM)
-            if weight.shard_spec:
-                direction = weight.shard_spec.joined(direction, self._tensor)
-            steps = _orthogonalized(direction.view(-1, *weight.whole_shape[-2:]))
-            if weight.shard_spec:
-                steps = weight.shard_spec.of(steps[0])
-            rate = lr * 0.2 * max(weight.whole_shape[-2:]) ** 0.5  # torch's match_rms_adamw.
-            part.master.mul_(1 - lr * decay).add_(steps.reshape(-1), alpha=-rate)
+    def _step_muon(self, members: _PartsWithGradients, lr: float, decay: float, divisor: float) -> None:
+        """Take the step of `torch.optim.Muon`, which itself accepts neither shards nor stacks of matrices.
 
-    def _8bit(self, members: list[tuple[_Part, Tensor]], lr: float, decay: float, divisor: float) -> None:
+        Under tensor parallelism the momentum stays sharded. Only the direction is gathered, so that it can be
+        orthogonalized as a whole matrix.
+        """
+        for part, gradient in members:
+            weight = part.weight
+            momentum = part.state["momentum"]
+            momentum.lerp_(gradient.div_(divisor), 1 - _MUON_MOMENTUM)
+            direction = gradient.lerp_(momentum, _MUON_MOMENTUM)  # Nesterov momentum.
+            if weight.shard_spec:
+                direction = weight.shard_spec.all_gather(direction, self._tensor_group)
+            matrices = direction.view(-1, *weight.whole_shape[-2:])
+            update = torch.stack([compat.newton_schulz(matrix) for matrix in matrices])
+            if weight.shard_spec:
+                update = weight.shard_spec.of(update[0])
+            adjusted_lr = lr * 0.2 * max(weight.whole_shape[-2:]) ** 0.5  # torch's "match_rms_adamw".
+            part.master.mul_(1 - lr * decay).add_(update.reshape(-1), alpha=-adjusted_lr)
+
+    def _step_8bit(self, members: _PartsWithGradients, lr: float, decay: float, divisor: float) -> None:
         config = self._config
-        library, code_books = eight_bit_library(members[0][1].device)
+        functional, code_books = _load_bitsandbytes(members[0][1].device)
+        # The two zeros are beta3 and alpha, which only AdEMAMix uses.
+        settings = (config.adam_beta1, config.adam_beta2, 0.0, 0.0, config.adam_eps, self.steps_taken + 1, lr)
         for part, gradient in members:
             at_once = len(gradient) if gradient.is_cuda else _8BIT_AT_ONCE
-            slabs = [tensor.split(at_once) for tensor in (gradient.div_(divisor), part.master)]
-            slabs += [part.state[kind].split(-(-at_once // share)) for kind, (_, share) in _STATE["8bit"].items()]
-            for *tensors, first_scales, second_scales in zip(*slabs, strict=True):
-                rates = (config.adam_beta1, config.adam_beta2, 0.0, 0.0, config.adam_eps, self.steps_taken + 1, lr)
-                library.optimizer_update_8bit_blockwise(
-                    "adam", *tensors, *rates, *code_books, first_scales, second_scales, decay
+            splits = [gradient.div_(divisor).split(at_once), part.master.split(at_once)]
+            splits += [part.state[kind].split(format.length(at_once)) for kind, format in _STATE["8bit"].items()]
+            for *tensors, first_scales, second_scales in zip(*splits, strict=True):
+                functional.optimizer_update_8bit_blockwise(
+                    "adam", *tensors, *settings, *code_books, first_scales, second_scales, decay
                 )
 
 
-def _orthogonalized(matrices: Tensor) -> Tensor:
-    """torch's Newton-Schulz iteration, with its Muon's constants. Its optimizer takes neither slices nor stacks."""
-    from torch.optim import _muon
-
-    constants = (_muon.DEFAULT_A, _muon.DEFAULT_B, _muon.DEFAULT_C), _muon.DEFAULT_NS_STEPS, _muon.EPS
-    return torch.stack([_muon._zeropower_via_newtonschulz(matrix, *constants) for matrix in matrices])
-
-
 @functools.cache
-def eight_bit_library(device: torch.device) -> tuple[Any, list[Tensor]]:
+def _load_bitsandbytes(device: torch.device) -> tuple[Any, list[Tensor]]:
+    """Return `bitsandbytes.functional`, and the values of the 8-bit codes of the first and the second moment."""
     try:
         functional = import_bitsandbytes().functional
     except ImportError as error:

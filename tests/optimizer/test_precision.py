@@ -48,7 +48,7 @@ def test_an_overflow_on_one_stage_of_one_replica_skips_the_update_everywhere(job
 
 
 @pytest.mark.parametrize("mode", ["cocktail_sgd", "local", "sparseloco"])
-def test_a_replica_that_steps_alone_skips_alone_and_still_syncs(job, mode):
+def test_a_replica_in_a_local_update_mode_skips_only_its_own_step_and_still_syncs(job, mode):
     flags = ["--fp16", "--hysteresis", 1, "--initial-loss-scale", 1024, "--total-steps", 5, "--checkpoint-steps", 1]
     job.run(*layout(2, 2, mode), "--sync-steps", 1, *flags, fault=partial(faults.overflow, 2, [2])).ok()
     before, after = (stored_tensors(job.saved()[step]) for step in (2, 3))
