@@ -1,1 +1,1 @@
-"""Compression: a torch reference, and fused kernels that give the same bytes."""
+"""The compression codec: a reference in torch, and fused CPU and CUDA kernels that produce the same bytes."""

@@ -1,4 +1,4 @@
-"""Launching the kernels of kernels.cu through CuPy, on torch's memory and current stream. Nothing waits on the host."""
+"""Launches the kernels of kernels.cu through CuPy, on torch's memory and current stream. The host never waits."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,10 +18,13 @@ SHARED_VALUES = 8192  # With the kernel's own arrays, this stays within the 48 K
 MAX_GRID = 1 << 20
 
 Argument = Tensor | np.generic | None
-Launch = Callable[[str, int, int, Sequence[Argument]], None]  # The kernel, its blocks, its shared bytes, its arguments.
+# Its arguments are the kernel's name, the size of the grid, the bytes of shared memory and the kernel's arguments.
+Launch = Callable[[str, int, int, Sequence[Argument]], None]
 
 
 class CudaKernels:
+    """The codec on a GPU. `launch` comes from `cupy_launcher`, or in tests from an emulator."""
+
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
 
@@ -29,11 +32,10 @@ class CudaKernels:
         self, x: Tensor, base: Tensor | None, mask: Mask, format: Format, noise_key: int, payload: Tensor
     ) -> None:
         check_sizes(mask, format, payload, x, x if base is None else base)
-        room = min(format.block_length, mask.count, SHARED_VALUES)
+        shared_values = min(format.block_length, mask.count, SHARED_VALUES)
         grid, layout = _layout(mask, format)
-        self._launch(
-            "encode", grid, 4 * room, [x, base, payload, *layout, *map(np.uint32, (format.stochastic, noise_key, room))]
-        )
+        options = map(np.uint32, (format.stochastic, noise_key, shared_values))
+        self._launch("encode", grid, 4 * shared_values, [x, base, payload, *layout, *options])
 
     def add_decoded(
         self, payloads: Tensor, mask: Mask, format: Format, weight: float, target: Tensor, second: Tensor | None = None
@@ -46,13 +48,17 @@ class CudaKernels:
 
 
 def _layout(mask: Mask, format: Format) -> tuple[int, list[Argument]]:
-    whole, full, rest = format.blocks(mask.count)
+    """Return the size of the grid, and the arguments that describe the mask and the blocks to both kernels."""
+    full_block, full_blocks, last_block = format.blocks(mask.count)
     positions = map(np.uint32, (mask.length, mask.count, mask.key, mask.half_bits if mask.shuffled else 0))
-    blocks = map(np.uint32, (*whole, full, *rest, format.bits))
-    return min(full + bool(rest.length), MAX_GRID), [*positions, np.uint64((mask.length << 32) // mask.count), *blocks]
+    stride = np.uint64((mask.length << 32) // mask.count)  # length / count, with 32 bits of fraction.
+    blocks = map(np.uint32, (*full_block, full_blocks, *last_block, format.bits))
+    grid = min(full_blocks + bool(last_block.length), MAX_GRID)
+    return grid, [*positions, stride, *blocks]
 
 
 def cupy_launcher(device: torch.device) -> Launch:
+    """Compile the kernels for a GPU, and return a function that launches them."""
     import cupy
 
     with cupy.cuda.Device(device.index):
@@ -61,17 +67,21 @@ def cupy_launcher(device: torch.device) -> Launch:
 
     def current_stream() -> Any:
         stream = torch.cuda.current_stream(device)
-        # CuPy 14 deprecates the other way.
+        # CuPy 14 deprecates ExternalStream.
         if hasattr(cupy.cuda.Stream, "from_external") and hasattr(stream, "__cuda_stream__"):
             return cupy.cuda.Stream.from_external(stream)
         return cupy.cuda.ExternalStream(stream.cuda_stream, device.index)
 
     def launch(name: str, grid: int, shared_bytes: int, arguments: Sequence[Argument]) -> None:
-        values = tuple(
-            value if isinstance(value, np.generic) else np.uint64(0 if value is None else value.data_ptr())
-            for value in arguments
-        )
+        values = tuple(map(_as_scalar, arguments))
         with cupy.cuda.Device(device.index), current_stream():
             kernels[name]((grid,), (WARP,), values, shared_mem=shared_bytes)
 
     return launch
+
+
+def _as_scalar(argument: Argument) -> np.generic:
+    """Replace a tensor with its address, and None with a null pointer."""
+    if isinstance(argument, np.generic):
+        return argument
+    return np.uint64(0 if argument is None else argument.data_ptr())

@@ -1,6 +1,7 @@
-"""The codec as fused CPU kernels: one pass from weights to bytes, a block at a time, without the GIL.
+"""The codec as fused numba kernels for the CPU. They make one pass, a block at a time, and release the GIL.
 
-Each step mirrors its namesake in `reference`. There is no fast-math here, as the bytes must match.
+Each function mirrors its counterpart in `reference`, but writes into scratch arrays that its caller passes. Fast-math
+is off, because the bytes must match the reference's.
 """
 
 from typing import Any
@@ -31,7 +32,7 @@ _NO_VECTOR = np.empty(0, np.float32)
 def encode(x: Tensor, base: Tensor | None, mask: Mask, format: Format, noise_key: int, payload: Tensor) -> None:
     check_sizes(mask, format, payload, x, x if base is None else base)
     subtracted = _NO_VECTOR if base is None else base.numpy()
-    key = noise_key if format.stochastic else -1
+    key = noise_key if format.stochastic else -1  # A negative key means rounding to the nearest level.
     _encode(x.numpy(), subtracted, _positions(mask), *format.blocks(mask.count), format.bits, key, payload.numpy())
 
 
@@ -41,8 +42,8 @@ def add_decoded(
     layout = (_positions(mask), *format.blocks(mask.count), format.bits)
     for payload in payloads if payloads.ndim == 2 else [payloads]:
         check_sizes(mask, format, payload, target, target if second is None else second)
-        also = _NO_VECTOR if second is None else second.numpy()
-        if not _add_decoded(payload.numpy(), *layout, np.float32(weight), target.numpy(), also):
+        second_array = _NO_VECTOR if second is None else second.numpy()
+        if not _add_decoded(payload.numpy(), *layout, np.float32(weight), target.numpy(), second_array):
             raise ValueError("The payload's positions do not fit its blocks.")
 
 
@@ -59,14 +60,15 @@ def _mix(word: int) -> int:
 
 @kernel
 def _locate(mask: Positions, first: int, offsets: Array, number: int, where: Array) -> None:
-    """The vector's positions for the masked values `first + offsets[:number]`."""
+    """Write to `where` the positions in the vector of the masked values `first + offsets[:number]`."""
     length, count, key, half_bits = mask
     if half_bits:
         low = (1 << half_bits) - 1
         for i in range(number):
             position = first + offsets[i]
             while True:
-                left, right = position >> half_bits, position & low
+                left = position >> half_bits
+                right = position & low
                 for round_ in range(FEISTEL_ROUNDS):
                     left, right = right, left ^ (_mix((right + (round_ << 16)) ^ key) & low)
                 position = left << half_bits | right
@@ -85,17 +87,21 @@ def _locate(mask: Positions, first: int, offsets: Array, number: int, where: Arr
 
 
 @kernel
-def _largest(magnitudes: Array, length: int, kept: int, chosen: Array) -> None:
-    # Build the threshold bit by bit: counting has no branches, unlike a quickselect.
-    threshold, reached = np.int32(0), length
+def _top_k(magnitudes: Array, length: int, kept: int, chosen: Array) -> None:
+    """Write to `chosen` the indices of the `kept` largest magnitudes, in ascending order."""
+    # The threshold is built bit by bit, because counting has no branches, unlike a quickselect.
+    threshold = np.int32(0)
+    reached = length  # The number of magnitudes that are at least `threshold`.
     for bit in range(30, -1, -1):
         if reached == kept:
             break
-        trial, count = np.int32(threshold | 1 << bit), np.int32(0)
+        trial = np.int32(threshold | 1 << bit)
+        count = np.int32(0)
         for i in range(length):
             count = np.int32(count + (magnitudes[i] >= trial))
         if count >= kept:
-            threshold, reached = trial, int(count)
+            threshold = trial
+            reached = int(count)
     filled = 0
     if reached == kept:
         for i in range(length):
@@ -111,25 +117,29 @@ def _largest(magnitudes: Array, length: int, kept: int, chosen: Array) -> None:
 
 
 @kernel
-def _quantize(values: Array, kept: int, top: int, bits: int, noise: Array, noisy: bool, codes: Array) -> int:
-    word = np.empty(1, np.int32)
+def _quantize(values: Array, kept: int, max_bits: int, bits: int, noise: Array, noisy: bool, codes: Array) -> int:
+    """Write the codes of `values[:kept]`, and return the bits of their bf16 scale."""
+    word = np.empty(1, np.int32)  # `word` and `number` share their memory, to convert between bits and a float.
     number = word.view(np.float32)
-    usable = 0 < top < INFINITY_BITS
+    usable = 0 < max_bits < INFINITY_BITS
     if not usable:
         values[:kept] = 0
-    word[0] = top
+    word[0] = max_bits
     if bits == 1 and usable and not noisy:
-        largest, steps = number[0], 0
+        largest = number[0]
+        steps = 0
         for i in range(kept):
             steps += int(abs(values[i]) / largest * np.float32(FRACTION))
         number[0] = np.float32(steps // kept) / np.float32(FRACTION) * largest
-    scale = min((word[0] + 0xFFFF) >> 16, LARGEST_SCALE) if top < INFINITY_BITS else NAN_SCALE
+    scale = min((word[0] + 0xFFFF) >> 16, LARGEST_SCALE) if max_bits < INFINITY_BITS else NAN_SCALE
     word[0] = scale << 16
     divisor = number[0] if usable else np.float32(1)
     levels = np.float32((1 << bits - 1) - 1)
     for i in range(kept):
-        if bits == 1:
-            codes[i] = values[i] / divisor < np.float32(2) * noise[i] - np.float32(1) if noisy else values[i] < 0
+        if bits == 1 and noisy:
+            codes[i] = values[i] / divisor < np.float32(2) * noise[i] - np.float32(1)
+        elif bits == 1:
+            codes[i] = values[i] < 0
         else:
             scaled = values[i] / divisor * levels
             rounded = np.floor(scaled + noise[i]) if noisy else np.rint(scaled)
@@ -138,52 +148,71 @@ def _quantize(values: Array, kept: int, top: int, bits: int, noise: Array, noisy
 
 
 @kernel
-def _pack(numbers: Array, count: int, width: int, payload: Array, at: int) -> None:
-    waiting, filled = 0, 0
+def _pack(numbers: Array, count: int, width: int, payload: Array, offset: int) -> None:
+    pending = 0
+    filled = 0  # The number of bits in `pending`.
     for i in range(count):
-        waiting |= numbers[i] << filled
+        pending |= numbers[i] << filled
         filled += width
         while filled >= 8:
-            payload[at] = waiting & 0xFF
-            waiting, filled, at = waiting >> 8, filled - 8, at + 1
+            payload[offset] = pending & 0xFF
+            pending >>= 8
+            filled -= 8
+            offset += 1
     if filled:
-        payload[at] = waiting
+        payload[offset] = pending
 
 
 @kernel
-def _unpack(payload: Array, at: int, width: int, count: int, numbers: Array) -> None:
-    waiting, filled = 0, 0
+def _unpack(payload: Array, offset: int, width: int, count: int, numbers: Array) -> None:
+    pending = 0
+    filled = 0  # The number of bits in `pending`.
     for i in range(count):
         while filled < width:
-            waiting |= int(payload[at]) << filled
-            filled, at = filled + 8, at + 1
-        numbers[i] = waiting & (1 << width) - 1
-        waiting, filled = waiting >> width, filled - width
+            pending |= int(payload[offset]) << filled
+            filled += 8
+            offset += 1
+        numbers[i] = pending & (1 << width) - 1
+        pending >>= width
+        filled -= width
 
 
 @kernel
 def _encode(
-    x: Array, base: Array, mask: Positions, whole: Block, full: int, rest: Block, bits: int, key: int, payload: Array
+    x: Array,
+    base: Array,
+    mask: Positions,
+    full_block: Block,
+    full_blocks: int,
+    last_block: Block,
+    bits: int,
+    key: int,
+    payload: Array,
 ) -> None:
-    room = (whole.length if full else rest.length) + 1
-    offsets = np.arange(room)
-    where, chosen, codes = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.int64)
-    values, noise, magnitudes = np.empty(room, np.float32), np.empty(room, np.float32), np.empty(room, np.int32)
+    capacity = (full_block.length if full_blocks else last_block.length) + 1
+    offsets = np.arange(capacity)
+    where = np.empty(capacity, np.int64)
+    chosen = np.empty(capacity, np.int64)
+    codes = np.empty(capacity, np.int64)
+    values = np.empty(capacity, np.float32)
+    noise = np.empty(capacity, np.float32)
+    magnitudes = np.empty(capacity, np.int32)
     value_bits = values.view(np.int32)
-    at = 0
-    for number in range(full + (rest.length > 0)):
-        block, first = whole if number < full else rest, number * whole.length
+    offset = 0
+    for number in range(full_blocks + (last_block.length > 0)):
+        block = full_block if number < full_blocks else last_block
+        first = number * full_block.length
         _locate(mask, first, offsets, block.length, where)
         for i in range(block.length):
             position = np.uint64(where[i])
             values[i] = x[position] - base[position] if len(base) else x[position]
         for i in range(block.length):
             magnitudes[i] = min(value_bits[i] & 0x7FFFFFFF, INFINITY_BITS)
-        _largest(magnitudes, block.length, block.kept, chosen)
-        top = 0
+        _top_k(magnitudes, block.length, block.kept, chosen)
+        max_bits = 0
         for i in range(block.kept):
             values[i] = values[chosen[i]]
-            top = max(top, magnitudes[chosen[i]])
+            max_bits = max(max_bits, magnitudes[chosen[i]])
         if key >= 0:
             for i in range(block.kept):
                 noise[i] = np.float32(_mix(_mix(first + chosen[i]) ^ key) >> 8) / np.float32(FRACTION)
@@ -191,29 +220,33 @@ def _encode(
             for i in range(block.kept):
                 codes[i] = NAN_SCALE << 16 if np.isnan(values[i]) else value_bits[i] & WORD
         else:
-            scale = _quantize(values, block.kept, top, bits, noise, key >= 0, codes)
-            payload[at], payload[at + 1] = scale & 0xFF, scale >> 8
-        at += block.scale_bytes
+            scale = _quantize(values, block.kept, max_bits, bits, noise, key >= 0, codes)
+            payload[offset] = scale & 0xFF
+            payload[offset + 1] = scale >> 8
+        offset += block.scale_bytes
         if block.position_bytes and block.index_bits:
-            _pack(chosen, block.kept, block.index_bits, payload, at)
+            _pack(chosen, block.kept, block.index_bits, payload, offset)
         elif block.position_bytes:
-            payload[at : at + block.position_bytes] = 0
+            payload[offset : offset + block.position_bytes] = 0
             for i in range(block.kept):
-                payload[at + (chosen[i] >> 3)] |= 1 << (chosen[i] & 7)
-        _pack(codes, block.kept, bits, payload, at + block.position_bytes)
-        at += block.position_bytes + block.code_bytes
+                payload[offset + (chosen[i] >> 3)] |= 1 << (chosen[i] & 7)
+        _pack(codes, block.kept, bits, payload, offset + block.position_bytes)
+        offset += block.position_bytes + block.code_bytes
 
 
 @kernel
-def _read_chosen(payload: Array, at: int, block: Block, chosen: Array) -> bool:
-    """False if the positions are damaged: they come from a peer, and are about to be used as addresses."""
+def _read_positions(payload: Array, offset: int, block: Block, chosen: Array) -> bool:
+    """Read a block's positions into `chosen`, and return whether they are valid.
+
+    They come from a peer, and are about to be used as indices without a bounds check.
+    """
     if block.position_bytes and block.index_bits:
-        _unpack(payload, at, block.index_bits, block.kept, chosen)
+        _unpack(payload, offset, block.index_bits, block.kept, chosen)
         return bool(chosen[: block.kept].max() < block.length)
     filled = 0
     for i in range(block.length):
         chosen[filled] = i
-        filled += payload[at + (i >> 3)] >> (i & 7) & 1 if block.position_bytes else 1
+        filled += payload[offset + (i >> 3)] >> (i & 7) & 1 if block.position_bytes else 1
     return filled == block.kept
 
 
@@ -221,31 +254,34 @@ def _read_chosen(payload: Array, at: int, block: Block, chosen: Array) -> bool:
 def _add_decoded(
     payload: Array,
     mask: Positions,
-    whole: Block,
-    full: int,
-    rest: Block,
+    full_block: Block,
+    full_blocks: int,
+    last_block: Block,
     bits: int,
     weight: np.float32,
     target: Array,
     second: Array,
 ) -> bool:
-    room = (whole.length if full else rest.length) + 1
-    where, chosen, codes = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.int64)
-    values = np.empty(room, np.float32)
+    """Decode one payload and add it. Return False at the first block whose positions are damaged."""
+    capacity = (full_block.length if full_blocks else last_block.length) + 1
+    where = np.empty(capacity, np.int64)
+    chosen = np.empty(capacity, np.int64)
+    codes = np.empty(capacity, np.int64)
+    values = np.empty(capacity, np.float32)
     value_bits = values.view(np.uint32)
     levels = (1 << bits - 1) - 1
-    at = 0
-    for number in range(full + (rest.length > 0)):
-        block = whole if number < full else rest
-        if not _read_chosen(payload, at + block.scale_bytes, block, chosen):
+    offset = 0
+    for number in range(full_blocks + (last_block.length > 0)):
+        block = full_block if number < full_blocks else last_block
+        if not _read_positions(payload, offset + block.scale_bytes, block, chosen):
             return False
-        _locate(mask, number * whole.length, chosen, block.kept, where)
-        _unpack(payload, at + block.scale_bytes + block.position_bytes, bits, block.kept, codes)
+        _locate(mask, number * full_block.length, chosen, block.kept, where)
+        _unpack(payload, offset + block.scale_bytes + block.position_bytes, bits, block.kept, codes)
         if bits == UNQUANTIZED:
             for i in range(block.kept):
                 value_bits[i] = codes[i]
         else:
-            value_bits[0] = (int(payload[at]) | int(payload[at + 1]) << 8) << 16
+            value_bits[0] = (int(payload[offset]) | int(payload[offset + 1]) << 8) << 16
             scale = values[0]
             for i in range(block.kept):
                 unit = np.float32(1 - 2 * codes[i]) if bits == 1 else np.float32(codes[i] - levels) / np.float32(levels)
@@ -254,5 +290,5 @@ def _add_decoded(
             target[np.uint64(where[i])] += values[i] * weight
         for i in range(block.kept if len(second) else 0):
             second[np.uint64(where[i])] += values[i] * weight
-        at += block.scale_bytes + block.position_bytes + block.code_bytes
+        offset += block.scale_bytes + block.position_bytes + block.code_bytes
     return True

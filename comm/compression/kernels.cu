@@ -1,4 +1,4 @@
-// The codec on a GPU. format.py defines the bytes, and each step mirrors its namesake in reference.py.
+// The codec on a GPU. format.py defines the bytes, and each step mirrors its counterpart in reference.py.
 //
 // One warp takes one block of masked values at a time. It needs no atomics and no second kernel, and a block of any
 // length works: values that do not fit in shared memory are read again.

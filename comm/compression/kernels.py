@@ -1,4 +1,4 @@
-"""What every implementation of the codec offers, and the choice between them."""
+"""The interface of the codec's implementations, and the choice of one for a device."""
 
 import functools
 import logging
@@ -17,26 +17,35 @@ log = logging.getLogger(__name__)
 
 
 class Kernels(Protocol):
-    """Vectors are flat and fp32; a payload is uint8, of `format.size(mask.count)` bytes."""
+    """An implementation of the codec: the module `reference`, the module `fused`, or `cuda.CudaKernels`.
+
+    Vectors are flat fp32 tensors of `mask.length` elements. A payload is `format.size(mask.count)` bytes of uint8.
+    """
 
     def encode(
         self, x: Tensor, base: Tensor | None, mask: Mask, format: Format, noise_key: int, payload: Tensor
     ) -> None:
-        """payload = quantize(top_k(mask(x − base)))"""
+        """Set payload = quantize(top_k(mask(x − base))). `noise_key` seeds stochastic rounding."""
 
     def add_decoded(
         self, payloads: Tensor, mask: Mask, format: Format, weight: float, target: Tensor, second: Tensor | None = None
     ) -> None:
-        """target += weight × decode(payload), and `second` too: for one payload, or for each row of several in turn."""
+        """Add weight × decode(payload) to `target`, and also to `second` if it is given.
+
+        `payloads` is one payload, or a matrix whose rows are payloads, which are added in order.
+        """
 
 
 @functools.cache
 def kernels_for(device: torch.device, format: Format) -> Kernels:
-    """On a GPU, the kernels must first show that they give the reference's results for this format."""
+    """Return the fastest implementation that works on this device.
+
+    The CUDA kernels are used only if they pass a self-test against the reference for this format.
+    """
     if device.type == "cpu":
         from highball.comm.compression import fused
 
-        # numba compiles or loads a kernel at its first call, and no peer is to wait for that.
+        # numba compiles or loads a kernel at its first call. Do that now, so that no peer has to wait for it.
         vector = torch.ones(8)
         payload = torch.empty(format.size(8), dtype=torch.uint8)
         fused.encode(vector, None, Mask(8, 8), format, 0, payload)
@@ -46,27 +55,31 @@ def kernels_for(device: torch.device, format: Format) -> Kernels:
         kernels = cuda.CudaKernels(cuda.cupy_launcher(device))
         if matches_reference(kernels, device, format):
             return kernels
-        trouble = "The CUDA kernels do not match the reference on this GPU"
+        problem = "The CUDA kernels do not match the reference on this GPU"
     except Exception as error:  # CuPy may be absent, built for another CUDA, or unable to compile.
-        trouble = f"The CUDA kernels cannot be used ({first_line(error)})"
-    log.warning("%s, so compression uses the slower torch codec.", trouble, extra=ANY_RANK)
+        problem = f"The CUDA kernels cannot be used ({first_line(error)})"
+    log.warning("%s, so compression uses the slower torch codec.", problem, extra=ANY_RANK)
     return reference
 
 
 def matches_reference(kernels: Kernels, device: torch.device, format: Format) -> bool:
-    """On two and a half blocks, or as much of that as is quick: with ties, zeros, and huge and denormal values."""
+    """Return whether `kernels` give exactly the reference's payloads and sums on a test vector.
+
+    The test covers two and a half blocks, up to a limit on its size, with ties, zeros, and huge and denormal values.
+    """
     length = 2 * min(5 * format.block_length // 2 + 3, 50_000)
     noise = torch.randn(4, length, generator=torch.Generator().manual_seed(0))
     scales = torch.tensor([1.0, 1e-41, 1e30]).repeat_interleave(-(-length // 3))[:length]
     x = torch.where(noise[1] > 0, noise[0], noise[0].round()) * scales
     base = noise[2].round() * scales
     for method in ("random_rolling", "random_wo_replacement"):
-        mask, results = choose_mask(method, 0.5, length, "trial", 0, 0), []
-        for implementation, where in ((kernels, device), (reference, torch.device("cpu"))):
-            payloads = torch.zeros(2, format.size(mask.count), dtype=torch.uint8, device=where)
-            targets = (noise[3] * scales).repeat(2, 1).to(where)
-            implementation.encode(x.to(where), base.to(where), mask, format, 7, payloads[0])
-            implementation.encode(x.to(where), None, mask, format, 8, payloads[1])
+        mask = choose_mask(method, 0.5, length, "trial", 0, 0)
+        results = []
+        for implementation, test_device in ((kernels, device), (reference, torch.device("cpu"))):
+            payloads = torch.zeros(2, format.size(mask.count), dtype=torch.uint8, device=test_device)
+            targets = (noise[3] * scales).repeat(2, 1).to(test_device)
+            implementation.encode(x.to(test_device), base.to(test_device), mask, format, 7, payloads[0])
+            implementation.encode(x.to(test_device), None, mask, format, 8, payloads[1])
             implementation.add_decoded(payloads, mask, format, 1 / 3, *targets)
             results.append((payloads.cpu(), targets.cpu()))
         if not all(torch.equal(ours, expected) for ours, expected in zip(*results, strict=True)):
