@@ -1,4 +1,4 @@
-"""Learning-rate schedules, with the same values as the schedules of these names in transformers."""
+"""Learning-rate schedules, with the same values as those in transformers, but cosine stays at zero after its end."""
 
 import math
 

@@ -9,8 +9,10 @@ from highball.optimizer.schedule import rate_factor
 @pytest.mark.parametrize(("ours", "theirs"), [("linear",) * 2, ("cosine",) * 2, ("constant", "constant_with_warmup")])
 def test_schedules_match_those_of_transformers(ours, theirs, warmup):
     schedule = transformers.get_scheduler(theirs, torch.optim.SGD([torch.zeros(1)], 1.0), warmup, 10)
-    expected = [schedule.lr_lambdas[0](update) for update in range(15)]
-    assert [rate_factor(ours, update, warmup, 10) for update in range(15)] == pytest.approx(expected)
+    # After its end, transformers' cosine rises again, and ours stays at zero.
+    updates = range(max(warmup, 10) + 1 if ours == "cosine" else 15)
+    expected = [schedule.lr_lambdas[0](update) for update in updates]
+    assert [rate_factor(ours, update, warmup, 10) for update in updates] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine"])
