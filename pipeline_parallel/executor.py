@@ -136,7 +136,7 @@ class Executor:
         state = _MicroBatchState(pending_receive=None if self._stage.first else zeros)
         objective = Objective(token_weight=0, sequence_weight=0, scale=1)
         if self._observer:
-            self._observer.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], True)
+            self._observer.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], rehearsal=True)
         try:
             with self._stage.derived.held(micro_batch.tokens.shape[1]):
                 self._forward(micro_batch, state, objective)
@@ -203,7 +203,7 @@ class Executor:
         if self._observer:
             pass_of = {Do.FORWARD: Pass.FORWARD if training else Pass.EVALUATION, Do.BACKWARD: Pass.BACKWARD}
             passes = [pass_of[action.kind] for action in actions if action.kind in pass_of]
-            self._observer.begin(self._stage.runner.route(), passes, False)
+            self._observer.begin(self._stage.runner.route(), passes, rehearsal=False)
 
     def _end_pass(self) -> None:
         if self._observer:

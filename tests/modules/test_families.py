@@ -60,7 +60,8 @@ def test_random_weights_depend_on_the_seed_and_not_on_the_cut(models, family):
         parts = [load_part(models(family), stages, index, seed, load_pretrained_model=False) for index in range(stages)]
         return [(name, parameter) for part in parts for name, parameter in part.stage.parameters().items()]
 
-    whole, other_seed = dict(weights(1, 1)), dict(weights(1, 2))
+    whole = dict(weights(1, 1))
+    other_seed = dict(weights(1, 2))
     assert {name for name, _ in weights(3, 1)} == set(whole)
     assert all(torch.equal(parameter, whole[name]) for name, parameter in weights(3, 1))
     usual = dict(AutoModelForCausalLM.from_config(samples.tiny_config(family)).named_parameters())
@@ -108,7 +109,7 @@ def test_the_probe_refuses_a_model_whose_later_blocks_read_the_embeddings(monkey
 
     monkeypatch.setattr(LlamaForCausalLM, "__init__", with_a_side_channel)
     build_stage(samples.tiny_config("llama"), ModelConfig(), 16)
-    with pytest.raises(UsageError, match=r"LlamaForCausalLM \(llama\) cannot be cut"):
+    with pytest.raises(UsageError, match=r"LlamaForCausalLM \(llama\) cannot be split"):
         build_stage(samples.tiny_config("llama"), ModelConfig(), 16, stages=2, index=1)
 
 

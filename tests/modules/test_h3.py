@@ -24,7 +24,9 @@ def step_by_step(mixer, hidden):
         (1 + step * a / 2) / (1 - step * a / 2),
         step * torch.view_as_complex(diagonal.B) / (1 - step * a / 2),
     )
-    delay_line, modes, outputs = torch.zeros_like(shift.B), torch.zeros_like(a), []
+    delay_line = torch.zeros_like(shift.B)
+    modes = torch.zeros_like(a)
+    outputs = []
     for token in hidden:
         q, k, v = mixer.q_proj(token), mixer.k_proj(token), mixer.v_proj(token)
         delay_line = torch.nn.functional.pad(delay_line[:, :-1], (1, 0)) + shift.B * k[:, None]
@@ -51,7 +53,8 @@ def test_the_convolutions_match_the_recurrence(length):
 
 @torch.no_grad()
 def test_it_is_causal_and_ignores_left_padding():
-    model, tokens = samples.tiny_model("h3").eval(), torch.arange(50)[None]
+    model = samples.tiny_model("h3").eval()
+    tokens = torch.arange(50)[None]
     logits = model(tokens).logits
     changed = model(torch.cat([tokens[:, :20], tokens[:, 20:] + 100], dim=1)).logits
     torch.testing.assert_close(changed[:, :20], logits[:, :20], atol=1e-5, rtol=0)
@@ -72,7 +75,9 @@ def test_the_125m_configuration_and_the_defaults_at_other_sizes():
 
 
 def test_each_kernel_is_built_once_for_an_update(models, monkeypatch):
-    executor, built, original = executor_for(load_part(models("h3"))), [], DiagonalSSM.kernel
+    executor = executor_for(load_part(models("h3")))
+    built = []
+    original = DiagonalSSM.kernel
     monkeypatch.setattr(DiagonalSSM, "kernel", lambda ssm, length: built.append(ssm) or original(ssm, length))
     executor.train([micro_batches(3), micro_batches(3)], Objective(1, 1, 1), lambda chunk: None)
     assert len(built) == len(set(built)) == 2

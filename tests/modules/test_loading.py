@@ -93,7 +93,8 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path):
 @pytest.mark.parametrize("damage", ["no file", "cut short", "no tensor", "other shape"])
 def test_damaged_weights_are_an_error_and_never_random(job, tmp_path, damage):
     file = shutil.copytree(job.model, tmp_path / "model") / "model.safetensors"
-    tensors, name = safetensors.torch.load(file.read_bytes()), "transformer.h.2.mlp.c_fc.weight"
+    tensors = safetensors.torch.load(file.read_bytes())
+    name = "transformer.h.2.mlp.c_fc.weight"
     if damage == "no file":
         file.unlink()
     elif damage == "cut short":
@@ -121,7 +122,8 @@ def test_cocktailsgds_per_layer_folders_load(tmp_path, family):
 
 def test_cocktailsgds_checkpoints_import_with_their_head_untied(job, tmp_path):
     trained = samples.tiny_model("gpt2", seed=5, tie_word_embeddings=False).half()
-    layers, folder = cocktail_layers(trained), tmp_path / "theirs" / "checkpoint_30"
+    layers = cocktail_layers(trained)
+    folder = tmp_path / "theirs" / "checkpoint_30"
     folder.mkdir(parents=True)
     (folder.parent / "latest").write_text("30")
     (folder / "meta.json").write_text('{"step": 30}')

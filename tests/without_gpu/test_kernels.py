@@ -105,7 +105,8 @@ def test_blocks_larger_than_shared_memory_and_more_of_them_than_the_grid(emulate
 
 @pytest.mark.parametrize("topk", [0.01, 0.2])
 def test_a_damaged_payload_writes_nothing_out_of_bounds(emulated, topk):
-    format, target = Format(4, topk, 10), torch.zeros(70)
+    format = Format(4, topk, 10)
+    target = torch.zeros(70)
     payload = torch.full((format.size(70),), 255, dtype=torch.uint8)
     cuda.CudaKernels(emulated).add_decoded(payload, Mask(70, 70), format, 1.0, target)
     assert (target != 0).sum() <= 14

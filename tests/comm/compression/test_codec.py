@@ -19,7 +19,8 @@ def encoded(kernels, x, mask, format, base=None, key=0):
 
 
 def round_trip(kernels, x, format, key=0):
-    mask, decoded = Mask(len(x), len(x)), torch.zeros_like(x)
+    mask = Mask(len(x), len(x))
+    decoded = torch.zeros_like(x)
     kernels.add_decoded(encoded(kernels, x, mask, format, key=key), mask, format, 1.0, decoded)
     return decoded
 
@@ -48,7 +49,8 @@ def test_fused_kernels_give_the_bytes_and_values_of_the_reference(kind, length, 
 class TestMeaning:
     def test_a_block_worked_out_on_paper(self, kernels):
         # Of 2, −7, 2, 0.5, 2.5, 0 the three largest are 2 (the first), −7 and 2.5, which rounds to the even 2.
-        x, format = torch.tensor([2, -7, 2, 0.5, 2.5, 0]), Format(bits=4, topk_ratio=0.5, bucket_size=3)
+        x = torch.tensor([2, -7, 2, 0.5, 2.5, 0])
+        format = Format(bits=4, topk_ratio=0.5, bucket_size=3)
         assert encoded(kernels, x, Mask(6, 6), format).tolist() == [0xE0, 0x40, 0b010011, 0x09, 0x09]
         assert round_trip(kernels, x, format).tolist() == [2, -7, 0, 0, 2, 0]
 
@@ -68,7 +70,8 @@ class TestMeaning:
 
     @pytest.mark.parametrize("bits", [1, 3])
     def test_stochastic_rounding_is_unbiased(self, kernels, bits):
-        x, format = vector("normal", 64, 0), Format(bits, stochastic=True)
+        x = vector("normal", 64, 0)
+        format = Format(bits, stochastic=True)
         mean = torch.stack([round_trip(kernels, x, format, key) for key in range(1000)]).mean(dim=0)
         assert (mean - x).abs().max() < 0.13 * x.abs().max() / max(1, 2 ** (bits - 1) - 1)
 
@@ -102,6 +105,7 @@ def test_random_masks_are_distinct_and_uniform(method, count):
 
 
 def test_damaged_positions_are_refused_before_they_become_addresses():
-    format, mask = Format(4, 0.2, 128), Mask(700, 700)
+    format = Format(4, 0.2, 128)
+    mask = Mask(700, 700)
     with pytest.raises(ValueError, match="positions"):
         fused.add_decoded(torch.full((format.size(700),), 255, dtype=torch.uint8), mask, format, 1.0, torch.zeros(700))
