@@ -1,3 +1,5 @@
+"""The flags that select the data and its order."""
+
 from dataclasses import dataclass
 
 from highball.common.errors import UsageError

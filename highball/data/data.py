@@ -1,4 +1,4 @@
-"""Opening a run's training and evaluation data, and keeping the two apart."""
+"""Opens a run's training and evaluation data, and keeps the evaluation data out of training."""
 
 import dataclasses
 import filecmp
@@ -15,43 +15,54 @@ from highball.common.errors import UsageError
 from highball.common.text import counted
 from highball.data.config import DataConfig
 from highball.data.hub import hub_splits
-from highball.data.locate import Hub, Local, locate
+from highball.data.locate import HubSpec, LocalSpec, SourceSpec, locate
 from highball.data.mixture import Mixture
 from highball.data.packing import DataStats, Packed
 from highball.data.readers import format_of
-from highball.data.source import LocalSource, Source, held_out_rows
+from highball.data.source import LocalSource, Source, held_out_count
 from highball.data.stream import StreamSource
 from highball.data.token_cache import tokenized
 from highball.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT_EVERY, _HELD_OUT_SPAN = 20, 20_000  # Of a stream's first documents.
+# A stream without a validation split holds out every 20th of its first 20,000 documents.
+_HELD_OUT_EVERY = 20
+_HELD_OUT_DOCUMENTS = 20_000
 _VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
 
 
 @dataclass(frozen=True)
 class Data:
+    """The data of a run."""
+
     train: Mixture
-    evaluation: Packed | None
-    evaluated: list[Source]
+    evaluation: Packed | None  # All evaluation sequences, of shape (sequences, seq_length).
+    evaluated: list[Source]  # The sources that they came from.
 
     def trained_on(self, source: Source) -> "Data":
+        """Return a copy that trains on `source` alone."""
         return dataclasses.replace(self, train=Mixture([source], [1]))
 
     def trained_after(self, before: Mapping[str, float]) -> dict[str, float]:
-        """By content, the token up to which this run and those before it train."""
+        """Add this run's training data to `before`, the record of earlier runs, and return the result.
+
+        The record maps the digest of a data set to the token offset up to which it is trained on.
+        """
         trained = dict(before)
         for whole, _, stop in (source.extent for source in self.train.sources):
             trained[whole] = max(stop, trained.get(whole, 0))
         return trained
 
     def warn_if_trained_on(self, trained: Mapping[str, float]) -> None:
+        """Warn if the evaluation data overlaps a record from `trained_after`."""
         for source in self.evaluated:
-            if source.extent[1] < trained.get(source.extent[0], 0):
+            whole, start, _ = source.extent
+            if start < trained.get(whole, 0):
                 log.warning("The checkpoint was trained on data of %s that is now evaluated.", source.name)
 
     def digests(self) -> dict[str, object]:
+        """Return the values that ranks compare to check that they all have the same data."""
         evaluation = self.evaluation and digests.digest(*self.evaluation)
         return {
             "the tokens of --task-name": [source.digest for source in self.train.sources],
@@ -62,6 +73,8 @@ class Data:
 
 @dataclass(frozen=True)
 class Preview:
+    """What `highball data` shows about one source."""
+
     weight: float
     streamed: bool
     stats: DataStats
@@ -69,147 +82,167 @@ class Preview:
     first_sample: Packed
 
 
-def _same_files(file: str, others: Sequence[str]) -> bool:
-    """Whether one of the others is this file, or a copy of it."""
+def _is_among(file: str, others: Sequence[str]) -> bool:
+    """Return whether one of the others is this file, or a copy of it."""
     return any(os.path.samefile(file, other) or filecmp.cmp(file, other, shallow=False) for other in others)
 
 
 class DataOpener:
-    """`patience` is the seconds for which a stream's failed reads are tried again."""
+    """Opens the sources that the flags name. A stream retries failed reads for `retry_seconds`."""
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, cache: Path, patience: float) -> None:
-        self._config, self._tokenizer, self._cache, self._patience = config, tokenizer, cache, patience
-        self._looked_up: dict[tuple[str | None, ...], dict[str, list[str]]] = {}
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, cache: Path, retry_seconds: float) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._cache = cache
+        self._retry_seconds = retry_seconds
+        self._hub_splits: dict[tuple[str | None, ...], dict[str, list[str]]] = {}
 
     def open(self, batch_size: int) -> Data:
         config = self._config
-        wanted = locate("--task-name", config.task_name) if config.task_name else []
-        held = locate("--evaluation-data", config.evaluation_data) if config.evaluation_data else []
-        held = [self._validation_of(entry, wanted) for entry in held]
-        wanted = [self._without(entry, held) for entry in wanted]
-        train = [self._source(entry, held) for entry in wanted]
-        evaluation = [self._kept_apart(self._source(entry), train) for entry in held]
-        most = config.evaluation_num_batch * batch_size
-        sequences = Mixture(evaluation, [entry.weight for entry in held]).first(most) if held else None
+        train_specs = locate("--task-name", config.task_name) if config.task_name else []
+        evaluation_specs = locate("--evaluation-data", config.evaluation_data) if config.evaluation_data else []
+        evaluation_specs = [self._evaluation_split(spec, train_specs) for spec in evaluation_specs]
+        train_specs = [self._without_evaluation_files(spec, evaluation_specs) for spec in train_specs]
+        train = [self._open_source(spec, evaluation_specs) for spec in train_specs]
+        evaluation = [self._hold_out(self._open_source(spec), train) for spec in evaluation_specs]
+        sequences = None
+        if evaluation_specs:
+            mixture = Mixture(evaluation, [spec.weight for spec in evaluation_specs])
+            sequences = mixture.first(config.evaluation_num_batch * batch_size)
         for source in dict.fromkeys([*train, *evaluation]):
             if isinstance(source, LocalSource) and source.rows.start == 0:
                 sizes = [counted(source.stats.documents, "document"), counted(source.stats.tokens, "token")]
-                source.announce(self._tokenizer, config.seq_length, ", ".join(sizes))
-        return Data(Mixture(train, [entry.weight for entry in wanted]), sequences, evaluation)
+                source.log_summary(self._tokenizer, config.seq_length, ", ".join(sizes))
+        return Data(Mixture(train, [spec.weight for spec in train_specs]), sequences, evaluation)
 
     def preview(self) -> list[Preview]:
-        """Each training source, without asking that it fill a sequence."""
+        """Describe each training source. Unlike `open`, this accepts one that is shorter than a sequence."""
         previews = []
-        for entry in locate("--task-name", str(self._config.task_name)):
-            if isinstance(entry, Local):
-                cached = tokenized(entry.name, entry.train, self._tokenizer, self._config, self._cache)
-                stats, digest, tokens = cached.stats, cached.digest, cached.tokens[: self._config.seq_length]
-                counts = np.ones(len(tokens), np.bool_) if cached.skipped is None else ~cached.skipped[: len(tokens)]
+        for spec in locate("--task-name", str(self._config.task_name)):
+            if isinstance(spec, LocalSpec):
+                cached = tokenized(spec.name, spec.train, self._tokenizer, self._config, self._cache)
+                stats = cached.stats
+                digest = cached.digest
+                tokens = cached.tokens[: self._config.seq_length]
+                loss_mask = np.ones(len(tokens), np.bool_) if cached.skipped is None else ~cached.skipped[: len(tokens)]
             else:
-                source = self._source(entry)
+                source = self._open_source(spec)
                 assert isinstance(source, StreamSource)
-                stats, (tokens, counts) = source.beginning()
-                digest = digests.digest(tokens, counts)
+                stats, (tokens, loss_mask) = source.first_window()
+                digest = digests.digest(tokens, loss_mask)
             length = min(stats.first_length, self._config.seq_length)
-            previews.append(
-                Preview(entry.weight, isinstance(entry, Hub), stats, digest, Packed(tokens[:length], counts[:length]))
-            )
+            first_sample = Packed(tokens[:length], loss_mask[:length])
+            previews.append(Preview(spec.weight, isinstance(spec, HubSpec), stats, digest, first_sample))
         return previews
 
-    def _validation_of(self, entry: Local | Hub, wanted: list[Local | Hub]) -> Local | Hub:
-        if isinstance(entry, Hub):
-            splits = self._splits(entry)
-            trains = any(
-                isinstance(other, Hub) and (other.repository, other.config) == (entry.repository, entry.config)
-                for other in wanted
+    def _evaluation_split(self, spec: SourceSpec, train_specs: list[SourceSpec]) -> SourceSpec:
+        """Choose the split to evaluate on: validation, or else test if the same data set is not also trained on."""
+        if isinstance(spec, HubSpec):
+            splits = self._splits(spec)
+            also_trained_on = any(
+                isinstance(other, HubSpec) and (other.repository, other.config) == (spec.repository, spec.config)
+                for other in train_specs
             )
-            usual = [*_VALIDATION_SPLITS, *([] if trains else ["test"])]
-            split = entry.split or next((name for name in usual if name in splits), "train")
-            log.info("Evaluation uses the split %s of %s.", split, entry.repository)
-            return dataclasses.replace(entry, split=split)
-        trains = any(isinstance(other, Local) and _same_files(entry.train[0], other.train) for other in wanted)
-        for split, files in (("validation", entry.validation), ("test", () if trains else entry.test)):
+            usual = _VALIDATION_SPLITS if also_trained_on else (*_VALIDATION_SPLITS, "test")
+            split = spec.split or next((name for name in usual if name in splits), "train")
+            log.info("Evaluation uses the split %s of %s.", split, spec.repository)
+            return dataclasses.replace(spec, split=split)
+        also_trained_on = any(
+            isinstance(other, LocalSpec) and _is_among(spec.train[0], other.train) for other in train_specs
+        )
+        for split, files in (("validation", spec.validation), ("test", () if also_trained_on else spec.test)):
             if files:
-                log.info("Evaluation uses the %s files of %s.", split, entry.name)
-                return Local(f"{entry.name} ({split})", entry.weight, files)
-        return entry
+                log.info("Evaluation uses the %s files of %s.", split, spec.name)
+                return LocalSpec(f"{spec.name} ({split})", spec.weight, files)
+        return spec
 
-    def _without(self, entry: Local | Hub, held: list[Local | Hub]) -> Local | Hub:
-        """Take evaluation's files out of a training source that has others too."""
-        for other in held:
-            if isinstance(entry, Local) and isinstance(other, Local):
-                rest = tuple(file for file in entry.train if not _same_files(file, other.train))
-                if rest and len(rest) < len(entry.train):
-                    log.info("%s is held out of training on %s.", other.name, entry.name)
-                    entry = dataclasses.replace(entry, train=rest)
-                elif not rest and len(other.train) > len(entry.train):
+    def _without_evaluation_files(self, spec: SourceSpec, held_out: list[SourceSpec]) -> SourceSpec:
+        """Remove the evaluation files from a local training source that also has other files."""
+        for other in held_out:
+            if isinstance(spec, LocalSpec) and isinstance(other, LocalSpec):
+                rest = tuple(file for file in spec.train if not _is_among(file, other.train))
+                if rest and len(rest) < len(spec.train):
+                    log.info("%s is held out of training on %s.", other.name, spec.name)
+                    spec = dataclasses.replace(spec, train=rest)
+                elif not rest and len(other.train) > len(spec.train):
                     raise UsageError(
-                        f"--evaluation-data {other.name} includes the training data {entry.name}. "
+                        f"--evaluation-data {other.name} includes the training data {spec.name}. "
                         "Name the other files alone."
                     )
-        return entry
+        return spec
 
-    def _source(self, entry: Local | Hub, held: Sequence[Local | Hub] = ()) -> Source:
-        if isinstance(entry, Local):
-            cached = tokenized(entry.name, entry.train, self._tokenizer, self._config, self._cache)
-            return LocalSource(entry.name, cached, self._config)
-        urls = self._urls(entry)
-        theirs = {url for other in held if isinstance(other, Hub) for url in self._urls(other)}
-        if theirs & set(urls) and theirs.intersection(urls) != set(urls):
-            log.info("Evaluation's files are held out of training on %s.", entry.name)
-            urls = [url for url in urls if url not in theirs]
-        elif theirs > set(urls):
-            raise UsageError(f"--evaluation-data includes the training data {entry.name}. Name other files alone.")
-        return StreamSource(entry.name, urls, self._tokenizer, self._config, self._patience)
+    def _open_source(self, spec: SourceSpec, held_out: Sequence[SourceSpec] = ()) -> Source:
+        if isinstance(spec, LocalSpec):
+            cached = tokenized(spec.name, spec.train, self._tokenizer, self._config, self._cache)
+            return LocalSource(spec.name, cached, self._config)
+        urls = self._urls(spec)
+        evaluation_urls = {url for other in held_out if isinstance(other, HubSpec) for url in self._urls(other)}
+        shared_urls = evaluation_urls.intersection(urls)
+        if shared_urls and shared_urls != set(urls):
+            log.info("Evaluation's files are held out of training on %s.", spec.name)
+            urls = [url for url in urls if url not in evaluation_urls]
+        elif evaluation_urls > set(urls):
+            raise UsageError(f"--evaluation-data includes the training data {spec.name}. Name other files alone.")
+        return StreamSource(spec.name, urls, self._tokenizer, self._config, self._retry_seconds)
 
-    def _urls(self, entry: Hub) -> list[str]:
-        splits, split = self._splits(entry), entry.split or "train"
+    def _urls(self, spec: HubSpec) -> list[str]:
+        splits = self._splits(spec)
+        split = spec.split or "train"
         if split not in splits:
-            raise UsageError(f"{entry.name} has no split {split!r}. Add one of its own: #{', #'.join(splits)}.")
+            raise UsageError(f"{spec.name} has no split {split!r}. Add one of its own: #{', #'.join(splits)}.")
         return splits[split]
 
-    def _splits(self, entry: Hub) -> dict[str, list[str]]:
-        key = (entry.repository, entry.config, entry.split if format_of(entry.split or "") else None)
-        if key not in self._looked_up:
-            self._looked_up[key] = hub_splits(entry)
-        return self._looked_up[key]
+    def _splits(self, spec: HubSpec) -> dict[str, list[str]]:
+        key = (spec.repository, spec.config, spec.split if format_of(spec.split or "") else None)
+        if key not in self._hub_splits:
+            self._hub_splits[key] = hub_splits(spec)
+        return self._hub_splits[key]
 
-    def _kept_apart(self, source: Source, train: list[Source]) -> Source:
-        """If training has the same content, hold a fixed part of it out, in place in `train`, and return that."""
-        held = source
+    def _hold_out(self, source: Source, train: list[Source]) -> Source:
+        """Return the source to evaluate on.
+
+        If a source in `train` has the same content, it is split. Its training part replaces it in `train`, and its
+        held-out part is returned.
+        """
+        held_out = source
         for index, trained in enumerate(train):
             if trained.digest == source.digest:
-                train[index], held = self._split(trained)
-        return held
+                train[index], held_out = self._split(trained)
+        return held_out
 
     def _split(self, source: Source) -> tuple[Source, Source]:
+        """Split a source into a part for training and a part for evaluation."""
         if isinstance(source, LocalSource):
             total = len(source.rows)
             if total < 2:
                 raise UsageError(f"{source.name} has one sequence, so none can be held out for --evaluation-data.")
-            kept = total - held_out_rows(total)
+            kept = total - held_out_count(total)
             log.info(
                 "Evaluation uses the last %d of the %d sequences of %s, held out of training.",
                 total - kept,
                 total,
                 source.name,
             )
-            train, held = (
-                LocalSource(source.name, source.cached, self._config, rows)
-                for rows in (range(kept), range(kept, total))
-            )
-            return train, held
+            train = LocalSource(source.name, source.cached, self._config, range(kept))
+            held_out = LocalSource(source.name, source.cached, self._config, range(kept, total))
+            return train, held_out
 
-        def is_held(file: int, document: int) -> bool:
-            return file == 0 and document < _HELD_OUT_SPAN and document % _HELD_OUT_EVERY == 0
+        def is_held_out(file: int, document: int) -> bool:
+            return file == 0 and document < _HELD_OUT_DOCUMENTS and document % _HELD_OUT_EVERY == 0
 
         assert isinstance(source, StreamSource)
         log.info(
             "%s has no validation split. Evaluation uses every %dth of its first %d documents, held out of training.",
-            *(source.name, _HELD_OUT_EVERY, _HELD_OUT_SPAN),
+            source.name,
+            _HELD_OUT_EVERY,
+            _HELD_OUT_DOCUMENTS,
         )
-        reading = (self._tokenizer, self._config, self._patience)
-        return (
-            StreamSource(source.name, source.urls, *reading, keep=lambda file, document: not is_held(file, document)),
-            StreamSource(f"The held-out part of {source.name}", source.urls[:1], *reading, is_held, _HELD_OUT_SPAN),
+        shared = (self._tokenizer, self._config, self._retry_seconds)
+        train_stream = StreamSource(
+            source.name, source.urls, *shared, keep=lambda file, document: not is_held_out(file, document)
         )
+        held_name = f"The held-out part of {source.name}"
+        held_stream = StreamSource(
+            held_name, source.urls[:1], *shared, keep=is_held_out, max_documents=_HELD_OUT_DOCUMENTS
+        )
+        return train_stream, held_stream

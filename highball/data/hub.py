@@ -1,4 +1,4 @@
-"""The files of a Hub data set, read over a connection that may drop."""
+"""Lists and reads the files of a Hub data set, over a connection that may drop."""
 
 import io
 import logging
@@ -9,7 +9,7 @@ from typing import IO, Any, TypeVar
 
 from highball.common.errors import HighballError, UsageError, first_line
 from highball.common.logs import ANY_RANK
-from highball.data.locate import Hub
+from highball.data.locate import HubSpec
 from highball.data.readers import KNOWN_SUFFIXES, format_of
 
 log = logging.getLogger(__name__)
@@ -19,8 +19,8 @@ _READ_BYTES = 4 << 20
 _LOOKUP_SECONDS = 15.0
 
 
-def hub_splits(source: Hub) -> dict[str, list[str]]:
-    """Each split's files, as URLs pinned to one revision."""
+def hub_splits(source: HubSpec) -> dict[str, list[str]]:
+    """Return the files of each split, as URLs that are pinned to one revision."""
     import datasets
 
     def look_up() -> Any:
@@ -30,32 +30,37 @@ def hub_splits(source: Hub) -> dict[str, list[str]]:
 
     datasets.disable_progress_bars()
     try:
-        files = _retried(look_up, source.name, _LOOKUP_SECONDS, final=(FileNotFoundError, ValueError, RuntimeError))
-    except Exception as error:  # datasets raises all sorts.
+        files = _with_retries(
+            look_up, source.name, _LOOKUP_SECONDS, fatal=(FileNotFoundError, ValueError, RuntimeError)
+        )
+    except Exception as error:  # The datasets library raises many unrelated types.
         if configs := re.search(r"(?:[Aa]vailable configs|Available): (\[.*\])", str(error)):
             raise UsageError(f"{source.repository} needs one of its configs, as NAME@CONFIG: {configs[1]}.") from None
         raise UsageError(
             f"{source.name} is no file or folder here, and cannot be opened as a Hub data set: {first_line(error)}"
         ) from None
     splits = {str(split): [str(url) for url in urls] for split, urls in files.items()}
-    if strange := next((url for urls in splits.values() for url in urls if not format_of(url)), None):
-        raise UsageError(f"{source.name} has the file {strange}, but names must end in one of: {KNOWN_SUFFIXES}.")
+    if unreadable := next((url for urls in splits.values() for url in urls if not format_of(url)), None):
+        raise UsageError(f"{source.name} has the file {unreadable}, but names must end in one of: {KNOWN_SUFFIXES}.")
     return splits
 
 
-def open_remote(url: str, patience: float) -> IO[bytes]:
-    return io.BufferedReader(_RemoteFile(url, patience), _READ_BYTES)
+def open_remote(url: str, retry_seconds: float) -> IO[bytes]:
+    return io.BufferedReader(_RemoteFile(url, retry_seconds), _READ_BYTES)
 
 
 class _RemoteFile(io.RawIOBase):
-    """Each read asks for a range of bytes, so after a failure nothing is skipped or repeated."""
+    """A seekable remote file. Each read requests a range of bytes, so a retry neither skips nor repeats any."""
 
-    def __init__(self, url: str, patience: float) -> None:
+    def __init__(self, url: str, retry_seconds: float) -> None:
         import fsspec
 
-        self._url, self._patience, self._at, self._most = url, patience, 0, _READ_BYTES
-        self._files, self._path = _retried(lambda: fsspec.url_to_fs(url), url, patience)
-        self._size: int = _retried(lambda: self._files.size(self._path), url, patience)
+        self._url = url
+        self._retry_seconds = retry_seconds
+        self._offset = 0
+        self._max_request_bytes = _READ_BYTES
+        self._filesystem, self._path = _with_retries(lambda: fsspec.url_to_fs(url), url, retry_seconds)
+        self._size: int = _with_retries(lambda: self._filesystem.size(self._path), url, retry_seconds)
 
     def readable(self) -> bool:
         return True
@@ -64,33 +69,38 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._size}[whence]
-        return self._at
+        self._offset = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._offset, io.SEEK_END: self._size}[whence]
+        return self._offset
 
     def readinto(self, buffer: Any) -> int:
         def fetch() -> bytes:
-            wanted = min(len(buffer), self._most, self._size - self._at)
-            self._most = max(4096, wanted // 4)  # If this fails: a link that drops often still passes small ranges.
-            with self._files.open(self._path, "rb", cache_type="none") as file:
-                file.seek(self._at)
+            wanted = min(len(buffer), self._max_request_bytes, self._size - self._offset)
+            # If this request fails, the next is smaller: a link that often drops can still deliver small ranges.
+            self._max_request_bytes = max(4096, wanted // 4)
+            with self._filesystem.open(self._path, "rb", cache_type="none") as file:
+                file.seek(self._offset)
                 data: bytes = file.read(wanted)
             if len(data) != wanted:
                 raise ConnectionError(f"asked for {wanted} bytes, and got {len(data)}")
-            self._most = min(_READ_BYTES, max(4096, 2 * wanted))
+            self._max_request_bytes = min(_READ_BYTES, max(4096, 2 * wanted))
             return data
 
-        data = _retried(fetch, self._url, self._patience) if self._at < self._size else b""
+        data = _with_retries(fetch, self._url, self._retry_seconds) if self._offset < self._size else b""
         buffer[: len(data)] = data
-        self._at += len(data)
+        self._offset += len(data)
         return len(data)
 
 
-def _retried(attempt: Callable[[], T], what: str, patience: float, final: tuple[type[Exception], ...] = ()) -> T:
-    deadline, pause = time.monotonic() + patience, 0.05
+def _with_retries(
+    attempt: Callable[[], T], what: str, retry_seconds: float, fatal: tuple[type[Exception], ...] = ()
+) -> T:
+    """Call `attempt` until it succeeds, with exponential backoff. Errors of the `fatal` types are not retried."""
+    deadline = time.monotonic() + retry_seconds
+    pause = 0.05
     while True:
         try:
             return attempt()
-        except final:
+        except fatal:
             raise
         except Exception as error:  # The HTTP client's errors share no base with the Hub's or the socket's.
             refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404)

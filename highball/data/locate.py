@@ -1,6 +1,7 @@
-"""From the text of --task-name to sources: local files by split, or Hub data sets."""
+"""Parses the value of --task-name or --evaluation-data into local files and Hub data sets."""
 
 import glob
+import itertools
 import logging
 import math
 import os
@@ -14,7 +15,7 @@ from highball.data.readers import COMPRESSED_SUFFIXES, KNOWN_SUFFIXES, format_of
 
 log = logging.getLogger(__name__)
 
-# CocktailSGD's task names: what each stands for, and why if that is not what CocktailSGD read.
+# CocktailSGD's task names: each maps to its source, and to a reason if CocktailSGD read a different one.
 TASKS = {
     "pile": ("monology/pile-uncopyrighted", "the Pile's hosts are gone, and this copy lacks its copyrighted parts"),
     "rp_sample": ("ZengXiangyu/RedPajama-Data-1T-Sample", "the original is gone, and this is a third party's copy"),
@@ -30,7 +31,9 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|
 
 
 @dataclass(frozen=True)
-class Local:
+class LocalSpec:
+    """A source on this machine's disk, with the files of each split. `weight` is its weight in the mixture."""
+
     name: str
     weight: float
     train: tuple[str, ...]
@@ -39,7 +42,9 @@ class Local:
 
 
 @dataclass(frozen=True)
-class Hub:
+class HubSpec:
+    """A data set on the Hugging Face Hub, written as REPOSITORY[@CONFIG][#SPLIT]."""
+
     name: str
     weight: float
     repository: str
@@ -47,65 +52,83 @@ class Hub:
     split: str | None
 
 
-def locate(flag: str, text: str) -> list[Local | Hub]:
-    """Commas and colons may be part of a path: the longest reading that names something on disk wins."""
-    parts, sources = text.split(","), []
+SourceSpec = LocalSpec | HubSpec
+
+
+def locate(flag: str, text: str) -> list[SourceSpec]:
+    """Parse `text`, the value of `flag`, which has the form SOURCE[:WEIGHT],…
+
+    A path may itself contain commas and colons, so the longest interpretation that names something on disk is used.
+    """
+    parts = text.split(",")
+    specs = []
     while parts:
-        readings = [
-            (length, *reading) for length in range(len(parts), 0, -1) for reading in _readings(",".join(parts[:length]))
-        ]
-        length, name, weight = next((reading for reading in readings if _matches(reading[1])), readings[-1])
+        length, name, weight = _first_source(parts)
         if not name or not (math.isfinite(weight) and weight > 0):
             raise UsageError(
                 f"{flag} has {','.join(parts[:length])!r}, "
                 "but each part must be SOURCE or SOURCE:WEIGHT, with a weight above 0."
             )
-        sources.append(_source(flag, name, weight))
+        specs.append(_spec_of(flag, name, weight))
         parts = parts[length:]
-    return sources
+    return specs
 
 
-def _readings(text: str) -> list[tuple[str, float]]:
-    readings = [(text, 1.0), (text.strip(), 1.0)]
+def _first_source(parts: list[str]) -> tuple[int, str, float]:
+    """Return how many of the comma-separated parts the first source spans, its name and its weight."""
+    for length in range(len(parts), 0, -1):
+        for name, weight in _interpretations(",".join(parts[:length])):
+            if _matching_paths(name):
+                return length, name, weight
+    name, weight = _interpretations(parts[0])[-1]
+    return 1, name, weight
+
+
+def _interpretations(text: str) -> list[tuple[str, float]]:
+    """Return each (name, weight) that the text could mean, from the most literal to the least."""
+    unweighted = [(text, 1.0), (text.strip(), 1.0)]
     name, colon, weight = text.rpartition(":")
+    if not colon:
+        return unweighted
     try:
-        return [*readings, (name.strip(), float(weight))] if colon else readings
+        return [*unweighted, (name.strip(), float(weight))]
     except ValueError:
-        return readings
+        return unweighted
 
 
-def _matches(name: str) -> list[str]:
+def _matching_paths(name: str) -> list[str]:
     path = os.path.expanduser(name)
     return [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True), key=_natural_order)
 
 
 def _natural_order(path: str) -> list[str]:
+    """Return a sort key under which part-2 comes before part-10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path)] + [path]
 
 
-def _source(flag: str, name: str, weight: float) -> Local | Hub:
+def _spec_of(flag: str, name: str, weight: float) -> SourceSpec:
     target = name
-    if name in TASKS and not _matches(name):
+    if name in TASKS and not _matching_paths(name):
         target, reason = TASKS[name]
         log.info("%s is read from %s%s.", name, target, f": {reason}" if reason else "")
-    if matches := _matches(target):
-        return _local(flag, name, weight, matches)
+    if matches := _matching_paths(target):
+        return _local_spec(flag, name, weight, matches)
     hub = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([^#]+))?(?:#(.+))?", target)
     if not hub or format_of(hub[1]) or os.path.isdir(os.path.dirname(hub[1])):
         raise UsageError(f"{flag} names {target}, but no such file or folder exists.")
-    return Hub(name, weight, hub[1], hub[2], hub[3])
+    return HubSpec(name, weight, hub[1], hub[2], hub[3])
 
 
-def _local(flag: str, name: str, weight: float, matches: list[str]) -> Local:
+def _local_spec(flag: str, name: str, weight: float, matches: list[str]) -> LocalSpec:
+    """Collect the data files among the matching paths, and assign them to splits by their names."""
     if len(matches) == 1 and os.path.isfile(matches[0]):
-        return Local(name, weight, (matches[0],))
+        return LocalSpec(name, weight, (matches[0],))
     if len(matches) == 1 and not os.path.isdir(matches[0]):
         raise UsageError(f"{flag} names {name}, which is a pipe or a device. Save the data to a file first.")
     if len(matches) == 1 and any(Path(matches[0]).glob("tasks/task*.json")):
         return _natural_instructions(name, weight, Path(matches[0]))
-    found = list(
-        dict.fromkeys(file for match in matches for file in (_walk(match) if os.path.isdir(match) else [match]))
-    )
+    expanded = [_files_under(match) if os.path.isdir(match) else [match] for match in matches]
+    found = list(dict.fromkeys(itertools.chain.from_iterable(expanded)))
     files = [file for file in found if format_of(file) and not _NOT_DATA.fullmatch(os.path.basename(file))]
     if not files:
         raise UsageError(f"{flag} names {name}, but no data file is there. Names must end in one of: {KNOWN_SUFFIXES}.")
@@ -117,23 +140,27 @@ def _local(flag: str, name: str, weight: float, matches: list[str]) -> Local:
         splits = {file: _split_of(os.path.relpath(file, root), loosely=False) for file in files}
     train = tuple(file for file in files if splits[file] in ("train", None))
     if not train:
-        return Local(name, weight, tuple(files))
+        return LocalSpec(name, weight, tuple(files))
     if len(train) < len(files):
         held = [os.path.relpath(file, root) for file in files if file not in train]
         log.info("%s trains on %s, and not on %s.", name, counted(len(train), "file"), some_of(held))
-    validation, test = (tuple(file for file in files if splits[file] == split) for split in ("validation", "test"))
-    return Local(name, weight, train, validation, test)
+    validation = tuple(file for file in files if splits[file] == "validation")
+    test = tuple(file for file in files if splits[file] == "test")
+    return LocalSpec(name, weight, train, validation, test)
 
 
-def _walk(folder: str) -> list[str]:
-    """Without hidden files, or the leftovers of archives and office programs."""
+def _files_under(folder: str) -> list[str]:
+    """List a folder recursively, without hidden files or the temporary files of archivers and office programs."""
     paths = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
     files = [path for path in paths if not os.path.isdir(path) and not re.search(r"/(__MACOSX/|~\$)", path)]
     return sorted(files, key=_natural_order)
 
 
 def _split_of(relative_path: str, loosely: bool) -> str | None:
-    """From the file's name, or else its nearest folder's. Loosely, the word need only end or begin the name."""
+    """Infer a file's split from its name, or else from the name of the nearest folder that tells.
+
+    A word such as "test" must be the only word of the name. With `loosely`, it need only be the first or the last.
+    """
     for part in reversed(Path(relative_path.lower()).parts):
         stem = part.rsplit(".", 2 if Path(part).suffix in COMPRESSED_SUFFIXES else 1)[0]
         words = [word for word in re.findall("[a-z]+", stem) if word != "of"]
@@ -144,11 +171,15 @@ def _split_of(relative_path: str, loosely: bool) -> str | None:
     return None
 
 
-def _natural_instructions(name: str, weight: float, folder: Path) -> Local:
+def _natural_instructions(name: str, weight: float, folder: Path) -> LocalSpec:
+    """Describe a checkout of Natural Instructions, whose splits are listed in text files."""
+
     def listed(split: str) -> tuple[str, ...]:
         listing = folder / "splits" / "default" / f"{split}_tasks.txt"
         tasks = set(listing.read_text("utf-8-sig").split()) if listing.exists() else set()
         return tuple(file for file in files if Path(file).stem in tasks)
 
     files = sorted(map(str, folder.glob("tasks/task*.json")), key=_natural_order)
-    return Local(name, weight, listed("train") or tuple(files), listed("test") if listed("train") else ())
+    if train := listed("train"):
+        return LocalSpec(name, weight, train, validation=listed("test"))
+    return LocalSpec(name, weight, tuple(files))

@@ -1,4 +1,4 @@
-"""Several sources as one, sequence by sequence, in exact proportion to their weights."""
+"""Interleaves several sources, sequence by sequence, in exact proportion to their weights."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,32 +12,40 @@ from highball.data.source import Order, Source
 
 log = logging.getLogger(__name__)
 
+_TIE_BREAK = Fraction(1, 1 << 40)  # Makes `round` take halves upwards, instead of to the even neighbour.
+
 
 class Mixture:
+    """A weighted mixture of sources. The source of each sequence depends only on its number, not on chance."""
+
     def __init__(self, sources: Sequence[Source], weights: Sequence[float]) -> None:
         self.sources = list(sources)
         self.taken = 0
         self.weights = [Fraction(str(weight)) for weight in weights]
 
     def take(self, count: int) -> Packed:
-        sequences = self._mixed(count, lambda source, share: source.take(share))
+        """Return the next sequences, of shape (count, seq_length), and advance past them."""
+        sequences = self._interleave(count, lambda source, share: source.take(share))
         self.taken += count
         return sequences
 
     def peek(self, count: int) -> Packed:
-        """Sequences like the next ones, without taking them: exactly those, up to the end of a stream's window."""
-        return self._mixed(count, lambda source, share: source.peek(share))
+        """Return the next sequences without advancing. A streamed source wraps around at the end of its window."""
+        return self._interleave(count, lambda source, share: source.peek(share))
 
-    def first(self, most: int) -> Packed:
-        """Each source's first sequences, up to its share of `most`."""
-        shares = [max(1, round(most * weight / sum(self.weights))) for weight in self.weights]
+    def first(self, limit: int) -> Packed:
+        """Return each source's first sequences, up to its weighted share of `limit`."""
+        shares = [max(1, round(limit * weight / sum(self.weights))) for weight in self.weights]
         return joined([source.first(share) for source, share in zip(self.sources, shares, strict=True)])
 
     def position(self) -> dict[str, Any]:
         return {"taken": self.taken, "sources": [[source.digest, source.position()] for source in self.sources]}
 
     def seek(self, position: dict[str, Any], changed_from: Order | None = None) -> None:
-        """`changed_from` holds the settings under which the position was reached, if they were others."""
+        """Resume from a saved `position`, matching its sources to the current ones by their digests.
+
+        If the order settings have changed since it was saved, `changed_from` holds the earlier ones.
+        """
         self.taken = position["taken"]
         saved = list(position["sources"])
         for source in self.sources:
@@ -56,18 +64,22 @@ class Mixture:
             else:
                 source.seek(found[1])
 
-    def _mixed(self, count: int, get: Callable[[Source, int], Packed]) -> Packed:
-        turns = np.array([self._whose_turn(number) for number in range(self.taken, self.taken + count)])
-        by_source = joined([get(source, int((turns == index).sum())) for index, source in enumerate(self.sources)])
-        order = np.argsort(np.argsort(turns, kind="stable"))
+    def _interleave(self, count: int, read: Callable[[Source, int], Packed]) -> Packed:
+        source_indices = np.array([self._source_index(number) for number in range(self.taken, self.taken + count)])
+        parts = [read(source, int((source_indices == index).sum())) for index, source in enumerate(self.sources)]
+        by_source = joined(parts)
+        order = np.argsort(np.argsort(source_indices, kind="stable"))  # The inverse of sorting by source.
         return Packed(by_source.tokens[order], by_source.counted[order])
 
-    def _whose_turn(self, number: int) -> int:
-        """The first source takes its share of the numbers, evenly spaced; the others divide the rest likewise."""
+    def _source_index(self, number: int) -> int:
+        """Return which source supplies the sequence with this number.
+
+        The first source takes its share of the numbers, evenly spaced. The others divide the rest in the same way.
+        """
         for index, weight in enumerate(self.weights[:-1]):
             share = weight / sum(self.weights[index:])
-            before = round(number * share + Fraction(1, 1 << 40))
-            if round((number + 1) * share + Fraction(1, 1 << 40)) > before:
+            before = round(number * share + _TIE_BREAK)
+            if round((number + 1) * share + _TIE_BREAK) > before:
                 return index
             number -= before
         return len(self.weights) - 1

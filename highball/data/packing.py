@@ -1,19 +1,22 @@
-"""Documents into one stream of tokens, which is then cut into sequences.
+"""Tokenizes documents and packs them into one stream of tokens, which is later cut into sequences.
 
-Text runs on across sequences. A sample (a prompt and answer, or a conversation) is never split, since an answer must
-see its prompt: the rest of the sequence is padded instead, and a sample longer than a sequence is cut short.
+Plain text continues across sequences. A sample (a prompt and its answer, or a conversation) is never split, since an
+answer must see its prompt. Instead the rest of the sequence is padded, and a sample that is longer than a sequence is
+truncated.
 """
 
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from highball.common.background import Worker
 from highball.common.errors import UsageError
 from highball.data.chat import encode_chat
 from highball.data.documents import Document
@@ -21,14 +24,14 @@ from highball.data.tokenizer import Tokenizer, Tokens
 
 _GROUP_CHARACTERS = 1 << 20
 _GROUPS_AHEAD = 2
-_Encoded = tuple[Iterator[Tokens], Iterator[Tokens]]  # Of the texts, and of the prompts.
+_Encoded = tuple[Iterator[Tokens], Iterator[Tokens]]  # The tokens of the texts, and those of the prompts.
 
 
 class Packed(NamedTuple):
-    """A run of tokens, or (sequences, length) of them."""
+    """Token ids and their loss mask. Both have the shape (tokens,), or both have (sequences, seq_length)."""
 
     tokens: NDArray[Any]
-    counted: NDArray[np.bool_]  # Whether predicting the token counts in the loss.
+    counted: NDArray[np.bool_]  # The loss mask: whether predicting this token counts in the loss.
 
 
 def joined(parts: Sequence[Packed]) -> Packed:
@@ -37,17 +40,19 @@ def joined(parts: Sequence[Packed]) -> Packed:
 
 @dataclass
 class DataStats:
-    documents: int = 0
-    tokens: int = 0
-    counted: int = 0
-    samples: int = 0
-    cut_short: int = 0
-    left_out: int = 0  # Samples in which no token counts.
-    chats: int = 0
-    first_length: int = 0
-    fields: list[str] = field(default_factory=list)
+    """Counts that describe tokenized data. The token cache stores them under these field names."""
 
-    def refuse_if_useless(self, name: str, seq_length: int) -> None:
+    documents: int = 0
+    tokens: int = 0  # Including padding.
+    counted: int = 0  # Tokens that count in the loss.
+    samples: int = 0  # Documents that are a prompt and its answer, or a conversation.
+    cut_short: int = 0  # Samples that were truncated to one sequence.
+    left_out: int = 0  # Samples that were dropped because none of their tokens counts in the loss.
+    chats: int = 0  # Samples that are conversations.
+    first_length: int = 0  # The number of tokens in the first document.
+    fields: list[str] = field(default_factory=list)  # The fields of the rows that were used.
+
+    def check_trainable(self, name: str, seq_length: int) -> None:
         if self.samples and not self.counted:
             raise UsageError(
                 f"No token of {name} counts in the loss: all its {self.samples:,} samples have no answer, or a prompt "
@@ -61,76 +66,98 @@ class DataStats:
 
 
 def grouped(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    """Groups that are large enough to keep the tokenizer's threads busy, and small enough to bound memory."""
-    group, size = [], 0
+    """Batch documents into groups that keep the tokenizer's threads busy, yet bound the memory used."""
+    group = []
+    size = 0
     for document in documents:
         group.append(document)
         size += 64 + len(document.text) + len(document.prompt or "") + 512 * len(document.messages or ())
         if size >= _GROUP_CHARACTERS:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group
 
 
 class Packer:
+    """Packs successive groups of documents. `filled` is the number of tokens that are already in the stream."""
+
     def __init__(self, tokenizer: Tokenizer, seq_length: int, filled: int = 0) -> None:
         self.stats = DataStats(tokens=filled)
-        self._tokenizer, self._length = tokenizer, seq_length
+        self._tokenizer = tokenizer
+        self._seq_length = seq_length
         self._end = np.array([tokenizer.end], np.int32)
 
     def pack(self, documents: Sequence[Document]) -> Packed:
-        return self._join(documents, *self._encode(documents))
+        return self._concatenate(documents, *self._encode(documents))
 
     def pack_all(self, groups: Iterable[Sequence[Document]]) -> Iterator[Packed]:
-        """Like `pack` on each group, but the tokenizer works on the next ones while this thread reads and packs."""
-        with ThreadPoolExecutor(_GROUPS_AHEAD) as pool:
-            ahead: deque[tuple[Sequence[Document], Future[_Encoded]]] = deque()
-            for group in itertools.chain(groups, [None]):
-                if group is not None:
-                    ahead.append((group, pool.submit(self._encode, group)))
-                while len(ahead) > (0 if group is None else _GROUPS_AHEAD):
-                    documents, encoded = ahead.popleft()
-                    yield self._join(documents, *encoded.result())
+        """Pack each group like `pack`, while background threads tokenize the groups that follow it."""
+        workers = [Worker("tokenizer") for _ in range(_GROUPS_AHEAD)]
+        pending: deque[tuple[Sequence[Document], Future[_Encoded]]] = deque()
+
+        def pack_oldest() -> Packed:
+            documents, encoded = pending.popleft()
+            return self._concatenate(documents, *encoded.result())
+
+        try:
+            for group, worker in zip(groups, itertools.cycle(workers)):
+                pending.append((group, worker.submit(partial(self._encode, group))))
+                if len(pending) > _GROUPS_AHEAD:
+                    yield pack_oldest()
+            while pending:
+                yield pack_oldest()
+        finally:
+            for worker in workers:
+                worker.close()
+            # After an error, the process must not exit while a thread is inside the tokenizer's native code.
+            wait([encoded for _, encoded in pending])
 
     def _encode(self, documents: Sequence[Document]) -> _Encoded:
         prompts = [document.prompt for document in documents if document.prompt is not None]
         encode = self._tokenizer.encode_lazily
-        return encode([document.text for document in documents]), encode(prompts) if prompts else iter(())
+        encoded_texts = encode([document.text for document in documents])
+        encoded_prompts = encode(prompts) if prompts else iter(())
+        return encoded_texts, encoded_prompts
 
-    def _join(self, documents: Sequence[Document], texts: Iterator[Tokens], prompts: Iterator[Tokens]) -> Packed:
+    def _concatenate(self, documents: Sequence[Document], texts: Iterator[Tokens], prompts: Iterator[Tokens]) -> Packed:
         runs: list[Tokens] = [self._end[:0]]
-        uncounted: list[tuple[int, NDArray[np.bool_]]] = []
-        stats, start = self.stats, self.stats.tokens
+        sample_masks: list[tuple[int, NDArray[np.bool_]]] = []
+        stats = self.stats
+        start = self.stats.tokens
         for document, text in zip(documents, texts, strict=True):
             if document.fields not in stats.fields:
                 stats.fields.append(document.fields)
             if document.messages is None and document.prompt is None:
                 runs += [text] if document.continues else [text, self._end]
                 stats.tokens += len(text) + (not document.continues)
-            elif sample := self._sample(document, text, prompts):
-                uncounted.append((stats.tokens - start, sample.counted))
+            elif sample := self._pack_sample(document, text, prompts):
+                sample_masks.append((stats.tokens - start, sample.counted))
                 runs.append(sample.tokens)
                 stats.tokens += len(sample.tokens)
             stats.documents += not document.continues
             stats.first_length = stats.first_length or stats.tokens
         counted = np.ones(stats.tokens - start, np.bool_)
-        for offset, mask in uncounted:
+        for offset, mask in sample_masks:
             counted[offset : offset + len(mask)] = mask
         stats.counted += int(counted.sum())
         return Packed(np.concatenate(runs), counted)
 
     def finish(self) -> Packed:
         """Pad the last sequence of samples. The last, partial sequence of plain text is left unused."""
-        padding = self._padding(-self.stats.tokens % self._length if self.stats.samples else 0)
+        padding = self._padding(-self.stats.tokens % self._seq_length if self.stats.samples else 0)
         self.stats.tokens += len(padding.tokens)
         return padding
 
-    def _sample(self, document: Document, answer: Tokens, prompts: Iterator[Tokens]) -> Packed | None:
-        """The sample, behind any padding that it needs; None if no token of it counts."""
+    def _pack_sample(self, document: Document, answer: Tokens, prompts: Iterator[Tokens]) -> Packed | None:
+        """Return the sample, preceded by padding if it does not fit in the current sequence.
+
+        The result is None if none of its tokens counts in the loss.
+        """
         if document.messages is not None:
             self.stats.chats += 1
-            tokens, counted = encode_chat(self._tokenizer, document, self._length)
+            tokens, counted = encode_chat(self._tokenizer, document, self._seq_length)
             if self._tokenizer.end not in tokens[-2:]:
                 tokens = np.append(tokens, self._end)
                 counted = np.append(counted, counted[-2:].any())
@@ -140,12 +167,12 @@ class Packer:
             counted = (np.arange(len(tokens)) >= len(prompt)) & (len(answer) > 0)
         counted[0] = False  # It would be predicted from another document.
         self.stats.samples += 1
-        self.stats.cut_short += len(tokens) > self._length
-        sample = Packed(tokens[: self._length], counted[: self._length])
+        self.stats.cut_short += len(tokens) > self._seq_length
+        sample = Packed(tokens[: self._seq_length], counted[: self._seq_length])
         if not sample.counted.any():
             self.stats.left_out += 1
             return None
-        room = -self.stats.tokens % self._length
+        room = -self.stats.tokens % self._seq_length
         return joined([self._padding(room), sample]) if len(sample.tokens) > room else sample
 
     def _padding(self, count: int) -> Packed:

@@ -1,4 +1,4 @@
-"""Reading a data file, however it was saved, in constant memory."""
+"""Reads documents from a file in any supported format, compression and encoding, in constant memory."""
 
 import bz2
 import codecs
@@ -32,7 +32,7 @@ _FORMATS = {
 }
 KNOWN_SUFFIXES = ", ".join(_FORMATS)
 
-Rows = Iterator[tuple[str, Any]]  # Each with its place in the file.
+Rows = Iterator[tuple[str, Any]]  # Each row comes after its location, such as "a.csv, line 3".
 
 
 def format_of(name: str) -> str | None:
@@ -41,28 +41,26 @@ def format_of(name: str) -> str | None:
 
 
 def read_documents(name: str, raw: IO[bytes], config: DataConfig) -> Iterator[Document]:
-    """`raw` must be seekable."""
+    """Yield the documents of the file `name`, whose content is the seekable stream `raw`."""
     try:
-        if format_of(name) in ("parquet", "arrow"):
+        file_format = format_of(name)
+        if file_format == "text":
+            yield from _text_documents(name, _open_text(raw), config.text_documents)
+            return
+        if file_format in ("parquet", "arrow"):
             rows = _table_rows(name, raw)
+        elif file_format == "csv":
+            rows = _csv_rows(name, _open_text(raw), config.text_field)
         else:
-            text = _decoded(raw)
-            if format_of(name) == "text":
-                yield from _text_documents(name, text, config.text_documents)
-                return
-            rows = (
-                _csv_rows(name, text, config.text_field)
-                if format_of(name) == "csv"
-                else _json_rows(name, text, config.text_field)
-            )
+            rows = _json_rows(name, _open_text(raw), config.text_field)
         for where, row in rows:
             yield from documents_of(row, where, config.text_field)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise UsageError(f"Cannot read {name}; it may be cut short or damaged: {first_line(error)}") from None
 
 
-def _decoded(raw: IO[bytes]) -> IO[str]:
-    """Compression and encoding are told from the first bytes. Every kind of line end becomes a newline."""
+def _open_text(raw: IO[bytes]) -> IO[str]:
+    """Open a stream as text, detecting its compression and encoding from the first bytes."""
     magic = raw.read(6)
     raw.seek(0)
     openers: dict[bytes, Callable[[Any], Any]] = {
@@ -79,9 +77,11 @@ def _decoded(raw: IO[bytes]) -> IO[str]:
         return io.TextIOWrapper(stream, "utf-32")
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return io.TextIOWrapper(stream, "utf-16")
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(odd - even) > len(start) / 16:
-        return io.TextIOWrapper(stream, "utf-16-le" if odd > even else "utf-16-be")
+    # UTF-16 without a byte order mark shows as zeros in every other byte.
+    even_zeros = start[::2].count(0)
+    odd_zeros = start[1::2].count(0)
+    if abs(odd_zeros - even_zeros) > len(start) / 16:
+        return io.TextIOWrapper(stream, "utf-16-le" if odd_zeros > even_zeros else "utf-16-be")
     return io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape")
 
 
@@ -110,35 +110,44 @@ def _lines(name: str, text: IO[str]) -> Iterator[str]:
 
 
 def _json_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
+    """Yield the rows of a JSON or JSON Lines file. Its first characters overrule a name that ends in .jsonl."""
     start = text.read(4096)
     text.seek(0)
     if format_of(name) is None and not start.lstrip().startswith(("{", "[")):
         raise UsageError(f"Cannot tell the format of {name}. Its name must end in one of: {KNOWN_SUFFIXES}.")
     if format_of(name) != "jsonl" or re.match(r"\s*(\[|\{\s*\n)", start):
         for where, value in _json_values(name, text):
-            yield from (
-                [(where, value)] if start.lstrip().startswith("[") else _unwrapped(name, where, value, text_field)
-            )
+            if start.lstrip().startswith("["):
+                yield where, value
+            else:
+                yield from _nested_rows(name, where, value, text_field)
         return
     for number, line in enumerate(_lines(name, text), start=1):
-        if line := line.lstrip("\ufeff").strip().removesuffix("\x1a"):  # Joined files have marks in the middle.
+        # Concatenated files have byte order marks and DOS end-of-file characters in the middle.
+        if line := line.lstrip("\ufeff").strip().removesuffix("\x1a"):
             try:
                 yield f"{name}, line {number}", json.loads(line, strict=False)
             except (ValueError, RecursionError) as error:
                 problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                raise UsageError(f"{name}, line {number}: not valid JSON ({problem}). Mend or remove it.") from None
+                raise UsageError(f"{name}, line {number}: not valid JSON ({problem}). Fix or remove it.") from None
 
 
 def _json_values(name: str, text: IO[str]) -> Rows:
-    """The elements of a list, or values that follow one another, without holding the whole file."""
+    """Yield the elements of a JSON list, or consecutive JSON values, without loading the whole file."""
     decoder = json.JSONDecoder(strict=False)
     gap = re.compile(r"[\s,\ufeff\x1a]*")
-    buffer, at, line, in_list, ended = "", 0, 1, False, False
+    buffer = ""
+    at = 0
+    line = 1
+    in_list = False
+    ended = False
     while True:
         start = gap.match(buffer, at).end()  # type: ignore[union-attr]
-        line, at = line + buffer.count("\n", at, start), start
+        line += buffer.count("\n", at, start)
+        at = start
         if buffer[at : at + 1] == ("]" if in_list else "["):
-            in_list, at = not in_list, at + 1
+            in_list = not in_list
+            at += 1
             continue
         if ended and at == len(buffer) and not in_list:
             return
@@ -150,16 +159,22 @@ def _json_values(name: str, text: IO[str]) -> Rows:
                 line += buffer.count("\n", at, error.pos)
                 raise UsageError(f"{name}, line {line}: not valid JSON ({error.msg}){limit}.") from None
             more = text.read(max(1 << 20, len(buffer) - at))
-            buffer, at, ended = buffer[at:] + more, 0, not more
+            buffer = buffer[at:] + more
+            at = 0
+            ended = not more
             continue
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{name}, line {line}: not valid JSON ({error}).") from None
         yield f"{name}, line {line}", value
-        line, at = line + buffer.count("\n", at, end), end
+        line += buffer.count("\n", at, end)
+        at = end
 
 
-def _unwrapped(name: str, where: str, value: Any, text_field: str | None) -> Rows:
-    """Rows that a JSON file keeps one level down: {"data": [rows]}, or CocktailSGD's prompts by subject."""
+def _nested_rows(name: str, where: str, value: Any, text_field: str | None) -> Rows:
+    """Yield the rows that a JSON object holds one level down, or else the object itself.
+
+    This covers {"data": [rows]}, and CocktailSGD's mmlu-cot.json, which maps subjects to prompts.
+    """
     if isinstance(value, dict) and not has_known_fields(list(value), text_field) and "Instances" not in value:
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         if PurePosixPath(name).name.startswith("mmlu-cot.json"):
@@ -179,7 +194,8 @@ def _csv_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
     keys = [field_key(cell) for cell in header]
     if repeated := next((key for key in keys if key and keys.count(key) > 1), None):
         raise UsageError(f"{name}, line {skipped}: two columns are named {repeated!r}. Rename one.")
-    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=any(c[:1] == " " for c in header[1:]))
+    space_after_separator = any(cell.startswith(" ") for cell in header[1:])
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=space_after_separator)
     while True:
         where = f"{name}, line {skipped + reader.line_num + 1}"
         try:
@@ -188,10 +204,8 @@ def _csv_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
             raise UsageError(f"{where}: not valid CSV ({error}). Check the row's quotes.") from None
         if cells is None:
             return
-        if (
-            not any(cell.strip(" \x1a") for cell in cells)
-            or [field_key(cell.lstrip("\ufeff")) for cell in cells] == keys
-        ):
+        is_blank = not any(cell.strip(" \x1a") for cell in cells)
+        if is_blank or [field_key(cell.lstrip("\ufeff")) for cell in cells] == keys:  # Or it repeats the header.
             continue
         if any(cell.strip() for cell in cells[len(keys) :]):
             raise UsageError(
@@ -205,10 +219,13 @@ def _csv_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
 
 
 def _find_header(name: str, lines: Iterator[str], text_field: str | None) -> tuple[list[str], str, int]:
-    """The first line that names known fields gives the separator too. Titles above it are passed over."""
+    """Return the header's cells, the separator and the header's line number.
+
+    The header is the first line that names known fields. Any titles above it are skipped.
+    """
     above: list[str] = []
     for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), start=1):
-        # The first separator is none at all: in a single column, commas are text.
+        # \x1f never occurs, so it tests for a single column, in which commas are part of the text.
         for separator in "\x1f,;\t|":
             header, *titles = (next(csv.reader([text], delimiter=separator), []) for text in (line, *above))
             # A full row above it is the real header, and this is data that happens to look like one.
@@ -216,7 +233,8 @@ def _find_header(name: str, lines: Iterator[str], text_field: str | None) -> tup
             titled = all(sum(map(bool, title)) <= room for title in titles)
             if titled and has_known_fields([cell.strip().strip('"') for cell in header], text_field):
                 return [cell.replace('"', "") for cell in header], separator, number
-        above += [line.strip()] if line.strip() and not line.startswith(("sep=", "#")) else []
+        if line.strip() and not line.startswith(("sep=", "#")):
+            above.append(line.strip())
     wanted = f"the column {text_field!r} (--text-field)" if text_field else "text, prompt and answer, or messages"
     raise UsageError(
         f"{name}: no header line names {wanted}. The file starts with {''.join(above[:1])[:120]!r}. "
@@ -240,23 +258,29 @@ def _table_rows(name: str, raw: IO[bytes]) -> Rows:
 
 
 def _text_documents(name: str, text: IO[str], unit: str) -> Iterator[Document]:
-    """Blank lines around a document are not part of it. A long one comes in pieces."""
-    held, number, started = "", 1, False
+    """Yield one document for each `unit` of a text file: "file", "paragraph" or "line".
+
+    Blank lines around a document are dropped. A long document is yielded in several parts.
+    """
+    pending = ""
+    number = 1
+    started = False
     for line in iter(lambda: text.readline(_PIECE_CHARACTERS), ""):
         where = f"{name}, line {number}"
         if "\0" in line:
             raise UsageError(f"{where}: this holds NUL bytes, so it is not text. Save the file as UTF-8.")
         number += line.endswith("\n")
         started = started or not line.isspace()
-        held += checked_text(line, where) if started else ""
+        pending += checked_text(line, where) if started else ""
         if started and line.endswith("\n") and (unit == "line" or (unit == "paragraph" and line.isspace())):
-            yield Document(where, "text", held.rstrip())
-            held, started = "", False
-        elif len(held) > _PIECE_CHARACTERS and not line.isspace():
+            yield Document(where, "text", pending.rstrip())
+            pending = ""
+            started = False
+        elif len(pending) > _PIECE_CHARACTERS and not line.isspace():
             # Tokenizers split before a lone space anyway, so a cut there changes no token.
-            space = re.search(r"\w( )\w", held[-2000:])
-            cut = len(held) - 2000 + space.start(1) if space else len(held.rstrip()) - 1
-            yield Document(where, "text", held[:cut], continues=True)
-            held = held[cut:]
+            space = re.search(r"\w( )\w", pending[-2000:])
+            cut = len(pending) - 2000 + space.start(1) if space else len(pending.rstrip()) - 1
+            yield Document(where, "text", pending[:cut], continues=True)
+            pending = pending[cut:]
     if started:
-        yield Document(f"{name}, line {number}", "text", held.rstrip())
+        yield Document(f"{name}, line {number}", "text", pending.rstrip())

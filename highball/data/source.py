@@ -1,4 +1,4 @@
-"""Sources of sequences."""
+"""The interface of a source of token sequences, and its implementation for local files."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -14,24 +14,24 @@ from highball.comm.compression.reference import permuted
 from highball.data.chat import PLAIN_TEMPLATE
 from highball.data.config import DataConfig
 from highball.data.packing import DataStats, Packed
-from highball.data.token_cache import Cached
+from highball.data.token_cache import CachedTokens
 from highball.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_ORDER_BLOCK = 4096
-_HELD_OUT_SHARE = 50  # One local sequence in this many,
-_HELD_OUT_MOST = 8192  # up to this many.
+_ORDER_BLOCK = 4096  # The shuffled order is computed for this many sequences at a time.
+_HELD_OUT_EVERY = 50
+_MAX_HELD_OUT = 8192
 
 
-def held_out_rows(total: int) -> int:
-    """How many of a local source's last sequences are kept for evaluation, where it also serves for training."""
-    return min(_HELD_OUT_MOST, max(1, total // _HELD_OUT_SHARE))
+def held_out_count(total: int) -> int:
+    """Return how many of its last sequences a source holds out if it is used for both training and evaluation."""
+    return min(_MAX_HELD_OUT, max(1, total // _HELD_OUT_EVERY))
 
 
 @dataclass(frozen=True)
 class Order:
-    """The settings that decide which sequence comes when."""
+    """The settings that decide the order of the sequences."""
 
     seq_length: int
     shuffle: bool
@@ -39,44 +39,57 @@ class Order:
 
 
 class Source(ABC):
+    """An endless, resumable series of token sequences. Methods return arrays of shape (sequences, seq_length)."""
+
     name: str
-    digest: str  # Of the content, so that ranks can compare theirs, and a resume can tell that it changed.
+    digest: str  # Identifies the content, so that ranks can compare their data and a resume can detect a change.
     stats: DataStats
-    extent: tuple[str, float, float]  # A digest of the whole that it is part of, and its range of tokens there.
+    # (A digest of the whole data set, start, stop): which tokens of that data set this source covers.
+    extent: tuple[str, float, float]
 
     @abstractmethod
     def take(self, count: int) -> Packed:
-        """The next sequences. After the last, a new epoch begins."""
+        """Return the next sequences and advance past them. A new epoch begins after the last one."""
 
     @abstractmethod
-    def peek(self, count: int) -> Packed: ...
+    def peek(self, count: int) -> Packed:
+        """Return the next sequences without advancing."""
 
     @abstractmethod
-    def first(self, most: int) -> Packed:
-        """The first sequences as they are stored, none of them twice."""
+    def first(self, limit: int) -> Packed:
+        """Return up to `limit` sequences from the start, unshuffled and without repeats."""
 
     @abstractmethod
     def position(self) -> Any:
-        """As JSON."""
+        """Return the current position, as a JSON value."""
 
     @abstractmethod
-    def seek(self, position: Any) -> None: ...
+    def seek(self, position: Any) -> None:
+        """Continue from a value that `position` returned."""
 
     def digest_under(self, order: Order) -> str:
-        """The digest that this source had in a run with these settings."""
+        """Return the digest that this source would have in a run with these settings."""
         return self.digest
 
     def seek_after_change(self, position: Any, before: Order) -> None:
-        """Go on from a position that was reached under other settings, and warn of any text that will repeat."""
+        """Continue from a position that was saved under other settings, and warn if any text will repeat."""
         self.seek(position)
 
-    def announce(self, tokenizer: Tokenizer, seq_length: int, extent: str) -> None:
+    def log_summary(self, tokenizer: Tokenizer, seq_length: int, size: str) -> None:
+        """Log the source's size and any problems with its samples.
+
+        If it has conversations and the tokenizer has no chat template, this also gives the tokenizer a plain one.
+        """
         stats = self.stats
-        log.info("%s: %s (%s).", self.name, extent, "; ".join(stats.fields))
+        log.info("%s: %s (%s).", self.name, size, "; ".join(stats.fields))
         if stats.cut_short or stats.left_out:
             log.warning(
                 "%s: of %d samples, %d were cut short at --seq-length %d, and %d are left out as no answer remains.",
-                *(self.name, stats.samples, stats.cut_short, seq_length, stats.left_out),
+                self.name,
+                stats.samples,
+                stats.cut_short,
+                seq_length,
+                stats.left_out,
             )
         if stats.chats and not tokenizer.hf.chat_template:
             log.warning("%s has no chat template. A plain one is used, and exported with the model.", tokenizer.name)
@@ -84,15 +97,22 @@ class Source(ABC):
 
 
 class LocalSource(Source):
-    """A range of a cache's sequences. The order is computed as it is needed, so it takes no memory."""
+    """Reads a range of sequences, `rows`, from the token cache.
 
-    def __init__(self, name: str, cached: Cached, config: DataConfig, rows: range | None = None) -> None:
-        cached.stats.refuse_if_useless(name, config.seq_length)
-        self.name, self.digest, self.stats, self.cached = name, cached.digest, cached.stats, cached
+    The shuffled order is a keyed permutation that is computed as it is needed, so it takes no memory.
+    """
+
+    def __init__(self, name: str, cached: CachedTokens, config: DataConfig, rows: range | None = None) -> None:
+        cached.stats.check_trainable(name, config.seq_length)
+        self.name = name
+        self.digest = cached.digest
+        self.stats = cached.stats
+        self.cached = cached
         self.rows = range(cached.stats.tokens // config.seq_length) if rows is None else rows
         self.extent = (cached.digest, self.rows.start * config.seq_length, self.rows.stop * config.seq_length)
-        self._config, self._taken = config, 0
-        self._order: tuple[tuple[int, int], NDArray[np.int64]] | None = None
+        self._config = config
+        self._taken = 0
+        self._cached_block: tuple[tuple[int, int], NDArray[np.int64]] | None = None
 
     def take(self, count: int) -> Packed:
         sequences = self.peek(count)
@@ -100,11 +120,12 @@ class LocalSource(Source):
         return sequences
 
     def peek(self, count: int) -> Packed:
-        places = [self._place(*divmod(number, len(self.rows))) for number in range(self._taken, self._taken + count)]
-        return self._read(np.array(places, np.int64))
+        numbers = range(self._taken, self._taken + count)
+        rows = [self._row_at(*divmod(number, len(self.rows))) for number in numbers]
+        return self._read(np.array(rows, np.int64))
 
-    def first(self, most: int) -> Packed:
-        return self._read(np.arange(min(most, len(self.rows))))
+    def first(self, limit: int) -> Packed:
+        return self._read(np.arange(min(limit, len(self.rows))))
 
     def position(self) -> int:
         return self._taken
@@ -116,7 +137,7 @@ class LocalSource(Source):
         config = self._config
         rows_before = self.stats.tokens // before.seq_length
         if len(self.rows) < self.stats.tokens // config.seq_length:
-            rows_before -= held_out_rows(rows_before)
+            rows_before -= held_out_count(rows_before)
         epoch, done = divmod(position, max(1, rows_before))
         tokens = done * before.seq_length
         self._taken = epoch * len(self.rows) + min(len(self.rows), tokens // config.seq_length)
@@ -125,23 +146,26 @@ class LocalSource(Source):
             log.warning(
                 "%s: the order of the data has changed. The run goes on after token %s of this epoch, but about %.0f%% "
                 "of the epoch's remaining text will repeat what was trained on, and as much waits for the next epoch.",
-                *(self.name, f"{tokens:,}", 100 * share),
+                self.name,
+                f"{tokens:,}",
+                100 * share,
             )
 
-    def _place(self, epoch: int, number: int) -> int:
+    def _row_at(self, epoch: int, number: int) -> int:
+        """Return the row that comes at position `number` of an epoch."""
         if not self._config.shuffle:
             return number
         block, offset = divmod(number, _ORDER_BLOCK)
-        if self._order is None or self._order[0] != (epoch, block):
+        if self._cached_block is None or self._cached_block[0] != (epoch, block):
             counters = torch.arange(number - offset, min(number - offset + _ORDER_BLOCK, len(self.rows)))
             order = Mask(len(self.rows), len(self.rows), key_of(self._config.seed, "order", epoch), shuffled=True)
-            self._order = (epoch, block), permuted(counters, order).numpy()
-        return int(self._order[1][offset])
+            self._cached_block = (epoch, block), permuted(counters, order).numpy()
+        return int(self._cached_block[1][offset])
 
-    def _read(self, places: NDArray[np.int64]) -> Packed:
+    def _read(self, rows: NDArray[np.int64]) -> Packed:
         length = self._config.seq_length
         stored = slice(self.rows.start * length, self.rows.stop * length)
-        tokens = self.cached.tokens[stored].reshape(-1, length)[places].astype(np.int32)
+        tokens = self.cached.tokens[stored].reshape(-1, length)[rows].astype(np.int32)
         if self.cached.skipped is None:
             return Packed(tokens, np.ones(tokens.shape, np.bool_))
-        return Packed(tokens, ~self.cached.skipped[stored].reshape(-1, length)[places])
+        return Packed(tokens, ~self.cached.skipped[stored].reshape(-1, length)[rows])

@@ -1,6 +1,7 @@
-"""A streamed source: read a window of sequences at a time, shuffled within it, with the next one read ahead.
+"""Streams a Hub data set in windows of sequences. Each window is shuffled, and the next is prefetched.
 
-A position is where the window began, and how much of it was taken. So it is small, and resuming from it is exact.
+A position consists of where the current window began and how many of its sequences were taken. It is therefore small,
+and resuming from it is exact.
 """
 
 import itertools
@@ -27,6 +28,7 @@ from highball.data.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 WINDOW_SEQUENCES = 1024
+# Where a window starts: the next document to read, and the tokens that were left over from the previous window.
 _BEGINNING = {"epoch": 0, "file": 0, "document": 0, "tokens": [], "counted": []}
 
 
@@ -39,7 +41,10 @@ class _Window:
 
 
 class StreamSource(Source):
-    """`keep(file, document)` says by their numbers which documents belong to it. Of each file, `most` are read."""
+    """A source that reads and tokenizes remote files as it goes.
+
+    `keep(file, document)` selects documents by their indices. At most `max_documents` are read from each file.
+    """
 
     def __init__(
         self,
@@ -47,54 +52,64 @@ class StreamSource(Source):
         urls: Sequence[str],
         tokenizer: Tokenizer,
         config: DataConfig,
-        patience: float,
+        retry_seconds: float,
         keep: Callable[[int, int], bool] | None = None,
-        most: int | None = None,
+        max_documents: int | None = None,
     ) -> None:
-        self.name, self.urls = name, list(urls)
-        # A stream has no range. The whole of it reaches past 0, where the part for evaluation is said to start.
+        self.name = name
+        self.urls = list(urls)
+        # A stream's length is unknown. So the whole stream has the extent (0, 1), and a selection from it has (0, 0),
+        # which makes only the whole stream overlap the part that is held out for evaluation.
         self.extent = (digest_of_json(self.urls[:1]), 0, 1 if keep is None else 0)
         self.stats = DataStats()
-        self._tokenizer, self._config, self._patience, self._keep, self._most = tokenizer, config, patience, keep, most
+        self._tokenizer = tokenizer
+        self._config = config
+        self._retry_seconds = retry_seconds
+        self._keep = keep
+        self._max_documents = max_documents
         self.digest = self.digest_under(Order(config.seq_length, config.shuffle, config.seed))
         self._worker = Worker("stream")
         self._window: _Window | None = None
-        self._next: Future[_Window] | None = None
+        self._prefetched: Future[_Window] | None = None
         self.seek({"window": _BEGINNING, "taken": 0})
 
     def take(self, count: int) -> Packed:
         parts: list[Packed] = []
         while not parts or count:
-            sequences = self._current()
-            parts.append(Packed(*(array[self._taken : self._taken + count] for array in sequences)))
-            self._taken += len(parts[-1].tokens)
-            count -= len(parts[-1].tokens)
+            sequences = self._current_sequences()
+            rows = slice(self._taken, self._taken + count)
+            part = Packed(sequences.tokens[rows], sequences.counted[rows])
+            parts.append(part)
+            self._taken += len(part.tokens)
+            count -= len(part.tokens)
         return joined(parts)
 
     def peek(self, count: int) -> Packed:
-        sequences = self._current()
+        sequences = self._current_sequences()
         rows = np.arange(self._taken, self._taken + count) % len(sequences.tokens)
         return Packed(sequences.tokens[rows], sequences.counted[rows])
 
-    def first(self, most: int) -> Packed:
+    def first(self, limit: int) -> Packed:
         parts: list[Packed] = []
-        for window in self._read(_BEGINNING, shuffle=False):
+        for window in self._read_windows(_BEGINNING, shuffle=False):
             parts.append(window.sequences)
-            if window.ends_epoch or sum(len(part.tokens) for part in parts) >= most:
+            if window.ends_epoch or sum(len(part.tokens) for part in parts) >= limit:
                 break
-        return Packed(*(array[:most] for array in joined(parts)))
+        return Packed(*(array[:limit] for array in joined(parts)))
 
-    def beginning(self) -> tuple[DataStats, Packed]:
-        window = next(self._read(_BEGINNING, shuffle=False))
+    def first_window(self) -> tuple[DataStats, Packed]:
+        """Return the statistics of the first window, and its unshuffled tokens, of shape (tokens,)."""
+        window = next(self._read_windows(_BEGINNING, shuffle=False))
         return window.stats, Packed(*(array.reshape(-1) for array in window.sequences))
 
     def position(self) -> dict[str, Any]:
         return {"window": self._window.start if self._window else self._start, "taken": self._taken}
 
     def seek(self, position: dict[str, Any]) -> None:
-        self._start, self._taken = position["window"], position["taken"]
-        self._windows = self._read(self._start, self._config.shuffle)
-        self._window = self._next = None
+        self._start = position["window"]
+        self._taken = position["taken"]
+        self._windows = self._read_windows(self._start, self._config.shuffle)
+        self._window = self._prefetched = None
 
     def digest_under(self, order: Order) -> str:
         vocabulary = self._tokenizer.vocabulary_digest
@@ -103,10 +118,8 @@ class StreamSource(Source):
     def seek_after_change(self, position: dict[str, Any], before: Order) -> None:
         config = self._config
         self.seek(position | {"taken": position["taken"] * before.seq_length // config.seq_length})
-        if len(self.urls) > 1 and (before.shuffle, before.shuffle and before.seed) != (
-            config.shuffle,
-            config.shuffle and config.seed,
-        ):
+        file_order_changed = before.shuffle != config.shuffle or (config.shuffle and before.seed != config.seed)
+        if len(self.urls) > 1 and file_order_changed:
             repeats = f"any of the {position['window']['file'] + 1} files read so far in this epoch"
         elif before.shuffle or config.shuffle:
             repeats = f"some of the last {position['taken'] * before.seq_length:,} tokens"
@@ -114,24 +127,25 @@ class StreamSource(Source):
             return
         log.warning("%s: the order of the data has changed, so %s may repeat.", self.name, repeats)
 
-    def _current(self) -> Packed:
-        """The window that the next sequence is in."""
+    def _current_sequences(self) -> Packed:
+        """Return the sequences of the window that holds the next sequence."""
         while self._window is None or self._taken >= len(self._window.sequences.tokens):
             self._advance()
         return self._window.sequences
 
     def _advance(self) -> None:
         windows = self._windows
-        window = self._next.result() if self._next else next(windows)
-        self._next = self._worker.submit(lambda: next(windows))
+        window = self._prefetched.result() if self._prefetched else next(windows)
+        self._prefetched = self._worker.submit(lambda: next(windows))
         if self._window is None:
             self.stats = window.stats
-            self.announce(self._tokenizer, self._config.seq_length, f"streamed from {len(self.urls):,} files")
+            self.log_summary(self._tokenizer, self._config.seq_length, f"streamed from {len(self.urls):,} files")
         else:
             self._taken -= len(self._window.sequences.tokens)
         self._window = window
 
-    def _read(self, start: dict[str, Any], shuffle: bool) -> Iterator[_Window]:
+    def _read_windows(self, start: dict[str, Any], shuffle: bool) -> Iterator[_Window]:
+        """Yield windows from `start` onwards, epoch after epoch."""
         length = self._config.seq_length
         while True:
             cursor = dict(start)
@@ -145,7 +159,7 @@ class StreamSource(Source):
                     ends_epoch = group is None
                     parts.append(packer.finish() if group is None else packer.pack(group))
                 if (start["file"], start["document"]) == (0, 0):
-                    packer.stats.refuse_if_useless(self.name, length)
+                    packer.stats.check_trainable(self.name, length)
                 tokens, counted = joined(parts)
                 order = list(range(len(tokens) // length))
                 whole = len(order) * length
@@ -159,23 +173,22 @@ class StreamSource(Source):
             start = {**_BEGINNING, "epoch": start["epoch"] + 1}
 
     def _documents(self, cursor: dict[str, Any], shuffle: bool) -> Iterator[Document]:
-        """The rest of an epoch. `cursor` is kept just past the latest document."""
+        """Yield the remaining documents of an epoch, and keep `cursor` just past the latest one."""
         order = list(range(len(self.urls)))
         if shuffle:
             _shuffle(order, self._config.seed, cursor["epoch"])
         for place in range(cursor["file"], len(order)):
             skip = cursor["document"] if place == cursor["file"] else 0
             url = self.urls[order[place]]
-            with open_remote(url, self._patience) as raw:
-                for number, document in itertools.islice(
-                    enumerate(read_documents(url, raw, self._config)), skip, self._most
-                ):
+            with open_remote(url, self._retry_seconds) as raw:
+                documents = enumerate(read_documents(url, raw, self._config))
+                for number, document in itertools.islice(documents, skip, self._max_documents):
                     cursor.update(file=place, document=number + 1)
                     if self._keep is None or self._keep(order[place], number):
                         yield document
 
 
 def _shuffle(items: list[int], *key: int) -> None:
-    """Python promises the sequence of `random()` across versions, but not that of `shuffle()`."""
+    """Shuffle in place, reproducibly. Python guarantees the results of `random()` across versions, not `shuffle()`."""
     generator = random.Random(key_of(*key))
     items.sort(key=lambda _: generator.random())

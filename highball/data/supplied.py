@@ -1,4 +1,4 @@
-"""Batches that a program supplies, through the Python API."""
+"""A source whose batches come from a user's function, through the Python API."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,18 +11,23 @@ from highball.data.source import Source
 
 IGNORED = -100
 
-# From the number of the first sequence and a count, to token ids of shape (count, seq_length), or to those and labels.
+# batches(first_sequence, count) returns token ids of shape (count, seq_length), or a tuple of those and labels.
 Batches = Callable[[int, int], Any]
 
 
 class SuppliedSource(Source):
-    """Its position is a count of sequences, so it resumes in any layout as long as the function is pure."""
+    """Calls a `Batches` function and validates its results.
+
+    The position is a count of sequences, so a run resumes in any layout as long as the function is pure.
+    """
 
     name = digest = "the supplied batches"
     extent = (name, 0, 0)
 
     def __init__(self, batches: Batches, length: int, vocabulary: int) -> None:
-        self._batches, self._length, self._vocabulary = batches, length, vocabulary
+        self._batches = batches
+        self._length = length
+        self._vocab_size = vocabulary
         self._taken = 0
 
     def take(self, count: int) -> Packed:
@@ -32,8 +37,8 @@ class SuppliedSource(Source):
     def peek(self, count: int) -> Packed:
         return self._read(self._taken, count)
 
-    def first(self, most: int) -> Packed:
-        return self._read(0, most)
+    def first(self, limit: int) -> Packed:
+        return self._read(0, limit)
 
     def position(self) -> int:
         return self._taken
@@ -43,7 +48,9 @@ class SuppliedSource(Source):
 
     def _read(self, start: int, count: int) -> Packed:
         given = self._batches(start, count)
-        tokens, labels = map(np.asarray, given if isinstance(given, tuple) else (given, given))
+        if not isinstance(given, tuple):
+            given = (given, given)
+        tokens, labels = map(np.asarray, given)
         call = f"batches({start}, {count})"
         for array in (tokens, labels):
             if array.shape != (count, self._length) or array.dtype.kind not in "iu":
@@ -51,9 +58,9 @@ class SuppliedSource(Source):
                     f"{call} gave {array.dtype} of shape {array.shape}, "
                     f"but must give integers of shape {(count, self._length)}."
                 )
-        if tokens.min() < 0 or tokens.max() >= self._vocabulary:
+        if tokens.min() < 0 or tokens.max() >= self._vocab_size:
             raise UsageError(
-                f"{call} gave ids from {tokens.min()} to {tokens.max()}, but the tokenizer has {self._vocabulary:,}."
+                f"{call} gave ids from {tokens.min()} to {tokens.max()}, but the tokenizer has {self._vocab_size:,}."
             )
         counted = labels.astype(np.int64) != IGNORED
         if (labels != tokens)[counted].any():

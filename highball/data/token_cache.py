@@ -1,7 +1,8 @@
-"""Local files are tokenized once, into a memory-mapped cache.
+"""Tokenizes local files once, into a memory-mapped cache.
 
-An entry is a folder with `tokens`, `skipped` (a byte for each token, 1 where it does not count; only for samples) and
-`meta.json`. It is named after all that decides its content, and moved into place whole.
+An entry is a folder with three files. `tokens` holds the token ids. `skipped` holds one byte for each token, which is 1
+if the token is outside the loss; it is empty for plain text. `meta.json` holds statistics and a digest. An entry is
+named after everything that decides its content, and is renamed into place only once it is complete.
 """
 
 import dataclasses
@@ -38,60 +39,61 @@ _VERIFIED_BYTES = 1 << 27  # Larger entries are checked by size alone, to keep a
 
 
 @dataclass(frozen=True)
-class Cached:
+class CachedTokens:
     tokens: NDArray[Any]
     skipped: NDArray[np.bool_] | None
     stats: DataStats
     digest: str
 
 
-def tokenized(name: str, files: Sequence[str], tokenizer: Tokenizer, config: DataConfig, cache: Path) -> Cached:
-    stamps = _stamps(files)
+def tokenized(name: str, files: Sequence[str], tokenizer: Tokenizer, config: DataConfig, cache: Path) -> CachedTokens:
+    """Return the tokens of these files, from the cache if it has them. Ranks that share a cache tokenize only once."""
+    stamps = _file_stamps(files)
     key = [VERSION, tokenizer.digest, config.text_field, config.text_documents, [stamp[0] for stamp in stamps]]
-    general = cache / "tokens" / digest_of_json(key)
-    for_length = general.with_suffix(f".{config.seq_length}")  # Only samples are packed for one length.
+    for_any_length = cache / "tokens" / digest_of_json(key)
+    # The packing of samples depends on the sequence length, while that of plain text does not.
+    for_length = for_any_length.with_suffix(f".{config.seq_length}")
     try:
-        general.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(general.with_suffix(".lock")):
-            if cached := _open(general, stamps) or _open(for_length, stamps):
+        for_any_length.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(for_any_length.with_suffix(".lock")):
+            if cached := _open_entry(for_any_length, stamps) or _open_entry(for_length, stamps):
                 return cached
-            draft = general.with_suffix(".draft")
+            draft = for_any_length.with_suffix(".draft")
             try:
-                stats = _write(draft, name, files, stamps, tokenizer, config)
-                if _stamps(files) != stamps:
+                stats = _write_entry(draft, name, files, stamps, tokenizer, config)
+                if _file_stamps(files) != stamps:
                     raise UsageError(f"{name} changed while it was being read. Start again once it is complete.")
-                entry = for_length if stats.samples else general
+                entry = for_length if stats.samples else for_any_length
                 shutil.rmtree(entry, ignore_errors=True)
                 draft.rename(entry)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
-            if cached := _open(entry, stamps):
+            if cached := _open_entry(entry, stamps):
                 return cached
             raise OSError("it does not read back as it was written")
     except OSError as error:
         raise HighballError(f"Cannot write the token cache in {cache}: {error}. Set --cache-dir elsewhere.") from None
 
 
-def _stamps(files: Sequence[str]) -> list[list[Any]]:
-    """The change time shows even an edit that kept the size and put the modification time back."""
+def _file_stamps(files: Sequence[str]) -> list[list[Any]]:
+    """Return each file's path, size and times. The ctime reveals even an edit that restored the size and the mtime."""
     stats = [(os.path.realpath(file), os.stat(file)) for file in files]
     return [[path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for path, stat in stats]
 
 
-def _open(entry: Path, stamps: list[list[Any]]) -> Cached | None:
-    """None for an entry that is absent, stale or damaged."""
+def _open_entry(entry: Path, stamps: list[list[Any]]) -> CachedTokens | None:
+    """Open a cache entry. Return None if it is absent, stale or damaged."""
     try:
         meta = json.loads((entry / "meta.json").read_bytes())
         stats = DataStats(**meta["tally"])
         tokens = np.memmap(entry / "tokens", meta["dtype"], "r")
         skipped = np.memmap(entry / "skipped", np.bool_, "r") if stats.samples else None
-        if meta["files"] != stamps or any(
-            len(array) != stats.tokens for array in (tokens, skipped) if array is not None
-        ):
+        lengths_match = len(tokens) == stats.tokens and (skipped is None or len(skipped) == stats.tokens)
+        if meta["files"] != stamps or not lengths_match:
             return None
         if tokens.nbytes <= _VERIFIED_BYTES and _digest(entry) != meta["digest"]:
             return None
-        return Cached(tokens, skipped, stats, meta["digest"])
+        return CachedTokens(tokens, skipped, stats, meta["digest"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -105,7 +107,7 @@ def _digest(entry: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _write(
+def _write_entry(
     draft: Path, name: str, files: Sequence[str], stamps: list[list[Any]], tokenizer: Tokenizer, config: DataConfig
 ) -> DataStats:
     shutil.rmtree(draft, ignore_errors=True)
@@ -128,7 +130,7 @@ def _write(
         _sync(tokens)
         _sync(skipped)
     if not packer.stats.counted:
-        packer.stats.refuse_if_useless(name, config.seq_length)
+        packer.stats.check_trainable(name, config.seq_length)
     with open(draft / "meta.json", "w") as meta:
         stats = dataclasses.asdict(packer.stats)
         json.dump({"version": VERSION, "files": stamps, "dtype": dtype, "tally": stats, "digest": _digest(draft)}, meta)
@@ -142,12 +144,14 @@ def _sync(file: IO[Any]) -> None:
 
 
 def _documents(name: str, files: Sequence[str], config: DataConfig) -> Iterator[Document]:
+    """Yield the documents of all files, with a progress bar on a terminal."""
     total = sum(map(os.path.getsize, files))
     console = Console(file=sys.stderr)
     columns = (*Progress.get_default_columns(), DownloadColumn())
     log.info("Tokenizing %s (%s).", name, byte_size(total))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task, done = progress.add_task("Tokenizing", total=total), 0
+        task = progress.add_task("Tokenizing", total=total)
+        done = 0
         for file in files:
             try:
                 with open(file, "rb") as raw:

@@ -60,7 +60,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_files_as_users_save_them_give_the_tokens_of_the_clean_file(tmp_path, name):
+def test_every_format_and_encoding_gives_the_same_tokens(tmp_path, name):
     (tmp_path / name).write_bytes(FORMS[name])
     assert all_tokens(tmp_path / name) == all_tokens(f"{tmp_path / name}:0.5") == CLEAN
 
@@ -146,7 +146,7 @@ def test_a_folders_other_splits_are_not_trained_on(tmp_path, trained, left_out):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_broken_file_is_named_with_its_line(tmp_path, name, content, message):
+def test_the_error_for_a_broken_file_names_the_file_and_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=message):
         all_tokens(tmp_path / name)
@@ -205,11 +205,11 @@ def test_a_huge_row_is_tokenized_in_pieces_to_the_same_tokens(hub_model):
     expected = tokenizer.hf(text).input_ids
     backend, lengths = tokenizer._backend, []
 
-    class Watched:
+    class RecordingBackend:
         def encode_batch_fast(self, texts, **options):
             lengths.extend(map(len, texts))
             return backend.encode_batch_fast(texts, **options)
 
-    tokenizer._backend = Watched()
+    tokenizer._backend = RecordingBackend()
     short, long = tokenizer.encode(["short", text])
     assert long.tolist() == expected and len(short) == 1 and max(lengths) < len(text) / 10

@@ -26,7 +26,7 @@ configs:
 
 
 def texts(letter, count):
-    """Of uneven lengths, so that sequences begin inside documents."""
+    """Return documents of uneven lengths, so that sequences begin inside documents."""
     return [f"{letter}{number:05}" + "." * (number % 7) for number in range(count)]
 
 

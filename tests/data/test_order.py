@@ -10,7 +10,7 @@ from tests.support.jobs import highball
 
 
 def numbered(path, letter, count):
-    """Each document fills one sequence of 8."""
+    """Write numbered documents that each fill one sequence of 8 tokens."""
     return samples.write_rows(path, [{"text": f"{letter}{number:06}"} for number in range(count)])
 
 
@@ -24,7 +24,7 @@ def test_unshuffled_sequences_come_in_order_and_wrap(corpus):
     assert taken.tolist() == [*expected.tolist(), *expected[:5].tolist()]
 
 
-def test_shuffled_order_depends_on_the_seed_alone_and_each_epoch_is_whole(tmp_path):
+def test_shuffled_order_depends_only_on_the_seed_and_each_epoch_covers_all_data(tmp_path):
     def order(seed, batch):
         train = opener(numbered(tmp_path / "a.jsonl", "a", 5000), seq_length=8, shuffle=True, seed=seed).open(1).train
         return [name for _ in range(10_000 // batch) for name in names(train.take(batch))]
@@ -35,7 +35,7 @@ def test_shuffled_order_depends_on_the_seed_alone_and_each_epoch_is_whole(tmp_pa
     assert abs(np.corrcoef(range(5000), [int(name[1:]) for name in first[:5000]])[0, 1]) < 0.05
 
 
-def test_a_mixture_keeps_its_weights_in_every_stretch(tmp_path):
+def test_a_mixture_keeps_its_weights_in_every_window_of_sequences(tmp_path):
     a, b, c = (numbered(tmp_path / f"{letter},1.jsonl", letter, 1000) for letter in "abc")
     train = opener(f"{a}:0.2, {b}:0.5,{c}:0.3", seq_length=8).open(1).train
     taken = [name for _ in range(50) for name in names(train.take(7))]
@@ -79,7 +79,7 @@ def test_evaluation_never_sees_training_data(tmp_path, monkeypatch, caplog, task
     assert len(trained) == (196 if held == 4 else 200)
 
 
-def test_data_that_an_earlier_launch_trained_on_is_announced(job):
+def test_evaluating_on_data_that_an_earlier_launch_trained_on_warns(job):
     evaluate = ["eval", "--checkpoint-path", job.checkpoints, "--evaluation-data", job.data, "--task-name", job.data]
     assert "was trained on" not in job.run("--evaluation-data", job.data).ok().stderr + highball(*evaluate).ok().stderr
     job.run("--total-steps", 5).ok()

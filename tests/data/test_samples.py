@@ -19,7 +19,7 @@ CHAT = [
 
 
 def shown(task, tokenizer="bytes", seq_length=128):
-    """The sequences as text, with the counted parts in brackets, and the end token as $."""
+    """Return the sequences as text, with the parts that count in the loss in brackets and the EOS token as $."""
     sequences = opener(task, tokenizer, seq_length=seq_length).open(1).train.first(100)
     decode = tokenizer_named(str(tokenizer)).decode
     lines = []
@@ -75,7 +75,7 @@ def test_the_end_of_a_turn_counts_after_a_newline_too(tmp_path, hub_model):
     assert "[a\n<|im_end|>]" in line
 
 
-def test_a_plain_template_stands_in_and_is_exported(job, tmp_path):
+def test_a_default_chat_template_is_used_and_exported(job, tmp_path):
     chats = samples.write_rows(tmp_path / "chat.jsonl", [{"messages": CHAT}] * 3)
     assert "no chat template" in job.run("--task-name", chats, "--seq-length", 128).ok().stderr
     prompt = AutoTokenizer.from_pretrained(job.export()).apply_chat_template(
@@ -84,7 +84,7 @@ def test_a_plain_template_stands_in_and_is_exported(job, tmp_path):
     assert prompt == "System: Be brief.\nUser: assistant, say a\nAssistant:"
 
 
-def test_samples_are_never_split_and_those_cut_short_are_counted(tmp_path, caplog):
+def test_samples_are_never_split_and_truncated_ones_are_reported(tmp_path, caplog):
     pairs = [("ab", "c"), ("d", "e"), ("fgh", "i"), ("jklm", "nopqrstu"), ("too long a prompt", "v"), ("w", "x")]
     path = samples.write_rows(
         tmp_path / "rows.jsonl", [{"prompt": prompt, "response": answer} for prompt, answer in pairs]
