@@ -1,4 +1,4 @@
-"""Fingerprints of content."""
+"""Checksums and digests of content."""
 
 import hashlib
 import json
@@ -7,11 +7,12 @@ from typing import Any
 
 
 def checksum(data: Any) -> str:
-    """CRC-32 of a buffer: quick enough for gigabytes, and meant for damage, not for forgery."""
+    """Return the CRC-32 of a buffer. It is fast enough for gigabytes, and detects corruption but not tampering."""
     return f"{zlib.crc32(data):08x}"
 
 
 def digest(*buffers: Any) -> str:
+    """Return the first 16 hexadecimal digits of the SHA-256 of the concatenated buffers."""
     state = hashlib.sha256()
     for buffer in buffers:
         state.update(buffer)

@@ -1,4 +1,4 @@
-"""Failures that reach the user as a message, without a traceback."""
+"""Errors that the user sees as a message, without a traceback."""
 
 
 class HighballError(Exception):
@@ -18,7 +18,7 @@ class Stopped(HighballError):
 
 
 class PeerError(HighballError):
-    """This rank stops because of another, so its message is not the first cause."""
+    """This rank stops because another rank failed, so this error is not the root cause."""
 
     def __init__(self, message: str, exit_status: int = 1) -> None:
         super().__init__(message)
@@ -26,7 +26,7 @@ class PeerError(HighballError):
 
 
 class NetworkError(PeerError):
-    """Something cannot be reached. That may pass, so it is never a usage error."""
+    """A host or the store cannot be reached. The fault may be temporary, so this is never a usage error."""
 
 
 class RunHasEnded(Exception):
@@ -34,6 +34,6 @@ class RunHasEnded(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Return the first line of a library's error, for quoting in one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

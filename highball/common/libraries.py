@@ -1,4 +1,4 @@
-"""Importing a library without what it would do unasked."""
+"""Imports libraries without their unwanted side effects."""
 
 import importlib
 import logging
@@ -7,12 +7,18 @@ from typing import Any
 
 
 def import_bitsandbytes() -> Any:
-    """On some CPUs, its import fetches a 4-bit kernel from the Hub and runs it. Nothing here needs that kernel."""
+    """Import bitsandbytes while the `kernels` package is hidden from it.
+
+    On some CPUs the import would otherwise download a 4-bit kernel from the Hub and run it. Highball does not need that
+    kernel.
+    """
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     modules: Any = sys.modules
-    fetcher, modules["kernels"] = modules.get("kernels"), None
+    kernels = modules.get("kernels")
+    modules["kernels"] = None  # This makes `import kernels` fail.
     try:
         return importlib.import_module("bitsandbytes")
     finally:
         del modules["kernels"]
-        modules.update({"kernels": fetcher} if fetcher else {})
+        if kernels:
+            modules["kernels"] = kernels

@@ -1,29 +1,32 @@
-"""What a run says. Only one rank talks, unless a message is about one rank's own trouble."""
+"""Logging to the console. Only one rank prints, except for messages about a particular rank's own problems."""
 
 import logging
 import re
 import sys
 
-ANY_RANK = {"any_rank": True}  # As `extra`, for such a message.
+ANY_RANK = {"any_rank": True}  # Pass this as `extra` to print a message from whichever rank logs it.
 
 
 def harmless(text: str) -> str:
-    """Users' text stays text: control characters cannot drive the terminal."""
+    """Escape control characters, so that text from a file or a peer cannot control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
 
 
-class _Printer(logging.Handler):
-    def __init__(self, rank: int, results_on_stdout: bool, speaks: bool) -> None:
+class _ConsoleHandler(logging.Handler):
+    def __init__(self, rank: int, results_on_stdout: bool, is_logging_rank: bool) -> None:
         super().__init__()
-        self._rank, self._results_on_stdout, self.speaks = rank, results_on_stdout, speaks
+        self._rank = rank
+        self._results_on_stdout = results_on_stdout
+        self.is_logging_rank = is_logging_rank
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not (self.speaks or hasattr(record, "any_rank")):
+        from_any_rank = hasattr(record, "any_rank")
+        if not (self.is_logging_rank or from_any_rank):
             return
         warning = record.levelno >= logging.WARNING
-        label = ("Warning: " if warning else "") + (
-            f"(rank {self._rank}) " if self._rank and hasattr(record, "any_rank") else ""
-        )
+        label = "Warning: " if warning else ""
+        if from_any_rank and self._rank:
+            label += f"(rank {self._rank}) "
         # The streams are looked up each time, as the progress display replaces them.
         stream = sys.stderr if warning or self._results_on_stdout else sys.stdout
         try:
@@ -34,14 +37,19 @@ class _Printer(logging.Handler):
 
 
 def print_logs(rank: int = 0, results_on_stdout: bool = False, speaks: bool = True) -> None:
+    """Send Highball's log messages to the console.
+
+    `speaks` says whether this is the rank that prints. With `results_on_stdout`, all messages go to stderr, which
+    leaves stdout to the command's results.
+    """
     logger = logging.getLogger("highball")
-    logger.handlers = [_Printer(rank, results_on_stdout, speaks)]
+    logger.handlers = [_ConsoleHandler(rank, results_on_stdout, speaks)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
 
 
 def speak(speaks: bool) -> None:
-    """In an elastic job, the rank that talks changes."""
+    """Set whether this is the rank that prints. In an elastic run, that rank changes with the membership."""
     for handler in logging.getLogger("highball").handlers:
-        if isinstance(handler, _Printer):
-            handler.speaks = speaks
+        if isinstance(handler, _ConsoleHandler):
+            handler.is_logging_rank = speaks

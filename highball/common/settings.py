@@ -1,4 +1,4 @@
-"""Declaring settings: each field of a config dataclass is a flag, and carries its help and its limits."""
+"""Declares settings. Each field of a config dataclass is a flag, and carries its help text and its limits."""
 
 import dataclasses
 import difflib
@@ -12,6 +12,8 @@ from highball.common.errors import UsageError
 
 @dataclasses.dataclass(frozen=True)
 class Flag:
+    """The help text and the limits of one setting."""
+
     help: str
     choices: Sequence[Any] = ()
     at_least: float | None = None
@@ -31,11 +33,16 @@ def flag_name(field_name: str) -> str:
 
 
 def as_flags(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{flag_name(name)} {str(v).lower() if isinstance(v, bool) else v}" for name, v in values.items())
+    """Format settings as they would be written on the command line."""
+    words = []
+    for name, value in values.items():
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        words += [flag_name(name), text]
+    return " ".join(words)
 
 
 # What transformers' TrainingArguments, and the libraries around it, call our flags.
-_OTHER_NAMES = {
+_TRANSFORMERS_NAMES = {
     "learning_rate": "lr",
     "max_steps": "total_steps",
     "per_device_train_batch_size": "batch_size",
@@ -66,29 +73,34 @@ _OTHER_NAMES = {
 
 
 def suggestion(name: str, known: Iterable[str]) -> str | None:
-    """The known flag or setting that `name` is a slip for, or that transformers calls so."""
+    """Return the known flag that `name` is a misspelling of, or is transformers' name for."""
 
     def plain(text: str) -> str:
         return text.lstrip("-").replace("-", "_")
 
     spellings = {plain(other): other for other in known}
     close = difflib.get_close_matches(plain(name), spellings, 1, cutoff=0.8)
-    return spellings.get(_OTHER_NAMES.get(plain(name), "")) or (spellings[close[0]] if close else None)
+    return spellings.get(_TRANSFORMERS_NAMES.get(plain(name), "")) or (spellings[close[0]] if close else None)
 
 
 def not_among(name: str, noun: str, known: Iterable[str]) -> str:
+    """Return the error message for an unknown name, with a suggestion if there is one."""
     meant = suggestion(name, known)
     return f"{name} is not a {noun}." + (f" Did you mean {meant}?" if meant else "")
 
 
 def size_in_bytes(name: str, text: str | None) -> float:
-    """24GB and 24G count in thousands, and 24GiB in 1,024s. Without a text there is no limit."""
+    """Parse the size that the flag `name` gives. 24GB and 24G are decimal, 24GiB is binary, and None is infinite."""
     if text is None:
         return math.inf
-    found = re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i?))?(b?)", text.strip().lower())
-    if not found or not float(found[1]) or not (found[2] or found[4] or float(found[1]) > 4096):
-        raise UsageError(f"{name} is {text!r}, but must be a size with its unit, such as 24GB or 500MiB.")
-    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    if found := re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i?))?(b?)", text.strip().lower()):
+        digits, prefix, binary, bytes_suffix = found.groups()
+        number = float(digits)
+        # A small number without a unit was probably meant as gigabytes.
+        if number and (prefix or bytes_suffix or number > 4096):
+            base = 1024 if binary else 1000
+            return number * base ** " kmgt".index(prefix or " ")
+    raise UsageError(f"{name} is {text!r}, but must be a size with its unit, such as 24GB or 500MiB.")
 
 
 def check_value(name: str, value: Any, spec: Flag) -> None:
@@ -110,7 +122,7 @@ def check_value(name: str, value: Any, spec: Flag) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Base of the config dataclasses: an instance is always within its limits."""
+    """The base class of the config dataclasses. It validates every field on construction."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Formats quantities, lists and tables for messages, and decodes small text files."""
 
 import codecs
 import re
@@ -19,6 +19,7 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, such as "1 token" or "2,000 tokens"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -28,19 +29,22 @@ def named_ranks(ranks: Iterable[int]) -> str:
 
 
 def rank_list(ranks: Sequence[int]) -> str:
-    """For a table: 4-7, or 0,2, or 0,2,…,14."""
+    """Format sorted ranks compactly for a table, as "4-7", "0,2" or "0,2,…,14"."""
     if len(ranks) > 1 and ranks[-1] - ranks[0] == len(ranks) - 1:
         return f"{ranks[0]}-{ranks[-1]}"
-    return ",".join(map(str, ranks)) if len(ranks) <= 4 else f"{ranks[0]},{ranks[1]},…,{ranks[-1]}"
+    if len(ranks) <= 4:
+        return ",".join(map(str, ranks))
+    return f"{ranks[0]},{ranks[1]},…,{ranks[-1]}"
 
 
-def some_of(names: Iterable[str], most: int = 4) -> str:
+def some_of(names: Iterable[str], limit: int = 4) -> str:
+    """List the first `limit` names, and say how many more there are."""
     names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Aligned to the right, without the columns that are empty."""
+    """Format a right-aligned table, leaving out the columns that are empty."""
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
     return "\n".join("  ".join(line) for line in zip(*padded, strict=True))
@@ -48,11 +52,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def without_credentials(text: str) -> str:
     """Remove the passwords and signatures from any URL in the text."""
-    return re.sub(r"(://\S*?)\?\S*", r"\1", re.sub(r"(?<=://)(?:[^/\s]*|[^/:\s]*:(?!\d+/)\S*)@", "", text))
+    without_user_info = re.sub(r"(?<=://)(?:[^/\s]*|[^/:\s]*:(?!\d+/)\S*)@", "", text)
+    return re.sub(r"(://\S*?)\?\S*", r"\1", without_user_info)  # The query may hold a signature.
 
 
 def decoded(data: bytes) -> str:
-    """A small text file, however an editor saved it."""
+    """Decode a small text file that is in UTF-8, UTF-16 or Windows-1252."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     try:

@@ -1,4 +1,8 @@
-"""Where a rank's time goes. Like logging, it belongs to the process: any layer marks spans, and a run reads them."""
+"""Records where a rank's time goes.
+
+Any layer marks a span with `with span(name)`, and the metrics and the profiler read the results. Like logging, the
+timeline is global to the process.
+"""
 
 import threading
 import time
@@ -9,8 +13,8 @@ from typing import NamedTuple
 
 from highball.common.background import on_background_thread
 
-# What the metrics split a step into. Any other span is compute.
-KINDS = {
+# The metrics key for each span name that is reported separately. All other time is reported as compute.
+METRIC_KEYS = {
     "waiting on the pipeline": "pipeline_wait_s",
     "waiting on sync": "sync_wait_s",
     "data": "data_s",
@@ -22,7 +26,7 @@ KINDS = {
 class Span(NamedTuple):
     name: str
     thread: str
-    start: float  # By time.perf_counter.
+    start: float  # In seconds, from time.perf_counter.
     stop: float
 
 
@@ -31,33 +35,38 @@ class Timeline:
         self.listener: Callable[[Span], None] | None = None
         self.barrier: Callable[[], None] | None = None  # Makes a span of the training thread end with its GPU work.
         self._seconds: dict[str, float] = defaultdict(float)
-        self._counting = False
+        self._in_counted_span = False
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
-        """Only the outermost span of a kind counts, and only where training waits for it."""
+        """Time the enclosed code.
+
+        The time is added to the metrics only on the training thread, and only for the outermost span whose name is in
+        `METRIC_KEYS`. The listener receives every span.
+        """
         training = not on_background_thread()
-        counts = training and name in KINDS and not self._counting
+        is_counted = training and name in METRIC_KEYS and not self._in_counted_span
         start = time.perf_counter()
-        self._counting |= counts
+        self._in_counted_span |= is_counted
         try:
             yield
         finally:
             if self.barrier and training:
                 self.barrier()
             stop = time.perf_counter()
-            if counts:
-                self._counting = False
+            if is_counted:
+                self._in_counted_span = False
                 self._seconds[name] += stop - start
             if self.listener:
                 self.listener(Span(name, "training" if training else threading.current_thread().name, start, stop))
 
     def take_split(self, total: float) -> dict[str, float]:
-        """Of the `total` seconds since the last call."""
-        seconds, self._seconds = self._seconds, defaultdict(float)
+        """Split the `total` seconds since the last call among the metrics keys, and reset the counters."""
+        seconds = self._seconds
+        self._seconds = defaultdict(float)
         return {
             "compute_s": max(0, total - sum(seconds.values())),
-            **{key: seconds[name] for name, key in KINDS.items()},
+            **{key: seconds[name] for name, key in METRIC_KEYS.items()},
         }
 
 
