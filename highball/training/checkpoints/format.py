@@ -1,4 +1,9 @@
-"""The stored format: names, manifests and checksums."""
+"""The on-disk format of a checkpoint: its names, manifests and checksums.
+
+A checkpoint is a folder named step-STEP-LAUNCH. Each rank writes one *part* into it, a folder named rank-RANK that
+holds safetensors files and a manifest. The manifest lists each file's checksum and tensor shards. A file named
+`complete` records that every rank finished its part.
+"""
 
 import json
 import re
@@ -7,9 +12,10 @@ from typing import Any
 from highball.common.digests import checksum
 from highball.common.errors import UsageError
 
-VERSION = 2  # 1 had no slices and no 8-bit state, and reads as it is.
+VERSION = 2  # Version 1 had no tensor parallelism and no 8-bit state. It is read without conversion.
 FILE_BYTES = 32 << 20  # Files are read, checked and sent whole, so this bounds the memory that a resume needs.
-MANIFEST, COMPLETE = "manifest.json", "complete"
+MANIFEST = "manifest.json"
+COMPLETE = "complete"
 CHECKPOINT_NAME = re.compile(r"step-(\d{9,})-([0-9a-f]{16})(-emergency)?")
 PART_NAME = re.compile(r"rank-(\d{4,})")
 FILE_NAME = re.compile(r"[a-z_]+-\d{5,}\.safetensors")
@@ -18,11 +24,14 @@ Manifest = dict[str, Any]
 
 
 class Damaged(Exception):
-    """A part of a checkpoint is cut short, changed or incomplete."""
+    """A part of a checkpoint is truncated, corrupted or incomplete."""
 
 
 def checkpoint_name(step: int, launch: str, emergency: bool = False) -> str:
-    """With the launch in its name, no save overwrites another, and parts of two launches never mix."""
+    """Return a checkpoint's folder name.
+
+    It includes the id of the launch, so that no save overwrites another and the parts of two launches never mix.
+    """
     return f"step-{step:09}-{launch}" + ("-emergency" if emergency else "")
 
 
@@ -35,7 +44,10 @@ def launch_of(name: str) -> str:
 
 
 def order(name: str) -> tuple[int, bool, str]:
-    """Sorts from oldest to newest. At one step, a regular checkpoint comes last, since it resumes exactly."""
+    """Return a key that sorts checkpoint names from oldest to newest.
+
+    At the same step, a regular checkpoint counts as newer than an emergency one, because it resumes exactly.
+    """
     return step_of(name), not is_emergency(name), launch_of(name)
 
 
@@ -48,11 +60,13 @@ def part_name(rank: int) -> str:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
+    """Serialize a manifest as JSON, with the format version and a checksum of its own content."""
     body = json.loads(json.dumps({"version": VERSION, **manifest}))
     return json.dumps({**body, "checksum": checksum(json.dumps(body).encode())}).encode()
 
 
 def decode_manifest(data: bytes, where: str) -> Manifest:
+    """Parse and verify a manifest. `where` names the file in errors."""
     try:
         manifest: Manifest = json.loads(data)
         intact = manifest.pop("checksum") == checksum(json.dumps(manifest).encode())
@@ -67,6 +81,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
 
 
 def verified(data: bytes, entry: dict[str, Any], where: str) -> bytes:
+    """Return a file's bytes if they match its `entry` in the manifest, and otherwise raise `Damaged`."""
     if len(data) != entry["bytes"]:
         raise Damaged(f"{where} has {len(data):,} bytes instead of {entry['bytes']:,}")
     if checksum(data) != entry["checksum"]:

@@ -1,4 +1,4 @@
-"""Reading shards from a checkpoint into tensors of any layout, fetching from peers what this disk lacks."""
+"""Reads a checkpoint into tensors of any layout, and fetches from other ranks the files that this rank lacks."""
 
 import logging
 import tempfile
@@ -22,11 +22,13 @@ from highball.training.checkpoints.search import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_RECUT_AT_ONCE = 1 << 20
-File = tuple[int, str]  # The rank that wrote it, and its name.
+_RESHARD_BLOCK = 1 << 20  # Elements that are resharded at a time. This bounds the memory for their indices.
+File = tuple[int, str]  # The rank that wrote the file, and the file's name.
 
 
-class _Stored(NamedTuple):
+class _StoredShard(NamedTuple):
+    """A range of a flattened tensor, and the file that holds it."""
+
     file: File
     start: int
     length: int
@@ -34,12 +36,14 @@ class _Stored(NamedTuple):
 
 
 class _Read(NamedTuple):
+    """A pending read: `take` is called with the tensor that a file stores under `key`."""
+
     key: str
-    take: Callable[[Tensor], None]  # Given the stored piece.
+    take: Callable[[Tensor], None]
 
 
-def _put(target: Tensor, offset: int, weight: float | None, stored: Tensor) -> None:
-    """Without a weight this copies, and with one it adds."""
+def _copy_or_add(target: Tensor, offset: int, weight: float | None, stored: Tensor) -> None:
+    """Copy `stored[offset:]` into `target`. With a weight, add that multiple of it instead."""
     source = stored[offset : offset + len(target)].to(target.device)
     if weight is None:
         target.copy_(source)
@@ -47,157 +51,208 @@ def _put(target: Tensor, offset: int, weight: float | None, stored: Tensor) -> N
         target.add_(source * weight)
 
 
-def _slices(shard_spec: ShardSpec | None) -> int:
+def _fetched_path(folder: Path, file: File) -> Path:
+    writer, name = file
+    return folder / f"{writer}-{name}"
+
+
+def _tensor_parallel_size(shard_spec: ShardSpec | None) -> int:
     return shard_spec.tensor_size if shard_spec else 1
 
 
-def _extent(shard_spec: ShardSpec | None, start: int, length: int) -> list[int]:
-    ends = torch.tensor([start, start + length - 1])
-    return (shard_spec.in_whole(ends) if shard_spec else ends).tolist()
+def _bounds_in_whole(shard_spec: ShardSpec | None, start: int, length: int) -> list[int]:
+    """Return the indices of a range's first and last elements in the tensor before tensor parallelism split it."""
+    bounds = torch.tensor([start, start + length - 1])
+    if shard_spec:
+        bounds = shard_spec.in_whole(bounds)
+    return bounds.tolist()
 
 
-class _Recut:
-    """A piece that is wanted in other slices than it was saved in, so each element is looked up."""
+class _Reshard:
+    """Fills a shard from a checkpoint that has a different tensor-parallel size, by mapping each element's index."""
 
     def __init__(self, shard: TensorShard, weight: float | None) -> None:
-        self.shard, self._weight, self.missing = shard, weight, len(shard.tensor)
+        self.shard = shard
+        self._weight = weight
+        self.missing = len(shard.tensor)
 
-    def take(self, stored: _Stored, values: Tensor) -> None:
-        shard, target = self.shard, self.shard.tensor
-        for offset in range(0, len(values), _RECUT_AT_ONCE):
-            slab = values[offset : offset + _RECUT_AT_ONCE]
-            at = torch.arange(len(slab)) + stored.start + offset
-            at = stored.shard_spec.in_whole(at) if stored.shard_spec else at
-            at = (shard.shard_spec.in_slice(at) if shard.shard_spec else at) - shard.start
-            inside = (at >= 0) & (at < len(target))
-            at, slab = at[inside].to(target.device), slab[inside].to(target.device)
-            target[at] = slab if self._weight is None else target[at] + slab * self._weight
-            self.missing -= len(at)
+    def take(self, stored: _StoredShard, values: Tensor) -> None:
+        shard = self.shard
+        target = shard.tensor
+        for offset in range(0, len(values), _RESHARD_BLOCK):
+            block = values[offset : offset + _RESHARD_BLOCK]
+            indices = torch.arange(len(block)) + stored.start + offset
+            if stored.shard_spec:
+                indices = stored.shard_spec.in_whole(indices)
+            if shard.shard_spec:
+                indices = shard.shard_spec.in_slice(indices)
+            indices = indices - shard.start
+            inside = (indices >= 0) & (indices < len(target))
+            indices = indices[inside].to(target.device)
+            block = block[inside].to(target.device)
+            target[indices] = block if self._weight is None else target[indices] + block * self._weight
+            self.missing -= len(indices)
 
 
 class Reader:
-    """Say what is wanted, and then call `read`, on every rank."""
+    """Reads a checkpoint in two phases, so that each file is loaded only once.
 
-    def __init__(self, found: Checkpoint) -> None:
-        self._found = found
-        self._stored: dict[tuple[str, str, int | None], list[_Stored]] = defaultdict(list)
+    Each rank first registers its target tensors with `want` or `want_model`. Then all ranks call `read` together.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        # The stored shards, by (kind, parameter name, replica). Those on this rank's own storage come first.
+        self._stored: dict[tuple[str, str, int | None], list[_StoredShard]] = defaultdict(list)
         self._reads: dict[File, list[_Read]] = defaultdict(list)
-        self._recuts: list[_Recut] = []
-        lost = {rank for replica in found.lost_replicas() for rank in found.ranks_of(replica)}
-        for rank, part in sorted(found.parts.items(), key=lambda item: (item[1].place is None, item[0])):
+        self._reshards: list[_Reshard] = []
+        lost = {rank for replica in checkpoint.lost_replicas() for rank in checkpoint.ranks_of(replica)}
+        for rank, part in sorted(checkpoint.parts.items(), key=lambda item: (item[1].place is None, item[0])):
             for file, entry in part.manifest["files"].items():
-                # Half a replica is of no use: its stages' tied weights would differ.
+                # The local state of a partly lost replica is unusable: its stages' tied weights would differ.
                 if rank not in lost or entry["kind"] not in (LOCAL, ERROR):
                     for name, start, length, *shard_spec in entry["pieces"]:
-                        stored = _Stored((rank, file), start, length, ShardSpec(*shard_spec) if shard_spec else None)
+                        stored = _StoredShard(
+                            (rank, file), start, length, ShardSpec(*shard_spec) if shard_spec else None
+                        )
                         self._stored[entry["kind"], name, entry["replica"]].append(stored)
         self.kinds = {kind for kind, _, _ in self._stored}
 
     def sizes(self, kind: str) -> dict[str, int]:
+        """Return the number of elements in each stored tensor of this kind, by name."""
         return {
-            key[1]: max(s.start + s.length for s in stored) for key, stored in self._stored.items() if key[0] == kind
+            name: max(shard.start + shard.length for shard in shards)
+            for (stored_kind, name, _), shards in self._stored.items()
+            if stored_kind == kind
         }
 
     def want(self, shard: TensorShard, weight: float | None = None, partly: bool = False) -> None:
+        """Register `shard.tensor` to be filled by `read`.
+
+        With a `weight`, that multiple of the stored values is added to the tensor instead. With `partly`, elements that
+        the checkpoint lacks are left as they are; otherwise they are an error.
+        """
         copies = self._stored.get((shard.kind, shard.name, shard.replica), [])
-        if copies and _slices(copies[0].shard_spec) != _slices(shard.shard_spec):
-            self._want_recut(shard, weight, partly, copies)
+        if copies and _tensor_parallel_size(copies[0].shard_spec) != _tensor_parallel_size(shard.shard_spec):
+            self._want_resharded(shard, weight, partly, copies)
             return
         missing = [(shard.start, shard.start + len(shard.tensor))]
-        for stored in (stored for stored in copies if stored.shard_spec == shard.shard_spec):
-            gaps, missing = missing, []
+        for stored in copies:
+            if stored.shard_spec != shard.shard_spec:
+                continue
+            gaps = missing
+            missing = []
             for start, stop in gaps:
-                low, high = max(start, stored.start), min(stop, stored.start + stored.length)
+                low = max(start, stored.start)
+                high = min(stop, stored.start + stored.length)
                 if low >= high:
                     missing.append((start, stop))
                     continue
                 target = shard.tensor[low - shard.start : high - shard.start]
-                take = partial(_put, target, low - stored.start, weight)
+                take = partial(_copy_or_add, target, low - stored.start, weight)
                 self._reads[stored.file].append(_Read(f"{shard.name}@{stored.start}", take))
                 missing += [gap for gap in ((start, low), (high, stop)) if gap[0] < gap[1]]
         if missing and not partly:
-            raise self._lacks(shard)
+            raise self._missing_error(shard)
 
-    def _want_recut(self, shard: TensorShard, weight: float | None, partly: bool, copies: list[_Stored]) -> None:
-        recut = _Recut(shard, weight)
-        first, last = _extent(shard.shard_spec, shard.start, len(shard.tensor))
-        self._recuts += [] if partly else [recut]
-        for stored in {(stored.shard_spec, stored.start): stored for stored in reversed(copies)}.values():
-            low, high = _extent(stored.shard_spec, stored.start, stored.length)
+    def _want_resharded(
+        self, shard: TensorShard, weight: float | None, partly: bool, copies: list[_StoredShard]
+    ) -> None:
+        reshard = _Reshard(shard, weight)
+        first, last = _bounds_in_whole(shard.shard_spec, shard.start, len(shard.tensor))
+        if not partly:
+            self._reshards.append(reshard)
+        # Several replicas may have stored the same range. Reversing makes the first copy win.
+        distinct = {(stored.shard_spec, stored.start): stored for stored in reversed(copies)}
+        for stored in distinct.values():
+            low, high = _bounds_in_whole(stored.shard_spec, stored.start, stored.length)
             if low <= last and first <= high:
-                self._reads[stored.file].append(_Read(f"{shard.name}@{stored.start}", partial(recut.take, stored)))
+                self._reads[stored.file].append(_Read(f"{shard.name}@{stored.start}", partial(reshard.take, stored)))
 
-    def _lacks(self, shard: TensorShard) -> UsageError:
-        return UsageError(f"The checkpoint at step {self._found.step} lacks the {shard.kind} of {shard.name}.")
+    def _missing_error(self, shard: TensorShard) -> UsageError:
+        return UsageError(f"The checkpoint at step {self._checkpoint.step} lacks the {shard.kind} of {shard.name}.")
 
     def want_model(self, shard: TensorShard) -> None:
-        """The best single model. From a compressed mode, that includes what each replica still owes to it."""
-        found = self._found
-        if not found.compressed or FINAL in self.kinds:
-            self.want(shard._replace(kind=FINAL if found.compressed else WEIGHTS, replica=None))
+        """Like `want`, for the best single model that the checkpoint gives.
+
+        In a local-update mode, that is the final model if the run saved one. Otherwise it is the mean of the replicas'
+        local weights plus the aggregators' error feedback, with the global weights in place of any lost replica's.
+        """
+        checkpoint = self._checkpoint
+        if not checkpoint.compressed or FINAL in self.kinds:
+            self.want(shard._replace(kind=FINAL if checkpoint.compressed else WEIGHTS, replica=None))
             return
         shard.tensor.zero_()
-        share = 1 / found.manifest["replicas"]
-        for replica in found.whole_replicas():
+        share = 1 / checkpoint.manifest["replicas"]
+        for replica in checkpoint.whole_replicas():
             self.want(shard._replace(kind=LOCAL, replica=replica), share)
-        self.want(
-            shard._replace(kind=ERROR, replica=None), 1.0, partly=bool(found.lost_replicas()) or ERROR not in self.kinds
-        )
-        if found.lost_replicas():
-            self.want(shard._replace(kind=WEIGHTS, replica=None), share * len(found.lost_replicas()))
+        lost = checkpoint.lost_replicas()
+        self.want(shard._replace(kind=ERROR, replica=None), 1.0, partly=bool(lost) or ERROR not in self.kinds)
+        if lost:
+            self.want(shard._replace(kind=WEIGHTS, replica=None), share * len(lost))
 
     def read(self, topic: str = "resume") -> None:
+        """Fill all registered tensors. This is a collective, and `topic` names it at the rendezvous."""
+
         def order(file: File) -> tuple[bool, bool, File]:
-            """Sums must round alike on every rank, whichever copies it reads."""
+            """Fix the order of additions, so that sums round identically on every rank."""
             kind = self._entry(file)["kind"]
             return kind == WEIGHTS, kind == ERROR, file
 
+        remote_files = [file for file in self._reads if self._checkpoint.parts[file[0]].place is None]
         with tempfile.TemporaryDirectory(prefix="highball-") as fetched:
-            self._trade(
-                topic, [file for file in self._reads if self._found.parts[file[0]].place is None], Path(fetched)
-            )
+            self._fetch_from_peers(topic, remote_files, Path(fetched))
             for file in sorted(self._reads, key=order):
-                tensors = safetensors.torch.load(self._bytes(file, Path(fetched)))
+                tensors = safetensors.torch.load(self._read_file(file, Path(fetched)))
                 for key, take in self._reads.pop(file):
                     take(tensors[key])
-        for recut in self._recuts:
-            if recut.missing:
-                raise self._lacks(recut.shard)
+        for reshard in self._reshards:
+            if reshard.missing:
+                raise self._missing_error(reshard.shard)
 
     def _entry(self, file: File) -> format.Manifest:
-        entry: format.Manifest = self._found.parts[file[0]].manifest["files"][file[1]]
+        writer, name = file
+        entry: format.Manifest = self._checkpoint.parts[writer].manifest["files"][name]
         return entry
 
-    def _bytes(self, file: File, fetched: Path) -> bytes:
-        place = self._found.parts[file[0]].place
+    def _read_file(self, file: File, fetched: Path) -> bytes:
+        """Read and verify a file, from this rank's storage or else from the folder of fetched files."""
+        writer, name = file
         try:
-            data = place[0].read(f"{place[1]}/{file[1]}") if place else (fetched / f"{file[0]}-{file[1]}").read_bytes()
-            return format.verified(data, self._entry(file), file[1])
+            if place := self._checkpoint.parts[writer].place:
+                storage, folder = place
+                data = storage.read(f"{folder}/{name}")
+            else:
+                data = _fetched_path(fetched, file).read_bytes()
+            return format.verified(data, self._entry(file), name)
         except (OSError, format.Damaged) as error:
             raise HighballError(
-                f"{self._found.name}/{format.part_name(file[0])} changed while it was read: {error}"
+                f"{self._checkpoint.name}/{format.part_name(writer)} changed while it was read: {error}"
             ) from None
 
-    def _trade(self, topic: str, lacking: list[File], fetched: Path) -> None:
-        rendezvous, parts = self._found.rendezvous, self._found.parts
-        routes: dict[tuple[int, int], list[File]] = defaultdict(list)
+    def _fetch_from_peers(self, topic: str, lacking: list[File], fetched: Path) -> None:
+        """Receive the `lacking` files into the folder `fetched`, and send other ranks the files that they lack."""
+        rendezvous = self._checkpoint.rendezvous
+        parts = self._checkpoint.parts
+        routes: dict[tuple[int, int], list[File]] = defaultdict(list)  # By (holder, receiver).
         for rank, files in enumerate(rendezvous.gather(f"{topic}/lacking", lacking)):
             for writer, name in files:
-                routes[parts[writer].holders[rank % len(parts[writer].holders)], rank].append((writer, name))
+                holders = parts[writer].holders
+                routes[holders[rank % len(holders)], rank].append((writer, name))
         if not routes:
             return
         everyone = build_group(rendezvous, topic, range(rendezvous.size))
-        for (holder, taker), files in routes.items():
+        for (holder, receiver), files in routes.items():
             size = byte_size(sum(self._entry(file)["bytes"] for file in files))
-            log.info("Rank %d takes %s of the checkpoint from rank %d.", taker, size, holder)
+            log.info("Rank %d takes %s of the checkpoint from rank %d.", receiver, size, holder)
             for file in files:
                 if rendezvous.rank == holder:
-                    everyone.send(
-                        torch.frombuffer(bytearray(self._bytes(file, fetched)), dtype=torch.uint8), taker
-                    ).wait()
-                elif rendezvous.rank == taker:
+                    content = bytearray(self._read_file(file, fetched))
+                    everyone.send(torch.frombuffer(content, dtype=torch.uint8), receiver).wait()
+                elif rendezvous.rank == receiver:
                     data = torch.empty(self._entry(file)["bytes"], dtype=torch.uint8)
                     everyone.receive(data, holder).wait()
-                    (fetched / f"{file[0]}-{file[1]}").write_bytes(data.numpy().data)
-            rendezvous.gather(f"{topic}/{holder}/{taker}", None)  # The others wait here, where no link times out.
+                    _fetched_path(fetched, file).write_bytes(data.numpy().data)
+            # The other ranks wait at the rendezvous, because a pending transfer would time out.
+            rendezvous.gather(f"{topic}/{holder}/{receiver}", None)
         rendezvous.bytes_sent += everyone.bytes_sent

@@ -1,14 +1,14 @@
-"""Finding the newest checkpoint that is whole among the disks of all ranks."""
+"""Finds the newest usable checkpoint, whose parts may be spread over the disks of several ranks."""
 
 import contextlib
 import logging
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from highball.comm.control.rendezvous import Rendezvous
-from highball.comm.control.topology import this_machine
+from highball.comm.control.topology import Topology, this_machine
 from highball.common.digests import digest_of_json
 from highball.common.errors import UsageError, first_line
 from highball.training.checkpoints import format
@@ -16,23 +16,27 @@ from highball.training.checkpoints.storage import Storage
 
 log = logging.getLogger(__name__)
 
+Location = tuple[Storage, str]  # A storage, and a folder in it.
+
 
 @dataclass
 class Part:
-    """What one rank wrote."""
+    """The part of a checkpoint that one rank wrote."""
 
     manifest: format.Manifest
     holders: list[int]  # The ranks that can read an intact copy of it.
-    place: tuple[Storage, str] | None = None  # Where this rank can, if it is one of them.
+    place: Location | None = None  # Where this rank reads it, if this rank is a holder.
 
 
 @dataclass
 class Checkpoint:
+    """A checkpoint as the ranks of this job found it. Its parts are keyed by the rank that wrote them."""
+
     name: str
     rendezvous: Rendezvous
-    complete: bool  # Every rank once finished saving it.
+    complete: bool  # Whether every rank finished saving it. Parts may have been lost since.
     parts: dict[int, Part] = field(default_factory=dict)
-    damage: dict[int, str] = field(default_factory=dict)
+    damage: dict[int, str] = field(default_factory=dict)  # What is wrong with each part that has no intact copy.
 
     @property
     def step(self) -> int:
@@ -53,21 +57,32 @@ class Checkpoint:
 
     @property
     def compressed(self) -> bool:
+        """Whether it is from a local-update mode, in which each replica has weights of its own."""
         return self.state["mode"] is not None
 
     @property
-    def width(self) -> int:
-        return int(self.manifest["stages"] * self.manifest.get("slices", 1))
+    def topology(self) -> Topology:
+        """The shape of the job that saved it."""
+        manifest = self.manifest
+        return Topology(stages=manifest["stages"], replicas=manifest["replicas"], tensor_size=manifest.get("slices", 1))
 
     def ranks_of(self, replica: int) -> range:
-        return range(replica * self.width, (replica + 1) * self.width)
+        return self.topology.ranks_of(replica)
 
     def whole_replicas(self) -> list[int]:
-        return [r for r in range(self.manifest["replicas"]) if all(rank in self.parts for rank in self.ranks_of(r))]
+        """Return the replicas of which every part was found."""
+        topology = self.topology
+        return [
+            replica
+            for replica in range(topology.replicas)
+            if all(rank in self.parts for rank in topology.ranks_of(replica))
+        ]
 
     def lost_replicas(self) -> list[int]:
-        """Those whose own weights are gone, in a mode where each has its own."""
-        return sorted(set(range(self.manifest["replicas"])) - set(self.whole_replicas())) if self.compressed else []
+        """Return the replicas whose local weights are lost. Only a local-update mode has any."""
+        if not self.compressed:
+            return []
+        return sorted(set(range(self.topology.replicas)) - set(self.whole_replicas()))
 
     def keep_one_replica(self) -> None:
         """Reduce an emergency checkpoint to one replica. Its ranks saved on their own, and may differ in any way.
@@ -76,41 +91,61 @@ class Checkpoint:
         """
         if not self.parts or self.manifest["sharded"]:
             return
-        width = self.width
-        whole = self.whole_replicas()
+        topology = self.topology
 
         def progress(rank: int) -> tuple[int, int]:
             state = self.parts[rank].manifest["state"]
             return (state["mode"] or {}).get("syncs_applied", 0), state["clock"]["step"]
 
-        ranks = self.ranks_of(max(whole, key=lambda r: min(map(progress, self.ranks_of(r))))) if whole else self.parts
-        self.parts = {rank % width: self.parts[rank] for rank in sorted(ranks, key=progress)}
+        def replica_progress(replica: int) -> tuple[int, int]:
+            return min(map(progress, topology.ranks_of(replica)))
+
+        ranks = list(self.parts)
+        if whole := self.whole_replicas():
+            ranks = list(topology.ranks_of(max(whole, key=replica_progress)))
+        self.parts = {topology.position_of(rank): self.parts[rank] for rank in sorted(ranks, key=progress)}
         for part in self.parts.values():
             part.manifest["replicas"] = 1
 
     def gaps(self, model_only: bool) -> list[str]:
-        """What nobody holds, and cannot be done without."""
+        """Describe the required parts that no rank holds. The list is empty if the checkpoint is usable."""
+        damage = list(self.damage.values())[:3]
         if not self.parts:
-            return [*self.damage.values()][:3] or ["no rank's part is there"]
-        manifest, width = self.manifest, self.width
+            return damage or ["no rank's part is there"]
+        manifest = self.manifest
+        topology = self.topology
 
         def part_of_model(rank: int) -> str:
-            stage, number = divmod(rank % width, width // manifest["stages"])
-            return f"slice {number} of " * (width > manifest["stages"]) + f"stage {stage}"
+            writer = topology.seen_from(rank)
+            if topology.tensor_size > 1:
+                return f"tensor-parallel rank {writer.tensor_rank} of stage {writer.stage}"
+            return f"stage {writer.stage}"
 
-        copied = {rank % width for rank, part in self.parts.items() if part.manifest["has_copies"]}
-        gaps = [f"nobody holds {part_of_model(r)} of {manifest['stages']}" for r in range(width) if r not in copied]
+        # State that is identical on all replicas needs one copy for each position.
+        covered = {topology.position_of(rank) for rank, part in self.parts.items() if part.manifest["has_copies"]}
+        gaps = [
+            f"nobody holds {part_of_model(position)} of {topology.stages}"
+            for position in range(topology.replica_size)
+            if position not in covered
+        ]
         needs_all = manifest.get("sharded") or (manifest["has_own_state"] and not (self.compressed or model_only))
         if needs_all and not gaps:
-            missing = [rank for rank in range(width * manifest["replicas"]) if rank not in self.parts]
-            gaps = [f"nobody holds shard {r // width} of {part_of_model(r)} ({format.part_name(r)})" for r in missing]
-        return gaps and [*gaps[:4], *[*self.damage.values()][:3]]
+            gaps = [
+                f"nobody holds shard {topology.replica_of(rank)} of {part_of_model(rank)} ({format.part_name(rank)})"
+                for rank in range(topology.world_size)
+                if rank not in self.parts
+            ]
+        return gaps[:4] + damage if gaps else []
 
 
 def find_checkpoint(
     storages: Sequence[Storage], rendezvous: Rendezvous, disk: str | None = None, model_only: bool = False
 ) -> Checkpoint | None:
-    """None if no checkpoint was ever completed. Ranks with the same `disk` share the work of checking it."""
+    """Return the newest usable checkpoint, or None if none was ever completed. This is a collective.
+
+    Ranks with the same `disk` id share the work of verifying its files. With `model_only`, the optimizer's state may be
+    missing. If checkpoints existed but none is usable, this raises instead of letting the run start from scratch.
+    """
     search = _Search(storages, rendezvous, disk)
     search.refuse_mixed_runs()
     passed_over: dict[str, list[str]] = {}
@@ -122,8 +157,9 @@ def find_checkpoint(
         if not gaps and not (found.lost_replicas() and (found.damage or not found.complete)):
             chosen = found
             break
-        # A replica's part may be lacking only in this checkpoint, so an older one may still be exact.
-        fallback = fallback or (None if gaps else found)
+        # The missing replica may be present in an older checkpoint, which would then resume exactly.
+        if fallback is None and not gaps:
+            fallback = found
         existed = existed or found.complete or any("is missing" not in damage for damage in found.damage.values())
         passed_over[name] = gaps or [*found.damage.values()] or ["some ranks never finished it"]
     if chosen is None and fallback is not None and (fallback.complete or existed):
@@ -145,30 +181,43 @@ def find_checkpoint(
     return chosen
 
 
+class _DiskListing(NamedTuple):
+    """What one rank sees of a checkpoint."""
+
+    disk: str
+    writers: list[int]  # The ranks whose parts are there.
+    complete: bool
+
+
 class _Search:
+    """The collective steps of `find_checkpoint`."""
+
     def __init__(self, storages: Sequence[Storage], rendezvous: Rendezvous, disk: str | None) -> None:
         self._rendezvous = rendezvous
         self._topic = "search/own" if disk else "search/other"
         self._disk = disk or digest_of_json([this_machine().network, [storage.describe("") for storage in storages]])
-        self._folders: dict[str, list[tuple[Storage, str]]] = {}
+        self._folders: dict[str, list[Location]] = {}  # By checkpoint name.
         for storage in storages:
-            itself = posixpath.basename(storage.root.rstrip("/"))
+            basename = posixpath.basename(storage.root.rstrip("/"))
             try:
-                inside = {itself: "."} if format.CHECKPOINT_NAME.fullmatch(itself) else {n: n for n in storage.list()}
+                if format.CHECKPOINT_NAME.fullmatch(basename):  # The path names one checkpoint, not a run's folder.
+                    inside = {basename: "."}
+                else:
+                    inside = {name: name for name in storage.list()}
             except OSError as error:
                 raise UsageError(f"Cannot read {storage.flag} {storage.url}: {first_line(error)}") from None
             for name in filter(format.CHECKPOINT_NAME.fullmatch, inside):
                 self._folders.setdefault(name, []).append((storage, inside[name]))
 
     def refuse_mixed_runs(self) -> None:
-        """A borrowed machine may hold another run under the same path, which must not take this one's place."""
+        """Raise if the storages hold different runs, as when a reused machine has an old run under the same path."""
         mine: dict[str, str] = {}
         for name in sorted(self._folders, key=format.order, reverse=True):
             for storage, folder in self._folders[name]:
                 if storage.url not in mine and (run := run_of(storage, folder)):
                     mine[storage.url] = run
-        everyones = self._rendezvous.gather(f"{self._topic}/runs", mine)
-        places = {run: f"{url} on rank {rank}" for rank, runs in enumerate(everyones) for url, run in runs.items()}
+        runs_by_rank = self._rendezvous.gather(f"{self._topic}/runs", mine)
+        places = {run: f"{url} on rank {rank}" for rank, runs in enumerate(runs_by_rank) for url, run in runs.items()}
         if len(places) > 1:
             listed = " and ".join(f"{place} (run {run})" for run, place in places.items())
             raise UsageError(
@@ -176,60 +225,76 @@ class _Search:
             )
 
     def names(self) -> list[str]:
+        """Return the names of the checkpoints that any rank sees, newest first."""
         listed = self._rendezvous.gather(f"{self._topic}/names", list(self._folders))
         newest_first = sorted({name for names in listed for name in names}, key=format.order, reverse=True)
         # Ranks may be at different steps in an emergency. Their folders form one checkpoint, under the highest step.
-        leading: dict[str, str] = {}
+        newest_of_launch: dict[str, str] = {}
         for name in filter(format.is_emergency, list(newest_first)):
-            if (first := leading.setdefault(format.launch_of(name), name)) != name:
+            if (first := newest_of_launch.setdefault(format.launch_of(name), name)) != name:
                 self._folders.setdefault(first, []).extend(self._folders.pop(name, []))
                 newest_first.remove(name)
         return newest_first
 
     def inspect(self, name: str) -> Checkpoint:
+        """Verify every part of a checkpoint, and find out which ranks can read it."""
         rendezvous = self._rendezvous
-        places = dict[int, list[tuple[Storage, str]]]()
+        copies: dict[int, list[Location]] = {}  # By the rank that wrote the part.
         complete = False
         for storage, folder in self._folders.get(name, []):
             entries = storage.list(folder)
             complete = complete or format.COMPLETE in entries
-            for named in filter(None, map(format.PART_NAME.fullmatch, entries)):
-                places.setdefault(int(named[1]), []).append((storage, f"{folder}/{named[0]}"))
-        views = rendezvous.gather(f"{self._topic}/{name}/seen", [self._disk, sorted(places), complete])
+            for match in filter(None, map(format.PART_NAME.fullmatch, entries)):
+                copies.setdefault(int(match[1]), []).append((storage, f"{folder}/{match[0]}"))
+        gathered = rendezvous.gather(f"{self._topic}/{name}/seen", [self._disk, sorted(copies), complete])
+        listings = [_DiskListing(*listing) for listing in gathered]
 
-        def sharers(rank: int, writer: int) -> list[int]:
-            return [other for other, view in enumerate(views) if view[0] == views[rank][0] and writer in view[1]]
+        def ranks_with_same_copy(rank: int, writer: int) -> list[int]:
+            disk = listings[rank].disk
+            return [
+                other for other, listing in enumerate(listings) if listing.disk == disk and writer in listing.writers
+            ]
 
-        mine = [w for w in places if (ranks := sharers(rendezvous.rank, w))[w % len(ranks)] == rendezvous.rank]
-        verdicts = rendezvous.gather(f"{self._topic}/{name}/checked", [[w, *_check(places[w])] for w in mine])
-        found = Checkpoint(name, rendezvous, any(view[2] for view in views))
-        for rank, checked in enumerate(verdicts):
-            for writer, copy, outcome in checked:
-                if copy is None:
-                    found.damage[writer] = outcome
+        # The ranks that share a disk divide its parts among them.
+        own_results = []
+        for writer, locations in copies.items():
+            ranks = ranks_with_same_copy(rendezvous.rank, writer)
+            if ranks[writer % len(ranks)] == rendezvous.rank:
+                own_results.append([writer, *_find_intact_copy(locations)])
+        results_by_rank = rendezvous.gather(f"{self._topic}/{name}/checked", own_results)
+
+        found = Checkpoint(name, rendezvous, any(listing.complete for listing in listings))
+        for rank, results in enumerate(results_by_rank):
+            for writer, copy_index, manifest_or_problem in results:
+                if copy_index is None:
+                    found.damage[writer] = manifest_or_problem
                     continue
-                part = found.parts.setdefault(writer, Part(outcome, []))
-                part.holders += sharers(rank, writer)
-                if rendezvous.rank in sharers(rank, writer):
-                    part.place = places[writer][copy]
+                holders = ranks_with_same_copy(rank, writer)
+                part = found.parts.setdefault(writer, Part(manifest_or_problem, []))
+                part.holders += holders
+                if rendezvous.rank in holders:
+                    part.place = copies[writer][copy_index]
         if found.emergency:
             found.keep_one_replica()
         return found
 
 
 def run_of(storage: Storage, folder: str, complete_only: bool = True) -> str | None:
-    """The id of the run that wrote this checkpoint, if any of its manifests can be read."""
+    """Return the id of the run that wrote a checkpoint, or None if none of its manifests can be read."""
     entries = storage.list(folder)
-    for part in filter(format.PART_NAME.fullmatch, entries if format.COMPLETE in entries or not complete_only else ()):
+    if complete_only and format.COMPLETE not in entries:
+        return None
+    for part in filter(format.PART_NAME.fullmatch, entries):
         file = f"{folder}/{part}/{format.MANIFEST}"
         with contextlib.suppress(OSError, format.Damaged):  # The search that follows reports these.
-            return str(format.decode_manifest(storage.read(file), storage.describe(file))["state"]["lineage"]["run_id"])
+            manifest = format.decode_manifest(storage.read(file), storage.describe(file))
+            return str(manifest["state"]["lineage"]["run_id"])
     return None
 
 
-def _check(copies: list[tuple[Storage, str]]) -> tuple[int | None, Any]:
-    """Which copy of a part is intact, and its manifest; or None, and what is wrong."""
-    trouble = ""
+def _find_intact_copy(copies: list[Location]) -> tuple[int | None, Any]:
+    """Return the index and manifest of a part's first intact copy, or None and a description of the problem."""
+    problem = ""
     for number, (storage, folder) in enumerate(copies):
         file = f"{folder}/{format.MANIFEST}"
         try:
@@ -241,12 +306,12 @@ def _check(copies: list[tuple[Storage, str]]) -> tuple[int | None, Any]:
                 format.verified(storage.read(file), entry, storage.describe(file))
             return number, manifest
         except format.Damaged as damage:
-            trouble = str(damage)
+            problem = str(damage)
         except FileNotFoundError:
-            trouble = f"{storage.describe(file)} is missing"
+            problem = f"{storage.describe(file)} is missing"
         except OSError as error:
-            # An outage is no damage: going back to an older checkpoint would throw work away.
+            # An outage must not count as damage, since falling back to an older checkpoint would lose work.
             if not storage.local or isinstance(error, PermissionError | TimeoutError):
                 raise UsageError(f"Cannot read {storage.describe(file)}: {first_line(error)}") from None
-            trouble = f"{storage.describe(file)} cannot be read ({error.strerror})"
-    return None, trouble
+            problem = f"{storage.describe(file)} cannot be read ({error.strerror})"
+    return None, problem

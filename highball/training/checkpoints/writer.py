@@ -1,4 +1,4 @@
-"""Writing one rank's part of a checkpoint, straight from the live tensors."""
+"""Writes one rank's part of a checkpoint directly from the live tensors."""
 
 import functools
 import itertools
@@ -16,51 +16,73 @@ from highball.optimizer.stateful import TensorShard
 from highball.training.checkpoints import format
 from highball.training.checkpoints.storage import Storage
 
-_TYPES = {torch.float32: "F32", torch.float64: "F64", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"}
-_TYPES |= {torch.uint8: "U8", torch.int8: "I8", torch.int16: "I16", torch.int32: "I32", torch.int64: "I64"}
-_stream_on = functools.cache(SideStream)  # torch deals streams from a small pool, and would soon deal one in use.
+_SAFETENSORS_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+# All saves on a device share one stream. torch takes streams from a small pool, and would soon reuse a busy one.
+_stream_on = functools.cache(SideStream)
 
 
 class PartWriter:
-    """The state does not change during forward and backward, so `write` can run behind them without a copy of it.
-    Before the state does change, `release` copies what has not been written yet; but first it waits for as
-    long as the disk takes a file within every `patience` seconds, which is for runs that are short of memory."""
+    """Writes a rank's shards in the background, without copying them first.
+
+    The state does not change during forward and backward, so `write` can run on another thread meanwhile. The trainer
+    calls `release` before it changes the state, and that copies whatever is still unwritten to the CPU.
+
+    A run that is short of memory sets `patience`. Then `release` first waits for as long as the writer finishes a file
+    at least every `patience` seconds.
+    """
 
     def __init__(self, shards: Sequence[TensorShard], device: torch.device, patience: float = 0) -> None:
-        self._patience, self._drained = patience, threading.Event()
-        self._stream, self._saved_at = _stream_on(device), Mark(device)
-        self._unwritten = deque(_by_file(shards))
-        self._live = True
+        self._patience = patience
+        self._drained = threading.Event()
+        self._stream = _stream_on(device)
+        self._saved_at = Mark(device)
+        self._unwritten = deque(_group_into_files(shards))
+        self._reads_live_tensors = True
         self._lock = threading.Lock()
-        self._writer_may_go_on = threading.Event()
-        self._writer_may_go_on.set()
+        self._writer_may_continue = threading.Event()
+        self._writer_may_continue.set()
 
     def release(self) -> None:
-        if not self._live:
+        """Stop reading the live tensors, so that the caller may change them."""
+        if not self._reads_live_tensors:
             return
-        left = None
-        while left != (left := len(self._unwritten)) and not self._drained.wait(self._patience):
-            pass
-        self._writer_may_go_on.clear()  # Python's locks are not fair.
+        while True:
+            remaining = len(self._unwritten)
+            if self._drained.wait(self._patience) or len(self._unwritten) == remaining:
+                break  # The writer has finished, or it made no progress.
+        self._writer_may_continue.clear()  # Python's locks are not fair, so the writer could otherwise keep the lock.
         try:
             with self._lock:
                 for shards in self._unwritten:
                     shards[:] = [shard._replace(tensor=shard.tensor.to("cpu", copy=True)) for shard in shards]
-                self._live = False
+                self._reads_live_tensors = False
         finally:
-            self._writer_may_go_on.set()
+            self._writer_may_continue.set()
 
     def abandon(self) -> None:
+        """Drop the shards that have not been written."""
         with self._lock:
             self._unwritten.clear()
         self._drained.set()
 
     def write(self, storage: Storage, folder: str, manifest: format.Manifest, on_progress: Callable[[], None]) -> None:
+        """Write the files into `folder`, flush them, and then commit the manifest, which makes the part valid."""
         files: dict[str, Any] = {}
         buffer = torch.empty(format.FILE_BYTES + (1 << 20), dtype=torch.uint8)
         try:
             while self._unwritten:
-                self._writer_may_go_on.wait()
+                self._writer_may_continue.wait()
                 with self._lock, self._stream.after(self._saved_at):
                     shards = self._unwritten.popleft()
                     data = _serialized(shards, buffer)
@@ -72,7 +94,7 @@ class PartWriter:
                     "checksum": checksum(data),
                     "kind": shards[0].kind,
                     "replica": shards[0].replica,
-                    "pieces": [[p.name, p.start, len(p.tensor), *(p.shard_spec or ())] for p in shards],
+                    "pieces": [_manifest_entry(shard) for shard in shards],
                 }
         finally:
             self.abandon()
@@ -82,18 +104,26 @@ class PartWriter:
         storage.commit(f"{folder}/{format.MANIFEST}", format.encode_manifest({**manifest, "files": files}))
 
 
-def _by_file(shards: Sequence[TensorShard]) -> Iterator[list[TensorShard]]:
-    """A file holds one kind, so that a reader fetches only what it needs."""
+def _manifest_entry(shard: TensorShard) -> list[Any]:
+    return [shard.name, shard.start, len(shard.tensor), *(shard.shard_spec or ())]
+
+
+def _group_into_files(shards: Sequence[TensorShard]) -> Iterator[list[TensorShard]]:
+    """Split and group shards into files of at most `FILE_BYTES`.
+
+    Each file holds one kind of state, so that a reader fetches only the kinds that it needs.
+    """
     for kind in dict.fromkeys(shard.kind for shard in shards):
         batch: list[TensorShard] = []
         size = 0
         for shard in (shard for shard in shards if shard.kind == kind):
-            most = format.FILE_BYTES // shard.tensor.element_size()
-            for offset in range(0, len(shard.tensor), most):
-                part = shard.tensor[offset : offset + most]
+            max_elements = format.FILE_BYTES // shard.tensor.element_size()
+            for offset in range(0, len(shard.tensor), max_elements):
+                part = shard.tensor[offset : offset + max_elements]
                 if size + part.nbytes > format.FILE_BYTES:
                     yield batch
-                    batch, size = [], 0
+                    batch = []
+                    size = 0
                 batch.append(shard._replace(start=shard.start + offset, tensor=part))
                 size += part.nbytes
         if batch:
@@ -101,11 +131,14 @@ def _by_file(shards: Sequence[TensorShard]) -> Iterator[list[TensorShard]]:
 
 
 def _serialized(shards: Sequence[TensorShard], buffer: torch.Tensor) -> memoryview:
-    """A safetensors file, laid out in `buffer`. The library would hold the GIL for three copies, and stall training."""
+    """Lay out a safetensors file in `buffer`.
+
+    The safetensors library would hold the GIL while it makes three copies, which would stall training.
+    """
     offsets = list(itertools.accumulate((shard.tensor.nbytes for shard in shards), initial=0))
     entries = {
         f"{shard.name}@{shard.start}": {
-            "dtype": _TYPES[shard.tensor.dtype],
+            "dtype": _SAFETENSORS_DTYPES[shard.tensor.dtype],
             "shape": [len(shard.tensor)],
             "data_offsets": span,
         }
@@ -117,8 +150,7 @@ def _serialized(shards: Sequence[TensorShard], buffer: torch.Tensor) -> memoryvi
     size = len(header) + offsets[-1]
     buffer = buffer[:size] if size <= len(buffer) else torch.empty(size, dtype=torch.uint8)
     buffer[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
-    for shard, target in zip(
-        shards, buffer[len(header) :].split([shard.tensor.nbytes for shard in shards]), strict=True
-    ):
+    targets = buffer[len(header) :].split([shard.tensor.nbytes for shard in shards])
+    for shard, target in zip(shards, targets, strict=True):
         target.copy_(shard.tensor.view(torch.uint8))
     return buffer.numpy().data
