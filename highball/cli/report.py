@@ -9,7 +9,7 @@ from highball.common.errors import UsageError
 from highball.common.logs import harmless
 from highball.common.text import some_of
 from highball.training.config.flags import Parser
-from highball.training.report.advice import verdict
+from highball.training.report.advice import bottleneck_advice
 from highball.training.report.history import read_history
 from highball.training.report.page import render
 
@@ -37,5 +37,5 @@ def main(arguments: Sequence[str], description: str) -> None:
                 harmless(f"Warning: {run.name} has lines that cannot be read: {some_of(map(str, run.unreadable))}."),
                 file=sys.stderr,
             )
-        print(harmless(f"{run.name}: {verdict(run)}"))
+        print(harmless(f"{run.name}: {bottleneck_advice(run)}"))
     print(f"Wrote {output}.")

@@ -1,4 +1,4 @@
-"""From the command line and the environment to a Config. No other code reads the environment."""
+"""Builds a `Config` from the command line and the environment. No other code reads settings from the environment."""
 
 import argparse
 import dataclasses
@@ -14,7 +14,7 @@ from highball.common.settings import Flag, Settings, check_value, flag_name, sug
 from highball.training.config.run_config import Config, Environment
 from highball.training.config.yaml_file import read_config_file
 
-RESTARTS = "HIGHBALL_RESTARTS"  # What a rank that starts again tells its successor.
+RESTARTS = "HIGHBALL_RESTARTS"  # A rank that restarts itself passes on its count of restarts in this variable.
 # The variables in which launchers give a process its rank, and the number of ranks.
 TORCHRUN = ("RANK", "WORLD_SIZE")
 SLURM = ("SLURM_PROCID", "SLURM_NTASKS")
@@ -23,6 +23,8 @@ _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that derives its flags from `Settings` dataclasses, and raises `UsageError`."""
+
     def __init__(self, prog: str, description: str) -> None:
         super().__init__(prog, "%(prog)s [FLAGS]", description, allow_abbrev=False)
 
@@ -30,7 +32,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message.removeprefix('argument ')}. See {self.prog} --help.")
 
     def add_settings(self, names: Collection[str] | None = None) -> None:
-        """Add the flags of these fields, or of all."""
+        """Add the flags for the named fields of `Config`. Without names, add all of them and --config."""
         for section in sections().values():
             self.add_section(section, names)
         if names is None:
@@ -40,22 +42,24 @@ class Parser(argparse.ArgumentParser):
 
     def add_section(self, section: type[Settings], names: Collection[str] | None = None) -> None:
         group = self.add_argument_group(section.__doc__)
-        for item, kind in typed_fields(section):
-            if names is None or item.name in names:
-                bare: dict[str, Any] = {"nargs": "?", "const": "true"} if kind is bool or item.name == "compile" else {}
-                help_text = describe(item).replace("%", "%%")
-                group.add_argument(flag_name(item.name), metavar=placeholder(item, kind), help=help_text, **bare)
+        for field, kind in typed_fields(section):
+            if names is None or field.name in names:
+                may_omit_value = kind is bool or field.name == "compile"
+                bare: dict[str, Any] = {"nargs": "?", "const": "true"} if may_omit_value else {}
+                help_text = describe(field).replace("%", "%%")
+                group.add_argument(flag_name(field.name), metavar=placeholder(field, kind), help=help_text, **bare)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        """Parse the arguments and any --config file. Values stay text until `build_config` converts them."""
         parsed, unknown = self.parse_known_args(arguments)
         if unknown:
             name = unknown[0].partition("=")[0]
             meant = suggestion(name, self._option_string_actions)
             self.error(f"{name} is not a flag" + (f". Did you mean {meant}" if meant else ""))
         if path := getattr(parsed, "config", None):
-            own = {action.dest for action in self._actions if action.nargs != 0} - {"config"}
-            parsed.sources = {}
-            for name, (text, line) in read_config_file(path, own).items():
+            known = {action.dest for action in self._actions if action.nargs != 0} - {"config"}
+            parsed.sources = {}  # Where each value from the file came from, for error messages.
+            for name, (text, line) in read_config_file(path, known).items():
                 if getattr(parsed, name) is None:
                     setattr(parsed, name, text)
                     parsed.sources[name] = f"{path}, line {line}: {name}"
@@ -63,33 +67,42 @@ class Parser(argparse.ArgumentParser):
 
 
 def sections() -> dict[str, type[Settings]]:
+    """Return the `Settings` classes that make up `Config`, by attribute name."""
     return {name: kind for name, kind in typing.get_type_hints(Config).items() if issubclass(kind, Settings)}
 
 
 def typed_fields(section: type[Settings]) -> Iterator[tuple[dataclasses.Field[Any], type]]:
-    for item in dataclasses.fields(section):
-        yield item, typing.cast(type, (typing.get_args(item.type) or (item.type,))[0])
+    """Yield each field with the type of its value, such as `int` for `int | None`."""
+    for field in dataclasses.fields(section):
+        alternatives = typing.get_args(field.type) or (field.type,)
+        yield field, typing.cast(type, alternatives[0])
 
 
-def placeholder(item: dataclasses.Field[Any], kind: type) -> str:
-    choices = item.metadata["flag"].choices
+def placeholder(field: dataclasses.Field[Any], kind: type) -> str:
+    """Return what --help shows in place of a flag's value."""
+    choices = field.metadata["flag"].choices
     return "|".join(map(str, choices)) or {bool: "true|false", int: "N", float: "X", str: "TEXT"}[kind]
 
 
-def describe(item: dataclasses.Field[Any]) -> str:
-    spec: Flag = item.metadata["flag"]
-    shown = f"{item.default:.10g}" if isinstance(item.default, float) else str(item.default).lower()
-    default = "" if item.default is None else f" Default: {shown}."
+def describe(field: dataclasses.Field[Any]) -> str:
+    """Return a flag's help text, with its default and its environment variable."""
+    spec: Flag = field.metadata["flag"]
+    shown = f"{field.default:.10g}" if isinstance(field.default, float) else str(field.default).lower()
+    default = "" if field.default is None else f" Default: {shown}."
     return spec.help + default + (f" Variable: {spec.variable}." if spec.variable else "")
 
 
 def build_config(
     parsed: argparse.Namespace, environ: Mapping[str, str] = os.environ, launchers: Sequence[tuple[str, str]] = ()
 ) -> Config:
-    """`launchers` are those that may have started this process as one rank of a job."""
+    """Convert and validate the parsed flags.
+
+    `launchers` lists the external launchers, such as `TORCHRUN`, that may have started this process as one rank of a
+    job. Their variables supply defaults for the rank, the number of replicas and --dist-url.
+    """
     if getattr(parsed, "dp_mode", None) == "cocktail_sgd_grad":
         raise UsageError("--dp-mode cocktail_sgd_grad was removed from CocktailSGD. Use --dp-mode cocktail_sgd.")
-    values = {name: _given(section, parsed, environ) for name, section in sections().items()}
+    values = {name: _given_values(section, parsed, environ) for name, section in sections().items()}
     if launchers:
         _add_launcher_defaults(values["layout"], values["network"], environ, launchers)
     built: dict[str, Any] = {name: section(**values[name]) for name, section in sections().items()}
@@ -97,22 +110,26 @@ def build_config(
 
 
 def build_section(section: type[Section], parsed: argparse.Namespace) -> Section:
-    return section(**_given(section, parsed, {}))
+    return section(**_given_values(section, parsed, {}))
 
 
-def _given(section: type[Settings], parsed: argparse.Namespace, environ: Mapping[str, str]) -> dict[str, Any]:
+def _given_values(section: type[Settings], parsed: argparse.Namespace, environ: Mapping[str, str]) -> dict[str, Any]:
+    """Return the values of a section that the user gave. A flag takes precedence over its environment variable."""
     values = {}
-    for item, kind in typed_fields(section):
-        source = getattr(parsed, "sources", {}).get(item.name, flag_name(item.name))
-        text, spec = getattr(parsed, item.name, None), item.metadata["flag"]
-        if text is None and hasattr(parsed, item.name) and environ.get(spec.variable or ""):
-            source, text = f"{spec.variable} ({source})", environ[spec.variable]
+    for field, kind in typed_fields(section):
+        source = getattr(parsed, "sources", {}).get(field.name, flag_name(field.name))
+        text = getattr(parsed, field.name, None)
+        spec = field.metadata["flag"]
+        if text is None and hasattr(parsed, field.name) and environ.get(spec.variable or ""):
+            source = f"{spec.variable} ({source})"
+            text = environ[spec.variable]
         if text is not None:
-            values[item.name] = _converted(source, text, kind, spec)
+            values[field.name] = _converted(source, text, kind, spec)
     return values
 
 
 def _converted(source: str, text: str, kind: type, spec: Flag) -> Any:
+    """Convert a flag's text to its type, and check its limits. `source` names the flag in errors."""
     value: Any
     try:
         if kind is bool:
@@ -135,16 +152,18 @@ def _add_launcher_defaults(
 ) -> None:
     if "dist_url" not in network and environ.get("MASTER_ADDR"):
         host = environ["MASTER_ADDR"]
-        network["dist_url"] = f"tcp://{f'[{host}]' if ':' in host else host}:{environ.get('MASTER_PORT', 9000)}"
+        if ":" in host:
+            host = f"[{host}]"
+        network["dist_url"] = f"tcp://{host}:{environ.get('MASTER_PORT', 9000)}"
     for rank, size in launchers:
         if "rank" in layout or not (environ.get(rank, "").isdigit() and environ.get(size, "").isdigit()):
             continue
-        width = layout.get("pipeline_group_size", 1) * layout.get("tensor_group_size", 1)
-        tasks = int(environ[size])
-        layout.setdefault("data_group_size", max(1, tasks // width))
-        if width * layout["data_group_size"] != tasks:
+        replica_size = layout.get("pipeline_group_size", 1) * layout.get("tensor_group_size", 1)
+        world_size = int(environ[size])
+        layout.setdefault("data_group_size", max(1, world_size // replica_size))
+        if replica_size * layout["data_group_size"] != world_size:
             found = LayoutConfig(**layout)
-            raise UsageError(f"{size} is {tasks}, but {found.product} makes {found.ranks} ranks.")
+            raise UsageError(f"{size} is {world_size}, but {found.product} makes {found.ranks} ranks.")
         layout["rank"] = int(environ[rank])
         nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST")
         if "dist_url" not in network and nodes:
@@ -156,7 +175,10 @@ def _add_launcher_defaults(
 def _environment(environ: Mapping[str, str]) -> Environment:
     wanted = any(environ.get(f"WANDB_{name}") for name in ("MODE", "NAME", "RUN_ID", "ENTITY"))
     under_torchrun = all(environ.get(name, "").isdigit() for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
-    first = int(environ["RANK"]) - int(environ["LOCAL_RANK"]) if under_torchrun else None
+    local_ranks: tuple[int, ...] = ()
+    if under_torchrun:
+        first = int(environ["RANK"]) - int(environ["LOCAL_RANK"])
+        local_ranks = tuple(range(first, first + int(environ["LOCAL_WORLD_SIZE"])))
     return Environment(
         user_cache=environ.get("XDG_CACHE_HOME") or "~/.cache",
         threads_are_set=bool(environ.get("OMP_NUM_THREADS")),
@@ -166,6 +188,6 @@ def _environment(environ: Mapping[str, str]) -> Environment:
         wandb_run_id=environ.get("WANDB_RUN_ID") or None,
         wandb_name=environ.get("WANDB_NAME") or None,
         secret=environ.get("HIGHBALL_SECRET") or None,
-        launched=tuple(range(first, first + int(environ["LOCAL_WORLD_SIZE"]))) if first is not None else (),
+        launched=local_ranks,
         restarts=int(environ.get(RESTARTS, 0)),
     )

@@ -1,4 +1,4 @@
-"""--config: flags in a YAML file. Values are read as the text that they would be on the command line."""
+"""Reads and writes the YAML file of --config. Each value is read as the text it would be on the command line."""
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -20,7 +20,7 @@ def as_yaml(settings: Mapping[str, Any]) -> str:
 
 
 def read_config_file(path: str, known: Collection[str]) -> dict[str, tuple[str, int]]:
-    """By field name, each value and its line."""
+    """Return each setting's text and line number, by field name. `known` holds the valid field names."""
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -32,7 +32,8 @@ def read_config_file(path: str, known: Collection[str]) -> dict[str, tuple[str, 
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or first_line(error)
-        raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: this is not YAML ({problem}).") from None
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise UsageError(f"{where}: this is not YAML ({problem}).") from None
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):
@@ -50,7 +51,10 @@ def read_config_file(path: str, known: Collection[str]) -> dict[str, tuple[str, 
 
 
 def _entries(mapping: yaml.MappingNode, path: str, depth: int) -> Iterator[tuple[str, str | None, int]]:
-    """Flags may be grouped under headings of any name, and a list stands for its items between commas."""
+    """Yield (field name, text, line number) for each flag. The text is None for a null.
+
+    Flags may be nested under headings of any name. A list becomes its items, joined by commas.
+    """
     for key, value in mapping.value:
         line = key.start_mark.line + 1
         items = value.value if isinstance(value, yaml.SequenceNode) else [value]
@@ -58,6 +62,7 @@ def _entries(mapping: yaml.MappingNode, path: str, depth: int) -> Iterator[tuple
             yield from _entries(value, path, depth + 1)
         elif all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
             name = key.value.strip().lower().lstrip("-").replace("-", "_")
-            yield name, None if value.tag.endswith(":null") else ",".join(item.value for item in items), line
+            text = None if value.tag.endswith(":null") else ",".join(item.value for item in items)
+            yield name, text, line
         else:
             raise UsageError(f"{path}, line {line}: a flag takes one value, or a list of plain ones.")

@@ -1,4 +1,4 @@
-"""Progress for people: a live bar on a terminal, and plain lines elsewhere."""
+"""Shows training progress: a live bar on a terminal, and plain log lines elsewhere."""
 
 import logging
 import statistics
@@ -20,9 +20,10 @@ _TRAFFIC = {"dp_bytes": "replicas", "pp_bytes": "stages", "tp_bytes": "tensor-pa
 
 class Display:
     def __init__(self, total_steps: int, steps_per_update: int) -> None:
-        self._total, self._steps_per_update = total_steps, steps_per_update
+        self._total = total_steps
+        self._steps_per_update = steps_per_update
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
-        self._printed = -_SECONDS_BETWEEN_LINES
+        self._printed_at = -_SECONDS_BETWEEN_LINES
         self._bar: Progress | None = None
         if sys.stdout.isatty():
             text = TextColumn("{task.description}", markup=False)
@@ -34,24 +35,26 @@ class Display:
         if record["event"] == "valid":
             log.info(
                 "step %d: held-out loss %.4f, perplexity %.4g",
-                *map(record.get, ("step", "valid.loss", "valid.perplexity")),
+                record.get("step"),
+                record.get("valid.loss"),
+                record.get("valid.perplexity"),
             )
         if record["event"] != "train":
             return
         self._recent.append(record)
         if self._bar:
-            self._bar.update(self._task, completed=record["step"], description=self._line())
-        elif time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES or record["step"] >= self._total:
-            self._printed = time.monotonic()
-            log.info("%s", self._line())
+            self._bar.update(self._task, completed=record["step"], description=self._status_line())
+        elif time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES or record["step"] >= self._total:
+            self._printed_at = time.monotonic()
+            log.info("%s", self._status_line())
 
     def close(self, failed: bool) -> None:
         if self._bar:
             self._bar.stop()
 
-    def _line(self) -> str:
+    def _status_line(self) -> str:
         latest = self._recent[-1]
-        left = max(0, self._total - latest["step"]) / self._steps_per_update
+        updates_left = max(0, self._total - latest["step"]) / self._steps_per_update
         seconds = statistics.median(record["step_s"] for record in self._recent)
         rate = statistics.median(record["tokens_per_s"] for record in self._recent)
         sent = {
@@ -60,5 +63,5 @@ class Display:
         traffic = "".join(f"{byte_size(size)}/update to {peers}  " for peers, size in sent.items() if size)
         return (
             f"step {latest['step']}/{self._total}  loss {latest['loss']:.4f}  {rate:,.0f} tokens/s  "
-            f"{traffic}{duration(left * seconds)} left"
+            f"{traffic}{duration(updates_left * seconds)} left"
         )

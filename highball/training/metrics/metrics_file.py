@@ -1,9 +1,10 @@
-"""The metrics file: JSON Lines, flushed line by line."""
+"""Writes --metrics-file as JSON Lines, one unbuffered line for each record."""
 
 import itertools
 import json
 import logging
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +13,40 @@ from highball.common.errors import UsageError
 log = logging.getLogger(__name__)
 
 
+def _finite_or_none(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON cannot represent."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 class MetricsFile:
+    """A resumed run appends to the file. A new run first moves an existing file aside."""
+
     def __init__(self, name: str, resumed: bool) -> None:
         self._path = path = Path(name).expanduser()
         self._failing = False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            used = path.is_file() and path.stat().st_size > 0
-            if used and not resumed and not path.is_symlink():
-                aside = next(free for n in itertools.count(1) if not (free := Path(f"{path}.{n}")).exists())
+            has_content = path.is_file() and path.stat().st_size > 0
+            if has_content and not resumed and not path.is_symlink():
+                candidates = (Path(f"{path}.{number}") for number in itertools.count(1))
+                aside = next(candidate for candidate in candidates if not candidate.exists())
                 path.rename(aside)
                 log.info("An earlier run's metrics were moved to %s.", aside)
             self._file = path.open("ab", buffering=0)
-            if used and path.stat().st_size:
+            if has_content and path.stat().st_size:
                 with path.open("rb") as old:
-                    old.seek(-1, 2)
-                    self._file.write(b"" if old.read() == b"\n" else b"\n")  # A kill may have cut the last line.
+                    old.seek(-1, os.SEEK_END)
+                    if old.read() != b"\n":  # The process was killed in the middle of a line.
+                        self._file.write(b"\n")
         except OSError as error:
             raise UsageError(f"Cannot write --metrics-file {name}: {error.strerror}.") from None
 
     def record(self, record: dict[str, Any]) -> None:
-        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+        line = json.dumps({key: _finite_or_none(value) for key, value in record.items()}) + "\n"
+        if self._failing:
+            line = "\n" + line  # The failed write may have left half a line.
         try:
-            self._file.write(("\n" * self._failing + json.dumps(finite) + "\n").encode())
+            self._file.write(line.encode())
             self._failing = False
         except OSError as error:
             if not self._failing:

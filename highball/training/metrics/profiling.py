@@ -1,4 +1,4 @@
-"""--profiling: Chrome traces, which chrome://tracing and Perfetto open."""
+"""Implements --profiling. The output is in the Chrome trace format, which chrome://tracing and Perfetto open."""
 
 import json
 import logging
@@ -20,18 +20,24 @@ _TORCH_UPDATES = 3
 
 
 class Profiler:
-    def updated(self) -> None: ...
+    """The interface of a profiler. This base class records nothing."""
+
+    def updated(self) -> None:
+        """The trainer calls this after each update."""
 
     def close(self) -> None:
-        """Every rank calls this, when the run has ended or has been stopped."""
+        """Write the trace. Every rank calls this when the run has ended or has been stopped."""
 
 
 class TidyProfiler(Profiler):
-    """Spans of forward, backward, transfers and sync, from all ranks, on the first one's clock."""
+    """Records spans of forward, backward, transfers and syncs from all ranks, on the first rank's clock."""
 
     def __init__(self, config: Config, rendezvous: Rendezvous, device: torch.device) -> None:
-        self._layout, self._rendezvous = config.layout, rendezvous
-        self._path = _trace_path(config, rendezvous.first if config.elastic.elastic else None, not rendezvous.rank)
+        self._layout = config.layout
+        self._rendezvous = rendezvous
+        # In an elastic run, each replica writes a trace of its own.
+        rank_in_name = rendezvous.first if config.elastic.elastic else None
+        self._path = _trace_path(config, rank_in_name, writes=rendezvous.rank == 0)
         self._zero = rendezvous.first_ranks_zero()
         self._spans: list[Span] = []
         TIMELINE.listener = self._record
@@ -46,25 +52,12 @@ class TidyProfiler(Profiler):
         TIMELINE.listener = TIMELINE.barrier = None
         layout = self._layout
         spans = [
-            [s.name, s.thread, round((s.start - self._zero) * 1e6), round((s.stop - s.start) * 1e6)]
-            for s in self._spans
+            [span.name, span.thread, _microseconds(span.start - self._zero), _microseconds(span.stop - span.start)]
+            for span in self._spans
         ]
-        ranks = self._rendezvous.collect(
-            "trace", [layout.rank or 0, layout.topology.replica, layout.topology.stage, spans]
-        )
-        events: list[dict[str, Any]] = []
-        for rank, replica, stage, own in ranks:
-            threads = {
-                name: number for number, name in enumerate(dict.fromkeys(["training", *(span[1] for span in own)]))
-            }
-            names = [("process_name", 0, f"rank {rank} (replica {replica}, stage {stage})")]
-            names += [("thread_name", number, name) for name, number in threads.items()]
-            events += [
-                {"ph": "M", "name": kind, "pid": rank, "tid": tid, "args": {"name": name}} for kind, tid, name in names
-            ]
-            events += [
-                {"ph": "X", "name": n, "pid": rank, "tid": threads[t], "ts": ts, "dur": dur} for n, t, ts, dur in own
-            ]
+        topology = layout.topology
+        ranks = self._rendezvous.collect("trace", [layout.rank or 0, topology.replica, topology.stage, spans])
+        events = [event for rank_trace in ranks for event in _trace_events(*rank_trace)]
         if ranks:
             self._path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
             log.info("Wrote the trace to %s.", self._path)
@@ -72,11 +65,28 @@ class TidyProfiler(Profiler):
             log.info("It holds each rank's first %s spans.", f"{MAX_SPANS:,}")
 
 
+def _microseconds(seconds: float) -> int:
+    return round(seconds * 1e6)
+
+
+def _trace_events(rank: int, replica: int, stage: int, spans: list[list[Any]]) -> list[dict[str, Any]]:
+    """Convert one rank's spans, each [name, thread, start, duration] in microseconds, to Chrome trace events."""
+    thread_names = dict.fromkeys(["training", *(thread for _, thread, _, _ in spans)])
+    thread_ids = {name: number for number, name in enumerate(thread_names)}
+    title = f"rank {rank} (replica {replica}, stage {stage})"
+    events = [{"ph": "M", "name": "process_name", "pid": rank, "tid": 0, "args": {"name": title}}]
+    for thread, thread_id in thread_ids.items():
+        events.append({"ph": "M", "name": "thread_name", "pid": rank, "tid": thread_id, "args": {"name": thread}})
+    for name, thread, start, duration in spans:
+        events.append({"ph": "X", "name": name, "pid": rank, "tid": thread_ids[thread], "ts": start, "dur": duration})
+    return events
+
+
 class TorchProfiler(Profiler):
-    """Every operator, for a few updates after the warm-up, in a file for each rank."""
+    """Records every operator for a few updates after the warm-up, in one file for each rank."""
 
     def __init__(self, config: Config, updates: int) -> None:
-        self._path = _trace_path(config, config.layout.rank or 0, True)
+        self._path = _trace_path(config, config.layout.rank or 0, writes=True)
         self._first = max(0, min(WARM_UP_UPDATES, updates - _TORCH_UPDATES))
         self._updates = -1
         self._profile: Any = None
@@ -101,12 +111,16 @@ class TorchProfiler(Profiler):
 def start_profiler(config: Config, rendezvous: Rendezvous, device: torch.device, updates: int) -> Profiler:
     if config.tracking.profiling == "tidy_profiling":
         return TidyProfiler(config, rendezvous, device)
-    return TorchProfiler(config, updates) if config.tracking.profiling == "pytorch_profiling" else Profiler()
+    if config.tracking.profiling == "pytorch_profiling":
+        return TorchProfiler(config, updates)
+    return Profiler()
 
 
 def _trace_path(config: Config, rank: int | None, writes: bool) -> Path:
-    tracking, stamp = config.tracking, "" if rank is None else f"-rank-{rank}"
-    path = Path(tracking.trace_dir).expanduser() / f"{tracking.profiling}-{tracking.trace_postfix}{stamp}.json"
+    """Return the trace's path. If this rank `writes` it, check now that it can, rather than when the run ends."""
+    tracking = config.tracking
+    suffix = "" if rank is None else f"-rank-{rank}"
+    path = Path(tracking.trace_dir).expanduser() / f"{tracking.profiling}-{tracking.trace_postfix}{suffix}.json"
     try:
         if writes:
             path.parent.mkdir(parents=True, exist_ok=True)

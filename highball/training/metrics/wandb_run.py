@@ -1,7 +1,9 @@
-"""One wandb run for the job. It lives on a thread of its own, so that no trouble of wandb's holds up training."""
+"""Logs the job to one wandb run. All calls run on a background thread, so that wandb can never stall training."""
 
 import logging
 import sys
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from highball.common.background import Worker
@@ -33,11 +35,13 @@ class WandbRun:
             log.warning("wandb did not finish within %d s. `wandb sync` uploads the rest.", _FINISH_SECONDS)
         self._worker.close()
 
-    def _submit(self, job: Any) -> Any:
+    def _submit(self, job: Callable[[], object]) -> Future[None]:
+        """Run a call to wandb in the background. If it fails, warn and stop logging to wandb."""
+
         def guarded() -> None:
             try:
                 job()
-            except Exception as error:  # Whatever wandb raises, the run matters more.
+            except Exception as error:  # No error from wandb is worth ending the training run.
                 self._run = None
                 log.warning("Training goes on without wandb: %s", first_line(error))
 
@@ -72,7 +76,7 @@ class WandbRun:
                 wandb.teardown()
                 self._run = start(mode="offline")
                 log.warning("wandb is logging offline, for `wandb sync` to upload later: %s", first_line(error))
-        # wandb drops a step below its last one, which a resume from an earlier checkpoint would be.
+        # wandb drops records whose step goes backwards, as it does after a resume. So use our own step as the x-axis.
         self._run.define_metric("*", step_metric="step")
 
     def _finish(self, failed: bool) -> None:

@@ -1,4 +1,4 @@
-"""The README.md of an exported model."""
+"""Writes the model card, which is the README.md of an exported model."""
 
 import json
 import os
@@ -16,49 +16,55 @@ FIRST_LINE = "# A model trained with Highball"
 _PRIVATE = {"dist_url", "net_interface", "rank", "cuda_id", "checkpoint_path", "load_checkpoint_path", "metrics_file"}
 _PRIVATE |= {"cache_dir", "trace_dir", "project_name", "job_id"}
 _PATHS = {"model_name", "tokenizer_name", "task_name", "evaluation_data"}
+_ALWAYS_LISTED = {"lr", "optimizer", "dp_mode"}
 
 
 def model_card(model: ModelPart, state: dict[str, Any] | None, adapter: bool) -> str:
-    """`state` is the checkpoint's, where it is one of ours."""
-    defaults = Config().public_values()
+    """Return the card's text. `state` is the checkpoint's training state, or None for a model from elsewhere."""
     saved = state["settings"] if state else {}
-    settings = {
-        name.replace("_", "-"): ",".join(map(_without_folders, value.split(","))) if name in _PATHS else value
-        for name, value in saved.items()
-        if name not in _PRIVATE
-        and value is not None
-        and (value != defaults.get(name) or name in ("lr", "optimizer", "dp_mode"))
-    }
-    base = saved.get("model_name") if saved.get("load_pretrained_model") else None
     metadata = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["highball"],
     }
-    metadata |= {"base_model": base} if base and _is_hub_id(base) else {}
+    base = saved.get("model_name") if saved.get("load_pretrained_model") else None
+    if base and _is_hub_id(base):
+        metadata["base_model"] = base
     facts = f"`{type(model.stage.model).__name__}`, with {model.summary.parameters:,} parameters."
     if state:
         progress = state["clock"]
         ending = "to its end" if state["finished"] else "and had not ended"
         facts += f" The run took {progress['update']:,} updates on {progress['tokens']:,} tokens, {ending}."
-    own_code = ", trust_remote_code=True" if model.architecture.model_type == "h3" else ""
-    listed = "".join(f"    {name}: {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items())
-    return (
-        f"""---
+    form = " as a LoRA adapter" if adapter else ""
+    remote_code = ", trust_remote_code=True" if model.architecture.model_type == "h3" else ""
+    return f"""---
 {yaml.safe_dump(metadata, sort_keys=False)}---
 
 {FIRST_LINE}
 
-{facts} Highball {highball.__version__} exported it{" as a LoRA adapter" * adapter}.
+{facts} Highball {highball.__version__} exported it{form}.
 
 ```python
 from transformers import pipeline
 
-print(pipeline("text-generation", "path/to/this/folder"{own_code})("Once upon a time")[0]["generated_text"])
+print(pipeline("text-generation", "path/to/this/folder"{remote_code})("Once upon a time")[0]["generated_text"])
 ```
-"""
-        + f"\n## Settings\n\nAny others had their defaults. Folders are left out of paths.\n\n{listed}" * bool(listed)
-    )
+{_settings_section(saved)}"""
+
+
+def _settings_section(saved: dict[str, Any]) -> str:
+    """List the settings that differ from their defaults and are safe to publish."""
+    defaults = Config().public_values()
+    lines = []
+    for name, value in saved.items():
+        if name in _PRIVATE or value is None or (value == defaults.get(name) and name not in _ALWAYS_LISTED):
+            continue
+        if name in _PATHS:
+            value = ",".join(map(_without_folders, value.split(",")))
+        lines.append(f"    {name.replace('_', '-')}: {json.dumps(value, ensure_ascii=False)}\n")
+    if not lines:
+        return ""
+    return "\n## Settings\n\nAny others had their defaults. Folders are left out of paths.\n\n" + "".join(lines)
 
 
 def _is_hub_id(name: str) -> bool:
@@ -66,8 +72,8 @@ def _is_hub_id(name: str) -> bool:
 
 
 def _without_folders(source: str) -> str:
-    return (
-        source
-        if _is_hub_id(re.split("[:#@]", source)[0]) and "://" not in source
-        else os.path.basename(source.rstrip("/"))
-    )
+    """Reduce a path or URL to its last component. A Hub id is kept whole."""
+    name = re.split("[:#@]", source)[0]
+    if _is_hub_id(name) and "://" not in source:
+        return source
+    return os.path.basename(source.rstrip("/"))

@@ -1,4 +1,4 @@
-"""Which of a stage's weights go into which chunk."""
+"""Groups a stage's parameters into chunks, which are the units that the optimizer flattens, shards and syncs."""
 
 from collections import defaultdict
 
@@ -11,24 +11,38 @@ from highball.optimizer.chunks import Chunk, Weight
 
 
 def castable_weights(stage: Stage, level: int) -> set[Tensor]:
-    """Unsharded, a lookup reads the master itself. Sharded, it needs a copy, and that may as well have 16 bits."""
+    """Return the parameters of which forward may read a 16-bit copy, at the ZeRO `level` given.
+
+    Without sharding, an embedding lookup reads the master weights directly. With sharding it needs a copy in any case,
+    so that copy may as well have 16 bits.
+    """
     tables: set[Tensor] = {table.weight for table in build.lookup_tables(stage)}
     return build.castable_parameters(stage) | (tables if level else set())
 
 
 def make_chunks(stage: Stage, plan: TensorParallelPlan, level: int, lora: bool) -> list[Chunk]:
-    """In the order of the forward pass. What all slices hold alike has chunks of its own, and is compressed alike."""
+    """Return the stage's chunks, in the order of the forward pass. `level` is the ZeRO stage.
+
+    Parameters that tensor parallelism splits are kept apart from replicated ones, so that every tensor-parallel rank
+    compresses the replicated ones identically.
+    """
     matrices = build.block_matrices(stage)
     limits = build.max_learning_rates(stage)
     castable = castable_weights(stage, level)
     tables = {table.weight for table in build.lookup_tables(stage)}
-    head, places = set(stage.head.linear.parameters()), stage.probe.places
+    head = set(stage.head.linear.parameters())
+    places = stage.probe.places
     grouped: dict[str, list[Weight]] = defaultdict(list)
     for name, parameter in stage.parameters().items():
         if not parameter.requires_grad and not (lora and level == 3 and parameter in places):
             continue
-        traits = ".sliced" * (parameter in plan.shard_specs) + ".frozen" * (not parameter.requires_grad)
-        grouped[build.chunk_name(stage.probe, parameter) + traits].append(
+        # Checkpoints store chunk names, so these suffixes must not change.
+        chunk_name = build.chunk_name(stage.probe, parameter)
+        if parameter in plan.shard_specs:
+            chunk_name += ".sliced"
+        if not parameter.requires_grad:
+            chunk_name += ".frozen"
+        grouped[chunk_name].append(
             Weight(
                 name,
                 parameter,
@@ -43,9 +57,12 @@ def make_chunks(stage: Stage, plan: TensorParallelPlan, level: int, lora: bool) 
                 partial=parameter in plan.partial,
             )
         )
-    split = not (stage.first and stage.last)
-    chunks = [
-        Chunk(name, weights, split and name == build.TIED, set.union(*(places[w.parameter] for w in weights)))
-        for name, weights in grouped.items()
-    ]
-    return sorted(chunks, key=lambda chunk: (min if stage.first else max)(chunk.places))
+    has_several_stages = not (stage.first and stage.last)
+    chunks = []
+    for name, weights in grouped.items():
+        tied_across_stages = has_several_stages and name == build.TIED
+        used_at = set.union(*(places[weight.parameter] for weight in weights))
+        chunks.append(Chunk(name, weights, tied_across_stages, used_at))
+    # A tied chunk is used at both ends of the model. It comes first on the first stage, and last on any other.
+    position = min if stage.first else max
+    return sorted(chunks, key=lambda chunk: position(chunk.places))

@@ -1,4 +1,4 @@
-"""Continuing a text with a stored model."""
+"""Generates text with a stored model."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from highball.training.model.part import ModelPart
 def continuation(
     model: ModelPart, prompt: str, tokens: int, temperature: float, seed: int, chat: bool, device: torch.device
 ) -> str:
-    """Through transformers' own `generate`. The prompt is not part of the result."""
+    """Generate up to `tokens` tokens with transformers' `generate`, and return their text without the prompt."""
     tokenizer = model.tokenizer
     if chat:
         if not tokenizer.hf.chat_template:
@@ -21,23 +21,27 @@ def continuation(
         ids = list(tokenizer.hf.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"])
     else:
         ids = tokenizer.encode([prompt])[0].tolist() or [tokenizer.end]
-    room = (max_positions(model.architecture) or len(ids) + tokens) - len(ids)
-    if room < 1:
-        raise UsageError(f"--prompt has {len(ids):,} tokens, but the model has only {len(ids) + room:,} positions.")
+    free_positions = (max_positions(model.architecture) or len(ids) + tokens) - len(ids)
+    if free_positions < 1:
+        raise UsageError(
+            f"--prompt has {len(ids):,} tokens, but the model has only {len(ids) + free_positions:,} positions."
+        )
     plain = plain_model(model.stage.model, model.settings).to(device).eval()
-    given = torch.tensor([ids], device=device)
-    ends = {tokenizer.end, *np.ravel(model.stage.model.generation_config.eos_token_id or []).tolist()}
+    input_ids = torch.tensor([ids], device=device)
+    end_tokens = {tokenizer.end, *np.ravel(model.stage.model.generation_config.eos_token_id or []).tolist()}
+    # The model's vocabulary may be padded with ids that the tokenizer cannot decode.
+    padding_ids = list(range(tokenizer.size, model.stage.head.linear.out_features))
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     torch.manual_seed(seed)
     with torch.no_grad():
-        produced = plain.generate(
-            given,
-            attention_mask=torch.ones_like(given),
-            max_new_tokens=min(tokens, room),
-            eos_token_id=sorted(ends),
+        output_ids = plain.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            max_new_tokens=min(tokens, free_positions),
+            eos_token_id=sorted(end_tokens),
             pad_token_id=tokenizer.end,
-            suppress_tokens=list(range(tokenizer.size, model.stage.head.linear.out_features)) or None,
-            **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
+            suppress_tokens=padding_ids or None,
+            **sampling,
         )
-    return tokenizer.decode(
-        np.array([token for token in produced[0, len(ids) :].tolist() if token not in ends], np.int64)
-    )
+    generated = output_ids[0, len(ids) :].tolist()
+    return tokenizer.decode([token for token in generated if token not in end_tokens])

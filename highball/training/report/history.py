@@ -1,4 +1,4 @@
-"""Reading a metrics file, which may still be growing, and may hold several launches of one run."""
+"""Reads a metrics file, which may still be growing and may hold several launches of one run."""
 
 import json
 import math
@@ -15,10 +15,12 @@ Record = dict[str, Any]
 
 @dataclass
 class History:
+    """The records of one metrics file."""
+
     name: str
-    updates: list[Record] = field(default_factory=list)
-    events: list[Record] = field(default_factory=list)  # All others.
-    unreadable: list[int] = field(default_factory=list)  # Line numbers.
+    updates: list[Record] = field(default_factory=list)  # The "train" records.
+    events: list[Record] = field(default_factory=list)  # All other records.
+    unreadable: list[int] = field(default_factory=list)  # The numbers of the lines that could not be parsed.
 
     def of_kind(self, *kinds: str) -> list[Record]:
         return [record for record in self.events if record["event"] in kinds]
@@ -33,17 +35,26 @@ class History:
         return bool(self.events) and self.events[-1]["event"] == "end"
 
     @property
+    def steady_updates(self) -> list[Record]:
+        """The updates after the two slow ones of the warm-up, or all of them if there are no more."""
+        return self.updates[2:] or self.updates
+
+    @property
     def ranks(self) -> list[Record]:
-        """The latest totals of each rank; or, before there are any, those of the rank that logs."""
+        """The latest time totals of each rank. Until the run has logged any, only those of the logging rank."""
         for record in reversed(self.of_kind("ranks")):
             if isinstance(record.get("ranks"), list) and all(isinstance(rank, dict) for rank in record["ranks"]):
                 return list(record["ranks"])
-        steady = self.updates[2:] or self.updates
-        keys = {key for update in steady[-1:] for key in update if key.endswith("_s")} - {"step_s", "tokens_per_s"}
-        return [{"rank": "logging"} | {key: sum(number(u, key) or 0 for u in steady) for key in keys}] if keys else []
+        steady = self.steady_updates
+        if not steady:
+            return []
+        keys = {key for key in steady[-1] if key.endswith("_s")} - {"step_s", "tokens_per_s"}
+        totals = {key: sum(number(update, key) or 0 for update in steady) for key in keys}
+        return [{"rank": "logging", **totals}] if totals else []
 
 
 def number(record: Record, key: str) -> float | None:
+    """Return a record's value if it is a finite number, and otherwise None."""
     value = record.get(key)
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 and not math.isnan(value) else None
 
@@ -80,8 +91,10 @@ def _add(history: History, record: Record) -> None:
     if record["event"] != "train":
         history.events.append(record)
         return
-    if history.updates and history.updates[-1]["step"] >= record["step"]:  # A resume has gone back.
+    if history.updates and history.updates[-1]["step"] >= record["step"]:  # The run resumed from an earlier step.
         while history.updates and history.updates[-1]["step"] >= record["step"]:
             history.updates.pop()
-        history.events = [e for e in history.events if e["event"] != "valid" or e["step"] < record["step"]]
+        history.events = [
+            event for event in history.events if event["event"] != "valid" or event["step"] < record["step"]
+        ]
     history.updates.append(record)

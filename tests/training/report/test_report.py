@@ -33,11 +33,13 @@ def traced(tmp_path_factory, models, corpus):
     return job
 
 
-def test_every_ranks_time_is_split_without_the_warm_up_and_only_one_rank_talks(traced):
-    ranks, updates = traced.records("ranks")[-1]["ranks"], traced.records()
+def test_each_ranks_time_breakdown_excludes_the_warm_up_and_only_one_rank_logs(traced):
+    ranks = traced.records("ranks")[-1]["ranks"]
+    updates = traced.records()
     assert [(rank["rank"], rank["updates"]) for rank in ranks] == [(rank, 4) for rank in range(4)]
     assert all(rank["compute_s"] > 0.8 for rank in ranks[2:]) and ranks[1]["sync_wait_s"] > ranks[3]["sync_wait_s"]
-    tokens, seconds = 4 * 2 * 4 * 16, sum(update["step_s"] for update in updates[2:])
+    tokens = 4 * 2 * 4 * 16
+    seconds = sum(update["step_s"] for update in updates[2:])
     (end,) = traced.records("end")
     assert end["mean_tokens_per_s"] == pytest.approx(tokens / seconds)
     assert sum(rank["tflops"] for rank in ranks) == pytest.approx(end["mean_tflops"], rel=0.2)
@@ -91,7 +93,7 @@ def updates(steps, **seconds):
         ({}, {"saving_s": 1}, "--checkpoint-steps"),
     ],
 )
-def test_it_says_what_limits_the_run(tmp_path, capsys, config, seconds, advice):
+def test_the_report_names_the_bottleneck(tmp_path, capsys, config, seconds, advice):
     file = write(
         tmp_path / "m.jsonl",
         [{"event": "start", "step": 0, "config": config}, *updates([1, 2, 3], compute_s=1, **seconds)],
@@ -126,7 +128,8 @@ def test_the_page_in_a_browser(traced, tmp_path):
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update"]
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
-        requests, errors = [], []
+        requests = []
+        errors = []
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: errors.append(message.text))
         page.goto((tmp_path / "page.html").as_uri())
