@@ -1,4 +1,4 @@
-"""Which of this machine's addresses a rank listens on."""
+"""Finds the store's address, and the address on which this rank listens for the others."""
 
 import ipaddress
 import os
@@ -12,14 +12,16 @@ from highball.common.retry import WaitNotice, backoff_seconds
 
 
 def interfaces() -> dict[str, list[str]]:
-    """Those that have addresses, with IPv4 first."""
+    """Return the addresses of each network interface that has any, with IPv4 addresses first."""
     import psutil
 
-    found = {
-        name: [a.address for family in (socket.AF_INET, socket.AF_INET6) for a in addresses if a.family == family]
-        for name, addresses in psutil.net_if_addrs().items()
-    }
-    return {name: addresses for name, addresses in found.items() if addresses}
+    found = {}
+    for name, entries in psutil.net_if_addrs().items():
+        ipv4 = [entry.address for entry in entries if entry.family == socket.AF_INET]
+        ipv6 = [entry.address for entry in entries if entry.family == socket.AF_INET6]
+        if ipv4 or ipv6:
+            found[name] = ipv4 + ipv6
+    return found
 
 
 def interface_address(name: str) -> str:
@@ -36,7 +38,10 @@ def interface_address(name: str) -> str:
 
 
 def steer_nccl(address: str, interface: str | None) -> None:
-    """NCCL would pick an interface by itself, and never loopback. It takes the choice only from this variable."""
+    """Make NCCL use the same interface as this rank.
+
+    By itself NCCL may pick another, and never picks loopback. An environment variable is the only way to tell it.
+    """
     if interface is None and ipaddress.ip_address(address).is_loopback:
         interface = "lo"
     if chosen := interface or next((name for name, owned in interfaces().items() if address in owned), None):
@@ -44,7 +49,7 @@ def steer_nccl(address: str, interface: str | None) -> None:
 
 
 def resolve(host: str) -> str:
-    """The host's address, IPv4 if it has one, so that every rank picks the same."""
+    """Return a host's address. IPv4 is preferred, so that every rank picks the same one."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
@@ -58,6 +63,7 @@ def family_of(address: str) -> socket.AddressFamily:
 
 
 def address_towards(address: str) -> str:
+    """Return the local address that this machine would use to reach `address`."""
     with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
         try:
             probe.connect((address, 9))  # Only picks a route: nothing is sent.
@@ -71,8 +77,10 @@ def listen(address: str, port: int = 0) -> socket.socket:
 
 
 def free_url(address: str) -> str:
+    """Return a tcp:// URL with a port that is currently free on this address."""
+    host = f"[{address}]" if ":" in address else address
     with listen(address) as listener:
-        return f"tcp://{f'[{address}]' if ':' in address else address}:{listener.getsockname()[1]}"
+        return f"tcp://{host}:{listener.getsockname()[1]}"
 
 
 def free_loopback_url() -> str:
@@ -81,16 +89,16 @@ def free_loopback_url() -> str:
 
 @dataclass(frozen=True)
 class Route:
-    """The store's address, and this rank's own address on the way there."""
+    """The store's address, and the local address from which this rank reaches it."""
 
     host: str
     port: int
     own_address: str
-    hint: str  # For the error when nobody comes.
+    hint: str  # Advice to add to the error if the other ranks do not connect.
     interface: str | None
 
     def has_changed(self) -> bool:
-        """Whether this machine has been given another address. While it has no route at all, that is unknown."""
+        """Return whether this machine's address has changed. While it has no route at all, the answer is False."""
         try:
             now = interface_address(self.interface) if self.interface else address_towards(self.host)
         except (NetworkError, UsageError):
@@ -99,9 +107,9 @@ class Route:
 
 
 def find_route(network: NetworkConfig, seconds: float, worked_before: bool = False) -> Route:
-    """Wait up to `seconds` for a network that is down.
+    """Return the route to the store, waiting up to `seconds` if the network is down.
 
-    If the same flags have `worked_before`, even an unknown name or interface counts as a network fault.
+    If the same flags have `worked_before`, even an unknown host name or interface counts as a temporary network fault.
     """
     deadline = time.monotonic() + seconds
     notice = WaitNotice(0)

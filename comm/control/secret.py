@@ -1,4 +1,4 @@
-"""HIGHBALL_SECRET: proof that a process belongs to the job. It encrypts nothing."""
+"""Authenticates the processes of a job with the shared secret HIGHBALL_SECRET. Nothing is encrypted."""
 
 import hashlib
 import hmac
@@ -10,11 +10,11 @@ from highball.comm.transport.group import Group, gathered
 from highball.common.errors import PeerError
 
 _ITERATIONS = 100_000  # Anyone can read signatures from the store, so guessing the secret must be slow.
-_SIZE = 16
+_MAC_BYTES = 16
 
 
 class Secret:
-    """Without a text, everything passes."""
+    """Signs and verifies values with an HMAC. If no secret is set, nothing is signed and every check passes."""
 
     def __init__(self, text: str | None = None, job: str = "") -> None:
         salt = f"highball/{job}".encode()
@@ -22,14 +22,16 @@ class Secret:
         self.fingerprint = self._mac(b"fingerprint").hex()
 
     def sign(self, name: str, value: bytes) -> bytes:
+        """Return the value prefixed by its signature, which also covers the name that it is stored under."""
         return self._mac(name.encode(), value) + value
 
     def opened(self, name: str, signed: bytes) -> bytes | None:
-        value = signed[_SIZE:] if self._key else signed
+        """Verify the result of `sign`. Return the value, or None if the signature is wrong."""
+        value = signed[_MAC_BYTES:] if self._key else signed
         return value if hmac.compare_digest(self.sign(name, value), signed) else None
 
     def challenge(self, group: Group, device: torch.device) -> None:
-        """Whoever is at the other end of each connection must answer for a fresh number, before it gets any data."""
+        """Authenticate every peer of a new group by challenge and response, before any data is sent to it."""
         if not self._key:
             return
 
@@ -37,15 +39,15 @@ class Secret:
             return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
 
         def answer(sender: int, receiver: int) -> torch.Tensor:
-            return tensor(self._mac(b"challenge", bytes(numbers[receiver].tolist()), b"%d %d" % (sender, receiver)))
+            return tensor(self._mac(b"challenge", bytes(nonces[receiver].tolist()), b"%d %d" % (sender, receiver)))
 
-        numbers = gathered(tensor(secrets.token_bytes(_SIZE)), group)
-        theirs = {peer: tensor(bytes(_SIZE)) for peer in group.peers}
-        group.exchange({peer: answer(group.index, peer) for peer in group.peers}, theirs).wait()
-        for peer, given in theirs.items():
-            if not torch.equal(given, answer(peer, group.index)):
+        nonces = gathered(tensor(secrets.token_bytes(_MAC_BYTES)), group)
+        received = {peer: tensor(bytes(_MAC_BYTES)) for peer in group.peers}
+        group.exchange({peer: answer(group.index, peer) for peer in group.peers}, received).wait()
+        for peer, response in received.items():
+            if not torch.equal(response, answer(peer, group.index)):
                 raise PeerError(f"What connected as rank {group.ranks[peer]} does not have this job's HIGHBALL_SECRET.")
 
     def _mac(self, *parts: bytes) -> bytes:
         message = b"".join(b"%d:%b" % (len(part), part) for part in parts)
-        return hmac.digest(self._key, message, "sha256")[:_SIZE] if self._key else b""
+        return hmac.digest(self._key, message, "sha256")[:_MAC_BYTES] if self._key else b""

@@ -1,4 +1,4 @@
-"""The job's key-value store, with a deadline on every call."""
+"""The job's key-value store: a `torch.distributed.TCPStore` with a deadline on every call."""
 
 import contextlib
 import errno
@@ -18,11 +18,11 @@ from highball.common.errors import HighballError, NetworkError, UsageError
 
 T = TypeVar("T")
 
-STANDALONE = "highball-store"  # A key that `highball store` sets: this store outlives its jobs.
+STANDALONE = "highball-store"  # `highball store` sets this key, to show that the store outlives its jobs.
 
 
 def host_store(address: str, port: int) -> dist.Store | None:
-    """Serve a store, or return None if the port is taken: `highball store`, torchrun or a job may serve one there."""
+    """Serve a store. Return None if the port is taken, as it is if `highball store` or torchrun serves one."""
     try:
         listener = listen(address, port)
     except OSError as error:
@@ -61,24 +61,29 @@ def wait_for_listener(address: str, port: int, timeout: float) -> None:
 
 
 class StoreClient:
-    """torch's client ignores its timeout when the server is frozen, so its calls run on a thread that can be left.
+    """A connection to the store, on which every call has a deadline.
 
-    Keys lie under the job and its secret, so a process that lacks the secret never takes a rank's place.
+    torch's client ignores its timeout when the server is frozen, so calls run on a background thread that can be
+    abandoned. Keys are prefixed with the job's id and a fingerprint of its secret, so a process that lacks the secret
+    can never take a rank's place.
     """
 
     def __init__(self, address: str, port: int, job: str, secret: Secret, timeout: float) -> None:
         self.where = f"{address} port {port}"
-        self._job, self._secret, self._timeout = job, secret, timeout
-        self._prefix, self._guard = f"highball/{job}/{secret.fingerprint}", f"highball/{job}/guard"
+        self._job = job
+        self._secret = secret
+        self._timeout = timeout
+        self._prefix = f"highball/{job}/{secret.fingerprint}"
+        self._fingerprint_key = f"highball/{job}/guard"
         self._address = (address, port)
         self._worker = Worker("store")
         self._connect = lambda: dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
         self._store: dist.Store
-        self._stuck = False
+        self._has_blocked_call = False
         try:
             self._root = self._store = result_within(self._worker.submit(self._connect), min(timeout, 30))
         except (TimeoutError, RuntimeError):
-            self._stuck = True
+            self._has_blocked_call = True
             self.close()
             raise NoStore(
                 f"Something listens on {self.where} (--dist-url), but it does not answer as a store."
@@ -92,20 +97,26 @@ class StoreClient:
             raise
 
     def check_secret(self) -> None:
+        """Raise if this process has a different secret from the first process of the job that connected."""
         mine = self._secret.fingerprint
-        if self.call(lambda _: self._root.compare_set(self._guard, "", mine)).decode(errors="replace") != mine:
-            lacks = "has another HIGHBALL_SECRET" if mine else "needs HIGHBALL_SECRET, which is not set here"
-            raise UsageError(f"Job {self._job!r} on {self.where} {lacks}. Give every rank the same one.")
+        if (
+            self.call(lambda _: self._root.compare_set(self._fingerprint_key, "", mine)).decode(errors="replace")
+            != mine
+        ):
+            problem = "has another HIGHBALL_SECRET" if mine else "needs HIGHBALL_SECRET, which is not set here"
+            raise UsageError(f"Job {self._job!r} on {self.where} {problem}. Give every rank the same one.")
 
     def enter(self, scope: str) -> None:
+        """Put the keys of all later calls under `scope`."""
         self._scope = f"{self._prefix}/{scope}"
         self._store = dist.PrefixStore(self._scope, self._root)
 
     def call(self, request: Callable[[dist.Store], T], timeout: float | None = None) -> T:
+        """Run `request` on the store. Raise `NetworkError` if it fails or takes more than `timeout` seconds."""
         try:
             return result_within(self._worker.submit(lambda: request(self._store)), timeout or self._timeout)
         except TimeoutError as error:
-            self._stuck = True
+            self._has_blocked_call = True
             cause = str(error)
         except RuntimeError:
             cause = "the connection was closed or reset"
@@ -113,15 +124,16 @@ class StoreClient:
         raise NetworkError(f"Lost the store on {self.where}, or {host}: {cause}.")
 
     def read(self, key: str, timeout: float | None = None) -> str | None:
+        """Return a key's value, or None if it is not set. This does not wait for the key."""
         return self.call(lambda store: store.get(key).decode() if store.check([key]) else None, timeout)
 
     def for_group(self, name: str) -> dist.Store:
-        """A connection of its own: a group blocks on it while it waits for its members."""
+        """Open a separate connection for a process group, which blocks on it while it waits for its members."""
         return dist.PrefixStore(f"{self._scope}/{name}", self.call(lambda _: self._connect()))
 
     def close(self) -> None:
         self._worker.close()
-        if self._stuck:
+        if self._has_blocked_call:
             _shut_down_connections_to(self._address)
 
 
@@ -143,4 +155,4 @@ def _shut_down_connections_to(address: tuple[str, int]) -> None:
 
 
 class NoStore(NetworkError):
-    """What listens at the address is something else, or is frozen."""
+    """The process that listens at the store's address is not a store, or is frozen."""

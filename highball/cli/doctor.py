@@ -1,6 +1,7 @@
-"""`highball doctor`"""
+"""`highball doctor` checks this machine and its links to the job's other machines, and suggests flags."""
 
 import importlib.metadata
+import itertools
 import os
 import platform
 import socket
@@ -17,10 +18,13 @@ from highball.training.config.flags import Parser, build_config
 from highball.training.config.run_config import Config
 
 if TYPE_CHECKING:
-    from highball.comm.control.link_survey import LinkSurvey
+    from highball.comm.control.link_survey import LinkReport, LinkSurvey, MachineReport
+    from highball.comm.control.topology import Topology
 
-_PATIENCE_SECONDS = 60.0
-_FAST_MBIT, _FAST_MS = 5000, 2  # Exact traffic hides behind compute on such a link.
+_DEFAULT_TIMEOUT_SECONDS = 60.0
+# On a link that is at least this good, the traffic of an exact mode overlaps with compute.
+_FAST_MBIT = 5000
+_FAST_ROUND_TRIP_MS = 2
 
 
 def main(arguments: Sequence[str], description: str) -> None:
@@ -32,26 +36,16 @@ def main(arguments: Sequence[str], description: str) -> None:
     parsed = parser.parse(arguments)
     config = build_config(parsed)
     own = _this_machine(config, own_ranks(parsed.ranks, config.layout))
-    from highball.comm.control.addresses import interfaces
     from highball.comm.control.link_survey import LinkSurvey, survey
     from highball.comm.control.secret import Secret
 
-    lines = [
-        f"Host: {own['host']}",
-        "Versions: " + ", ".join(f"{name} {number}" for name, number in own["versions"].items()),
-    ]
-    lines += [
-        f"Devices: {own['devices']}",
-        "Interfaces: " + ", ".join(f"{n} ({a[0]})" for n, a in interfaces().items()),
-    ]
-    print(harmless("\n".join(lines)), flush=True)
+    print(harmless(_describe(own)), flush=True)
     found = LinkSurvey([own], [])
-    if len(own["ranks"]) < config.layout.ranks:
-        patience = config.network.timeout if parsed.timeout else _PATIENCE_SECONDS
-        print(f"\nWaiting up to {patience:g} s for the other machines.", flush=True)
-        found = survey(
-            config.network, Secret(config.environment.secret, config.network.job_id), own, config.layout.ranks, patience
-        )
+    if len(own.ranks) < config.layout.ranks:
+        timeout = config.network.timeout if parsed.timeout else _DEFAULT_TIMEOUT_SECONDS
+        print(f"\nWaiting up to {timeout:g} s for the other machines.", flush=True)
+        secret = Secret(config.environment.secret, config.network.job_id)
+        found = survey(config.network, secret, own, config.layout.ranks, timeout)
         print(harmless(_tables(found)))
     print("\nAdvice:")
     for line in _advice(found, config) or ["The flags suit these machines."]:
@@ -60,109 +54,129 @@ def main(arguments: Sequence[str], description: str) -> None:
         raise HighballError("\n  ".join(["This job would not run as it is:", *problems]))
 
 
-def _this_machine(config: Config, ranks: Sequence[int]) -> dict[str, Any]:
+def _this_machine(config: Config, ranks: Sequence[int]) -> "MachineReport":
     import psutil
     import torch
 
+    from highball.comm.control.link_survey import MachineReport
+
     versions = {"highball": highball.__version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
-    gpus = 0 if config.layout.use_cuda is False else torch.cuda.device_count()
-    cards = [
-        f"{card.name} ({byte_size(card.total_memory)})" for card in map(torch.cuda.get_device_properties, range(gpus))
-    ]
+    gpu_count = 0 if config.layout.use_cuda is False else torch.cuda.device_count()
+    properties = [torch.cuda.get_device_properties(index) for index in range(gpu_count)]
+    gpus = [f"{gpu.name} ({byte_size(gpu.total_memory)})" for gpu in properties]
     cpu = f"{counted(os.cpu_count() or 1, 'core')} with {byte_size(psutil.virtual_memory().total)}"
-    return {
-        "host": socket.gethostname(),
-        "ranks": list(ranks),
-        "versions": versions,
-        "gpus": gpus,
-        "shares_gpus": config.layout.cuda_id is not None,
-        "devices": ", ".join([*cards, cpu]) + "; no GPU" * (not gpus),
-        "kind": digest_of_json(cards[:1] or platform.machine()),
-        "settings": config.shared_values(),
-    }
-
-
-def _tables(found: "LinkSurvey") -> str:
-    machines = [
-        [rank_list(m["ranks"]), m["host"], m["door"][0], m["versions"]["torch"], m["devices"]] for m in found.machines
-    ]
-    links = [
-        [rank_list(link["from"]), rank_list(link["to"])]
-        + (["", "", link["error"]] if "error" in link else [f"{link['mbit']:,.1f}", f"{link['round_trip_ms']:.1f}", ""])
-        for link in found.links
-    ]
-    tables = [table(["ranks", "host", "address", "torch", "devices"], machines)]
-    return "\n" + "\n\n".join(
-        tables + [table(["from ranks", "to ranks", "Mbit/s", "round trip, ms", ""], links)] * bool(links)
+    return MachineReport(
+        host=socket.gethostname(),
+        ranks=list(ranks),
+        versions=versions,
+        gpus=gpu_count,
+        shares_gpus=config.layout.cuda_id is not None,
+        devices=", ".join([*gpus, cpu]) if gpus else f"{cpu}; no GPU",
+        device_digest=digest_of_json(gpus[:1] or platform.machine()),
+        settings=config.shared_values(),
     )
 
 
+def _describe(own: "MachineReport") -> str:
+    from highball.comm.control.addresses import interfaces
+
+    versions = ", ".join(f"{name} {version}" for name, version in own.versions.items())
+    addresses = ", ".join(f"{name} ({addresses[0]})" for name, addresses in interfaces().items())
+    return f"Host: {own.host}\nVersions: {versions}\nDevices: {own.devices}\nInterfaces: {addresses}"
+
+
+def _tables(found: "LinkSurvey") -> str:
+    machine_rows = [
+        [rank_list(machine.ranks), machine.host, machine.listener[0], machine.versions["torch"], machine.devices]
+        for machine in found.machines
+    ]
+    text = "\n" + table(["ranks", "host", "address", "torch", "devices"], machine_rows)
+    if found.links:
+        link_rows = [_link_row(link) for link in found.links]
+        text += "\n\n" + table(["from ranks", "to ranks", "Mbit/s", "round trip, ms", ""], link_rows)
+    return text
+
+
+def _link_row(link: "LinkReport") -> list[str]:
+    ends = [rank_list(link.source_ranks), rank_list(link.target_ranks)]
+    if link.error:
+        return [*ends, "", "", link.error]
+    return [*ends, f"{link.mbit:,.1f}", f"{link.round_trip_ms:.1f}", ""]
+
+
 def _problems(found: "LinkSurvey", config: Config) -> list[str]:
+    """Return the reasons why the job could not run."""
     from highball.comm.control.rendezvous import differences
 
-    ranks = [rank for machine in found.machines for rank in machine["ranks"]]
-    first = found.machines[0]
+    def shared_settings(machine: "MachineReport") -> dict[str, Any]:
+        return {**machine.settings, "Highball's version": machine.versions["highball"]}
+
     problems = [
-        f"Rank {link['from'][0]} {link['error']} (rank {link['to'][0]})." for link in found.links if "error" in link
+        f"Rank {link.source_ranks[0]} {link.error} (rank {link.target_ranks[0]})." for link in found.links if link.error
     ]
     if problems:
         problems.append("Ranks connect on any port: open the firewall, set --net-interface, or use a VPN.")
+    ranks = [rank for machine in found.machines for rank in machine.ranks]
     if missing := set(range(config.layout.ranks)) - set(ranks):
         problems.append(
             f"No doctor came for {named_ranks(missing)}. Check --dist-url, --job-id and the firewall there."
         )
-    if doubled := {rank for rank in ranks if ranks.count(rank) > 1}:
-        problems.append(f"More than one machine claims {named_ranks(doubled)}.")
+    if duplicated := {rank for rank in ranks if ranks.count(rank) > 1}:
+        problems.append(f"More than one machine claims {named_ranks(duplicated)}.")
+    first = found.machines[0]
+    expected = shared_settings(first)
     for machine in found.machines:
-        settings = [{**m["settings"], "Highball's version": m["versions"]["highball"]} for m in (first, machine)]
-        if settings[0] != settings[1]:
-            problems.append(str(differences(settings[0], first["ranks"][0], settings[1], machine["ranks"][0])))
-        if 0 < machine["gpus"] < len(machine["ranks"]) and not machine["shares_gpus"]:
-            problems.append(
-                f"{machine['host']} runs {len(machine['ranks'])} ranks, but has {counted(machine['gpus'], 'GPU')}."
-            )
+        settings = shared_settings(machine)
+        if settings != expected:
+            problems.append(str(differences(expected, first.ranks[0], settings, machine.ranks[0])))
+        if 0 < machine.gpus < len(machine.ranks) and not machine.shares_gpus:
+            problems.append(f"{machine.host} runs {len(machine.ranks)} ranks, but has {counted(machine.gpus, 'GPU')}.")
     return problems
 
 
+def _slowest_links(found: "LinkSurvey", topology: "Topology") -> dict[str, float]:
+    """Return the lowest Mbit/s among the slow links between "replicas", "stages" and "tensor" parallel ranks."""
+    slowest: dict[str, float] = {}
+    for link in found.links:
+        if link.error or (link.mbit >= _FAST_MBIT and link.round_trip_ms <= _FAST_ROUND_TRIP_MS):
+            continue
+        for source_rank, target_rank in itertools.product(link.source_ranks, link.target_ranks):
+            source = topology.seen_from(source_rank)
+            target = topology.seen_from(target_rank)
+            if source.replica != target.replica:
+                between = "replicas"
+            elif source.stage != target.stage:
+                between = "stages"
+            elif source.tensor_rank != target.tensor_rank:
+                between = "tensor"
+            else:
+                continue  # Two machines claim this rank.
+            slowest[between] = min(link.mbit, slowest.get(between, link.mbit))
+    return slowest
+
+
 def _advice(found: "LinkSurvey", config: Config) -> list[str]:
-    layout, advice = config.layout, []
-    slow = [
-        link
-        for link in found.links
-        if "mbit" in link and (link["mbit"] < _FAST_MBIT or link["round_trip_ms"] > _FAST_MS)
-    ]
-
-    def slowest_within(size: int, unless: int) -> float | None:
-        """Of the links that join ranks of one run of `size`, but not of one run of `unless`."""
-        joins = (
-            link["mbit"]
-            for link in slow
-            for a in link["from"]
-            for b in link["to"]
-            if a // size == b // size and a // unless != b // unless
-        )
-        return min(joins, default=None)
-
-    if mbit := slowest_within(layout.ranks, layout.topology.replica_size):
+    """Return the flags that would suit these machines and links better."""
+    advice = []
+    slowest = _slowest_links(found, config.layout.topology)
+    if mbit := slowest.get("replicas"):
         mode = config.replicas.dp_mode if "quant_bits" in config.mode.defaults else "diloco"
         advice.append(f"--dp-mode {mode} --link-mbit {mbit:.3g}: that is the slowest link between replicas.")
         if not config.elastic.elastic:
             advice.append("--elastic true: the run then outlives any replica.")
-        if config.network.dp_backend != "gloo" and found.machines[0]["gpus"] > 0:
+        if config.network.dp_backend != "gloo" and found.machines[0].gpus > 0:
             advice.append("--dp-backend gloo: NCCL is for one site.")
-    if (mbit := slowest_within(layout.topology.replica_size, layout.tensor_group_size)) and not all(
-        config.pipeline.bits
-    ):
+    if (mbit := slowest.get("stages")) and not all(config.pipeline.bits):
         bits = 4 if mbit < 200 else 8
         advice.append(
             f"--forward-bits {bits} --backward-bits {bits} --untie-embeddings: stages share {mbit:.3g} Mbit/s."
         )
-    if slowest_within(layout.tensor_group_size, 1):
-        advice.append("--tensor-group-size 1, or each stage's slices on one machine: they need a fast link.")
-    if len({machine["kind"] for machine in found.machines}) > 1 and layout.data_group_size > 1:
+    if slowest.get("tensor"):
+        advice.append("--tensor-group-size 1, or each stage on one machine: tensor parallelism needs a fast link.")
+    if len({machine.device_digest for machine in found.machines}) > 1 and config.layout.data_group_size > 1:
         advice.append("--uneven-steps, with --dp-mode diloco: the machines' devices differ.")
-    if len({str(machine["versions"]) for machine in found.machines}) > 1:
+    if any(machine.versions != found.machines[0].versions for machine in found.machines):
         advice.append("Install the same versions everywhere: they differ.")
     if found.links and not config.environment.secret:
         advice.append("Set HIGHBALL_SECRET on every machine: without it, anyone who can connect can join.")
