@@ -1,4 +1,4 @@
-"""A rank in a process of the launcher's, and what it reports back."""
+"""Runs one rank in a child process of the launcher, and reports its progress and failures through a pipe."""
 
 import contextlib
 import multiprocessing
@@ -24,37 +24,45 @@ from highball.training.requests import RELAYED, stop_signals
 if TYPE_CHECKING:
     from highball.data.supplied import Batches
 
+# A rank sends these progress messages to its launcher. Its only other message is a `Failure`.
 _TRAINING = "training"
 _SAVING = "saving"
 
 
 class Failure(NamedTuple):
+    """Why a rank ended early."""
+
     message: str
     exit_status: int = 1
-    first_cause: bool = True
-    orderly: bool = False  # The other ranks are ending in the same way, and must be left to it.
+    is_root_cause: bool = True  # False if the rank ended only because another one failed.
+    orderly: bool = False  # True if all ranks are stopping together, so the launcher must not kill the others.
 
 
 class Job(NamedTuple):
+    """What the launcher needs in order to start a rank."""
+
     config: Config
     batches: "Batches | None" = None
-    prepare: Callable[[], None] | None = None  # Run in the new process first.
+    prepare: Callable[[], None] | None = None  # This runs in the new process, before the rank starts.
 
 
 class Child:
+    """The launcher's handle on one rank's process. `handles` become ready when there is news from it."""
+
     def __init__(self, context: Any, job: Job, rank: int) -> None:
         self.rank = rank
         self.has_trained = False
         self.last_saving: float | None = None  # When it last reported progress with an emergency save.
         self.failure: Failure | None = None
         self._reader, writer = context.Pipe(duplex=False)
-        own = job._replace(config=job.config.replace(rank=rank))
-        self.process = context.Process(target=_run_rank, args=(own, writer), name=f"rank {rank}")
+        rank_job = job._replace(config=job.config.replace(rank=rank))
+        self.process = context.Process(target=_run_rank, args=(rank_job, writer), name=f"rank {rank}")
         self.process.start()
         writer.close()
         self.handles = (self.process.sentinel, self._reader)
 
     def has_ended(self) -> bool:
+        """Read the rank's messages, and return whether it has ended. If it failed, this sets `failure`."""
         alive = self.process.is_alive()
         with contextlib.suppress(EOFError):
             while not self.failure and self._reader.poll():
@@ -77,6 +85,7 @@ class Child:
 
     @property
     def is_frozen(self) -> bool:
+        """Whether the process is suspended, as it is after SIGSTOP."""
         try:
             return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
         except psutil.Error:
@@ -105,12 +114,12 @@ class _LauncherSupervisor:
         if error is None:
             exit_now(0)
         if isinstance(error, HighballError):
-            first_cause = not isinstance(error, PeerError)
-            self.fail(Failure(str(error), error.exit_status, first_cause, orderly=isinstance(error, Stopped)))
+            is_root_cause = not isinstance(error, PeerError)
+            self.fail(Failure(str(error), error.exit_status, is_root_cause, orderly=isinstance(error, Stopped)))
         self.fail(Failure(f"Rank {self._rank} crashed:\n{''.join(traceback.format_exception(error)).rstrip()}"))
 
     def restart(self, reason: str) -> NoReturn:
-        self.fail(Failure(reason, first_cause=False))
+        self.fail(Failure(reason, is_root_cause=False))
 
     def fail(self, failure: Failure) -> NoReturn:
         with self._lock:
@@ -143,15 +152,15 @@ def _run_rank(job: Job, pipe: Connection) -> None:
 
 
 def _kill_with_children(pid: int) -> None:
-    """The children are wandb's service and the compiler's workers."""
-    children = [child for listing in Path(f"/proc/{pid}/task").glob("*/children") for child in _numbers_in(listing)]
+    """Kill a process and its descendants, such as wandb's service and torch.compile's workers."""
+    children = [child for listing in Path(f"/proc/{pid}/task").glob("*/children") for child in _read_pids(listing)]
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)
     for child in children:
         _kill_with_children(child)
 
 
-def _numbers_in(path: Path) -> list[int]:
+def _read_pids(path: Path) -> list[int]:
     try:
         return [int(word) for word in path.read_text().split()]
     except OSError:  # The thread has ended.

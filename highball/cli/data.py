@@ -1,4 +1,4 @@
-"""`highball data`"""
+"""`highball data` shows how the training data is read, without training."""
 
 import itertools
 from collections.abc import Sequence
@@ -33,7 +33,8 @@ def main(arguments: Sequence[str], description: str) -> None:
     tokenizer = Tokenizer(tokenizer_name)
     previews = DataOpener(config.data, tokenizer, config.cache_folder, config.network.timeout).preview()
     for number, preview in enumerate(previews, start=1):
-        stats, sample = preview.stats, preview.first_sample
+        stats = preview.stats
+        sample = preview.first_sample
         if len(previews) > 1:
             print(f"source {number}, weight {preview.weight:g}")
         if preview.streamed:
@@ -42,6 +43,8 @@ def main(arguments: Sequence[str], description: str) -> None:
         if stats.samples:
             print(f"cut short: {stats.cut_short}\nleft out: {stats.left_out}")
         print(f"digest: {preview.digest}\nfirst sample{' (⟦…⟧ is not counted)' if not sample.counted.all() else ''}:")
-        runs = itertools.groupby(zip(*sample, strict=True), key=lambda pair: pair[1])
-        texts = [(counts, tokenizer.decode(token for token, _ in run)) for counts, run in runs]
-        print(harmless("".join(text if counts else f"⟦{text}⟧" for counts, text in texts)))
+        text = ""
+        for in_loss, run in itertools.groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
+            decoded = tokenizer.decode(token for token, _ in run)
+            text += decoded if in_loss else f"⟦{decoded}⟧"
+        print(harmless(text))

@@ -1,4 +1,4 @@
-"""`highball demo`"""
+"""`highball demo` trains a tiny model on text that ships with Python, so that it needs no download."""
 
 import json
 import statistics
@@ -33,7 +33,7 @@ _PROMPT = "The value of "
 
 
 def write_python_manual(path: Path) -> None:
-    """The topics of `help()`, which ship with Python, as JSON Lines."""
+    """Write the paragraphs of Python's built-in `help()` topics as JSON Lines."""
     from pydoc_data.topics import topics
 
     paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
@@ -52,8 +52,10 @@ def main(arguments: Sequence[str], description: str) -> None:
         paths = {"model-name": folder, "task-name": text, "evaluation-data": text, "cache-dir": folder}
         paths |= {"checkpoint-path": folder / "run", "metrics-file": folder / "metrics.jsonl"}
         parsed = parser.parse(arguments)
-        own = parser.parse([*_FLAGS.split(), *(f"--{k}={v}" for k, v in paths.items())])
-        vars(parsed).update({name: value for name, value in vars(own).items() if getattr(parsed, name) is None})
+        defaults = parser.parse([*_FLAGS.split(), *(f"--{flag}={path}" for flag, path in paths.items())])
+        for setting, value in vars(defaults).items():
+            if getattr(parsed, setting) is None:
+                setattr(parsed, setting, value)
         config = build_config(parsed, {})
         launch(Job(config), range(config.layout.ranks))
         _show_results(
@@ -79,7 +81,7 @@ def _show_results(checkpoints: str, metrics: Path, replicas: int) -> None:
     print(f"\nLoss: {updates[0]['loss']:.2f} at the start, {held_out:.2f} on held-out text at the end.")
     if sent := statistics.mean(record["dp_bytes"] for record in updates):
         parameters = next(record["stage_parameters"] for record in records if record["event"] == "start")
-        ring = 2 * (replicas - 1) / replicas * 2 * parameters
+        ring = 2 * (replicas - 1) / replicas * 2 * parameters  # Bytes that a ring all-reduce sends at 16 bits.
         print(
             f"Traffic to other replicas: {byte_size(sent)} an update, where 16-bit allreduce sends {byte_size(ring)}: "
             f"{ring / sent:.3g} times less."

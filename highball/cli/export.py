@@ -1,4 +1,4 @@
-"""`highball export`"""
+"""`highball export` writes a checkpoint as a folder that transformers can load."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from highball.common.logs import print_logs
 from highball.common.settings import Settings, flag
 from highball.training.config.flags import Parser, build_config, build_section
 
-# An earlier model's files, which a loader would mix with the new ones.
+# Files of an earlier model that are deleted, because a loader would mix them with the new ones.
 _MODEL_FILES = """model*.safetensors* pytorch_*.bin* pytorch_*.pt adapter_config.json adapter_model.* config.json
     generation_config.json tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json
     added_tokens.json vocab.json merges.txt chat_template.j*"""
@@ -66,17 +66,18 @@ def main(arguments: Sequence[str], description: str) -> None:
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=output) as draft:
             save_model(model.stage.model, model.settings, Path(draft), options.adapter)
             model.tokenizer.hf.save_pretrained(draft)
-            card, theirs = Path(draft, "README.md"), output / "README.md"
+            card = Path(draft, "README.md")
+            existing_card = output / "README.md"
             card.write_text(model_card(model, state, options.adapter), encoding="utf-8")
-            if theirs.is_file() and FIRST_LINE not in theirs.read_text(errors="replace"):
-                card.rename(card.with_name("README.highball.md"))  # Somebody wrote that one.
+            if existing_card.is_file() and FIRST_LINE not in existing_card.read_text(errors="replace"):
+                card.rename(card.with_name("README.highball.md"))  # Keep a README that the user wrote.
             for file in Path(draft).glob("*.safetensors"):  # safetensors ignores the umask.
                 os.chmod(file, Path(draft, "tokenizer_config.json").stat().st_mode)
             for pattern in _MODEL_FILES.split():
                 for stale in output.glob(pattern):
                     stale.unlink()
             for entry in Path(draft).iterdir():
-                shutil.rmtree(output / entry.name, ignore_errors=True)  # If it is a folder, of chat templates.
+                shutil.rmtree(output / entry.name, ignore_errors=True)  # Chat templates may be a folder.
                 entry.replace(output / entry.name)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Cannot write --output {output}: {error}") from None

@@ -1,4 +1,4 @@
-"""The `highball` command."""
+"""The entry point of the `highball` command. It dispatches to the module that has the subcommand's name."""
 
 import difflib
 import importlib
@@ -19,7 +19,7 @@ COMMANDS = {
     "sample": "Print a continuation from a checkpoint or a model.",
     "report": "Write a page of charts from metrics files, and say what limits the run.",
     "doctor": "Check this machine and its links to the job's others.",
-    "store": "Serve the ranks' meeting place on its own, so that it outlives any rank.",
+    "store": "Serve the rendezvous store on its own, so that it outlives any rank.",
 }
 
 
@@ -32,7 +32,9 @@ def _dispatch(arguments: list[str]) -> int:
     if name == "--version":
         print(f"highball {highball.__version__}")
     elif name in (None, "-h", "--help"):
-        print("usage: highball COMMAND [FLAGS]\n", *(f"  {n:8}{text}" for n, text in COMMANDS.items()), sep="\n")
+        print("usage: highball COMMAND [FLAGS]\n")
+        for command, description in COMMANDS.items():
+            print(f"  {command:8}{description}")
         print("\n`highball COMMAND --help` lists its flags.")
     elif name in COMMANDS:
         quiet_libraries()

@@ -1,4 +1,4 @@
-"""How a command's process begins and ends."""
+"""Start-up and exit of a command's process."""
 
 import contextlib
 import gc
@@ -13,7 +13,7 @@ from highball.common.logs import harmless
 
 
 def quiet_libraries() -> None:
-    """Call before they are imported. Their notices and bars would bury ours, once for each rank."""
+    """Silence the libraries' notices and progress bars. Call this before the libraries are imported."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
@@ -24,8 +24,11 @@ def quiet_libraries() -> None:
 
 
 def import_trainer() -> None:
-    """torch and transformers make a million objects that live for good, so the collector is kept off them. That
-    shortens the import, and lets forked ranks go on sharing their pages."""
+    """Import the trainer with the garbage collector off, and then exclude the new objects from collection.
+
+    torch and transformers create a million objects that are never freed. Skipping them shortens the import, and lets
+    forked ranks keep sharing their memory pages.
+    """
     gc.disable()
     try:
         importlib.import_module("highball.training.startup")
@@ -40,6 +43,7 @@ def print_error(message: str) -> None:
 
 
 def exit_status_of(command: Callable[[], int | None]) -> int:
+    """Run a command and return its exit status. A `HighballError` is printed without a traceback."""
     try:
         return command() or 0
     except HighballError as error:
@@ -51,7 +55,7 @@ def exit_status_of(command: Callable[[], int | None]) -> int:
 
 
 def exit_now(status: int) -> NoReturn:
-    """A normal exit would wait for gloo's threads, which may in turn be waiting for a dead peer."""
+    """Exit without cleaning up. A normal exit waits for gloo's threads, which may be waiting for a dead peer."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):  # The terminal may be gone.
             stream.flush()

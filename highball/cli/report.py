@@ -1,4 +1,4 @@
-"""`highball report`"""
+"""`highball report` writes an HTML page of charts from metrics files."""
 
 import os
 import sys
@@ -22,8 +22,10 @@ def main(arguments: Sequence[str], description: str) -> None:
     parsed = parser.parse(arguments)
     paths = [os.path.abspath(os.path.expanduser(file)) for file in parsed.files]
     output = Path(parsed.output).expanduser()
-    shared = os.path.commonpath([os.path.dirname(path) for path in paths])
-    runs = [read_history(file, os.path.relpath(path, shared)) for file, path in zip(parsed.files, paths, strict=True)]
+    common_folder = os.path.commonpath([os.path.dirname(path) for path in paths])
+    runs = [
+        read_history(file, os.path.relpath(path, common_folder)) for file, path in zip(parsed.files, paths, strict=True)
+    ]
     if output.exists() and any(output.samefile(path) for path in paths):
         raise UsageError(f"--output {output} is one of the metrics files. Choose another.")
     try:
@@ -33,9 +35,7 @@ def main(arguments: Sequence[str], description: str) -> None:
         raise UsageError(f"Cannot write --output {output}: {error.strerror}.") from None
     for run in runs:
         if run.unreadable:
-            print(
-                harmless(f"Warning: {run.name} has lines that cannot be read: {some_of(map(str, run.unreadable))}."),
-                file=sys.stderr,
-            )
+            lines = some_of(map(str, run.unreadable))
+            print(harmless(f"Warning: {run.name} has lines that cannot be read: {lines}."), file=sys.stderr)
         print(harmless(f"{run.name}: {bottleneck_advice(run)}"))
     print(f"Wrote {output}.")

@@ -1,4 +1,4 @@
-"""`highball sample`"""
+"""`highball sample` generates text from a checkpoint or a model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,8 @@ def main(arguments: Sequence[str], description: str) -> None:
     parser.add_section(SampleConfig)
     parser.add_settings({"model_name", "tokenizer_name", "seed", "use_cuda", "cuda_id"})
     parsed = parser.parse(arguments)
-    config, sampling = build_config(parsed), build_section(SampleConfig, parsed)
+    config = build_config(parsed)
+    sampling = build_section(SampleConfig, parsed)
     if not parsed.paths and not config.model.model_name:
         raise UsageError("Give the model, with --checkpoint-path or --model-name.")
     print_logs(results_on_stdout=True)

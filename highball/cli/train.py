@@ -1,4 +1,4 @@
-"""`highball train`"""
+"""`highball train` starts and supervises this machine's ranks."""
 
 import re
 from collections.abc import Sequence
@@ -22,14 +22,15 @@ def main(arguments: Sequence[str], description: str) -> None:
 
 
 def own_ranks(text: str | None, layout: LayoutConfig) -> Sequence[int]:
+    """Return the ranks that run on this machine. `text` is the value of --ranks, such as "4-7" or "0,2"."""
     if text is not None and layout.rank is not None:
         raise UsageError("--ranks and --rank contradict each other. Leave one out.")
     if text is not None:
-        return _ranks(text, layout.ranks)
+        return _parse_ranks(text, layout.ranks)
     return range(layout.ranks) if layout.rank is None else [layout.rank]
 
 
-def _ranks(text: str, size: int) -> list[int]:
+def _parse_ranks(text: str, size: int) -> list[int]:
     ranks: set[int] = set()
     for part in text.split(","):
         span = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
