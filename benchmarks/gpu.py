@@ -24,13 +24,13 @@ WARM_UP = 3
 
 
 class Bench:
-    def __init__(self, rehearse: bool, scratch: Path) -> None:
-        self.rehearse, self.scratch = rehearse, scratch
-        self.device = torch.device("cpu") if rehearse else torch.device("cuda", 0)
+    def __init__(self, dry_run: bool, scratch: Path) -> None:
+        self.dry_run, self.scratch = dry_run, scratch
+        self.device = torch.device("cpu") if dry_run else torch.device("cuda", 0)
         self.data = common.corpus_or_default(None, scratch) / "train.jsonl"
 
     def seconds(self, job: Callable[[], object], repeats: int = 10) -> float:
-        wait = torch.cpu.synchronize if self.rehearse else torch.cuda.synchronize
+        wait = torch.cpu.synchronize if self.dry_run else torch.cuda.synchronize
         for _ in range(WARM_UP):
             job()
         wait()
@@ -41,7 +41,7 @@ class Bench:
         return (time.perf_counter() - started) / repeats
 
     def codec(self) -> list[list[str]]:
-        length, format = 64_000 if self.rehearse else 256_000_000, Format(4, 0.2)
+        length, format = 64_000 if self.dry_run else 256_000_000, Format(4, 0.2)
         kernels = kernels_for(self.device, format)
         mask = choose_mask("random_rolling", 0.1, length, "weights", 0, 0)
         x, base, target = torch.randn(3, length, device=self.device)
@@ -82,9 +82,9 @@ class Bench:
         command += ["--seq-length", length, "--batch-size", batch, "--micro-batch-size", micro]
         command += [
             "--use-cuda",
-            not self.rehearse,
+            not self.dry_run,
             "--compile",
-            not self.rehearse,
+            not self.dry_run,
             "--metrics-file",
             folder / "metrics",
         ]
@@ -95,12 +95,10 @@ class Bench:
     def plain_step(self, config: GPT2Config, length: int, batch: int) -> float:
         model = AutoModelForCausalLM.from_config(config).to(self.device).train()
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        compiled = torch.compile(model, disable=self.rehearse)
+        compiled = torch.compile(model, disable=self.dry_run)
         tokens = torch.randint(256, (batch, length), device=self.device)
         dtype = (
-            torch.bfloat16
-            if self.rehearse or torch.cuda.is_bf16_supported(including_emulation=False)
-            else torch.float16
+            torch.bfloat16 if self.dry_run or torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
         )
 
         def step() -> None:
@@ -115,7 +113,7 @@ class Bench:
         return self.seconds(step)
 
     def models(self) -> list[list[str]]:
-        width, depth, vocabulary, length = (24, 2, 264, 8) if self.rehearse else (768, 12, 50_264, 1024)
+        width, depth, vocabulary, length = (24, 2, 264, 8) if self.dry_run else (768, 12, 50_264, 1024)
         gpt2 = partial(GPT2Config, vocab_size=vocabulary, n_embd=width, n_layer=depth, attn_pdrop=0.0, resid_pdrop=0.0)
         ours, _ = self.highball_step("gpt2", gpt2(), length, 8, 8)
         h3, h3_memory = self.highball_step("h3", H3Config(vocabulary, width, depth), 2 * length, 32, 1)
@@ -133,12 +131,12 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="Run tiny sizes on the CPU. The figures mean nothing.")
-    rehearse = parser.parse_args().rehearse
-    if not rehearse and not torch.cuda.is_available():
+    dry_run = parser.parse_args().dry_run
+    if not dry_run and not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
-    print("A rehearsal on the CPU" if rehearse else torch.cuda.get_device_name(0))
+    print("A dry run on the CPU" if dry_run else torch.cuda.get_device_name(0))
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(rehearse, Path(scratch))
+        bench = Bench(dry_run, Path(scratch))
         common.print_targets(bench.models() + bench.codec())
 
 

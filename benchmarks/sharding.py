@@ -17,7 +17,10 @@ _OURS, _FSDP = f"{HIGHBALL} {_BATCH} --micro-batch-size 4 --compile false", f"-m
 FORMULAS = {"allreduce": 18, "zero1": 6 + 12 / 4, "zero2": 2 + 16 / 4, "zero3": 18 / 4}
 LAYOUTS = {mode: (4, f"--data-group-size 4 --dp-mode {mode}") for mode in FORMULAS} | {
     "2 stages, 1f1b": (2, "--pipeline-group-size 2 --pp-mode 1f1b --micro-batch-size 2 --batch-size 8"),
-    "2 slices × 2, zero2": (4, "--tensor-group-size 2 --data-group-size 2 --dp-mode zero2 --micro-batch-size 2"),
+    "2 tensor-parallel ranks × 2, zero2": (
+        4,
+        "--tensor-group-size 2 --data-group-size 2 --dp-mode zero2 --micro-batch-size 2",
+    ),
     "diloco, recomputed": (2, "--data-group-size 2 --dp-mode diloco --sync-steps 2 --activation-checkpointing"),
     "2 stages × 2, zero3, 4 bits": (4, "--pipeline-group-size 2 --data-group-size 2 --dp-mode zero3 --forward-bits 4"),
 }

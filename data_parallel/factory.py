@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from highball.data_parallel.gradient.gradient_sync import GradientSync
     from highball.data_parallel.outer.outer_sync import OuterSync
     from highball.optimizer.flat import FlatWeights
-    from highball.optimizer.offload import Cache
+    from highball.optimizer.offload import WeightCache
     from highball.optimizer.step import OptimizerStep
 
 
@@ -90,7 +90,7 @@ def create_gradient_sync(
     transactions: "Transactions",
     tokens_per_update: int = 1,
     overlap: bool = True,
-    cache: "Cache | None" = None,
+    cache: "WeightCache | None" = None,
 ) -> "GradientSync":
     """Choose how the replicas combine their gradients while they step together."""
     from highball.data_parallel.gradient.allreduce import AllReduce, ElasticAllReduce
@@ -118,7 +118,7 @@ def create_data_parallel(
     tokens_per_update: int = 1,
     overlap: bool = True,
     uneven_steps: bool = False,
-    cache: "Cache | None" = None,
+    cache: "WeightCache | None" = None,
 ) -> "DataParallel":
     """Build a mode whose workers are single replicas, which aggregate among themselves.
 

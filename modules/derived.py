@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 
-class Derived:
+class DerivedTensorCache:
     """Computes the blocks' derived tensors once for an update, instead of once for each micro-batch.
 
     The micro-batches use a detached copy, on which their gradients accumulate. The update's last backward pass

@@ -37,7 +37,9 @@ class Head:
     def __init__(self, linear: nn.Linear, steps: Sequence[LogitStep]) -> None:
         self.linear = linear
         self._steps = steps
-        self.frugal = False  # If true, a CPU takes the fewest rows at a time, which saves memory and costs some speed.
+        self.low_memory = (
+            False  # If true, a CPU takes the fewest rows at a time, which saves memory and costs some speed.
+        )
         # The compiled `softmax_loss`, once the trainer has set it.
         self.fused: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
@@ -101,13 +103,13 @@ class Head:
         return self.linear.weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
 
     def _row_ranges(self, tokens: int) -> Iterator[slice]:
-        rows = rows_at_once(self.linear.out_features, tokens, self.linear.weight.is_cuda, self.frugal)
+        rows = rows_at_once(self.linear.out_features, tokens, self.linear.weight.is_cuda, self.low_memory)
         return (slice(start, start + rows) for start in range(0, tokens, rows))
 
 
-def rows_at_once(vocabulary: int, tokens: int, on_gpu: bool, frugal: bool) -> int:
-    """Return the number of tokens whose logits are computed together. For `frugal`, see `Head`."""
-    if frugal and not on_gpu:
+def rows_at_once(vocabulary: int, tokens: int, on_gpu: bool, low_memory: bool) -> int:
+    """Return the number of tokens whose logits are computed together. For `low_memory`, see `Head`."""
+    if low_memory and not on_gpu:
         return _MIN_ROWS
     rows = max(_MIN_ROWS, _LOGITS_AT_ONCE // vocabulary // _MIN_ROWS * _MIN_ROWS)
     # Each range of rows costs a pass over the head's gradient, so a GPU takes fewer and larger ranges.

@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from highball.comm.compression.mask import key_of
 from highball.common import compat
 from highball.common.errors import UsageError
-from highball.common.text import some_of
+from highball.common.text import abbreviated_list
 from highball.modules.cocktail_files import is_layer_folder, open_layer_folder
 from highball.modules.config import ModelConfig
 from highball.modules.lora import base_name, initialize_adapter, is_adapter
@@ -27,7 +27,7 @@ from highball.modules.weight_files import WeightFiles, check_shape, open_hub_fil
 log = logging.getLogger(__name__)
 
 
-class Filler:
+class WeightLoader:
     """Gives a stage's parameters their initial values. It reads the stage's stored buffers when it is constructed."""
 
     def __init__(self, stage: Stage, settings: ModelConfig, seed: int, files: WeightFiles | None = None) -> None:
@@ -93,7 +93,9 @@ def _initialize(model: PreTrainedModel, targets: Mapping[str, Tensor], seed: int
 
     visit(model, "", model)
     if untouched := [name for name, parameter in targets.items() if parameter.sum().isnan()]:
-        raise unsupported(model, f"it has no rule to initialize {some_of(untouched)}. Start from pretrained weights")
+        raise unsupported(
+            model, f"it has no rule to initialize {abbreviated_list(untouched)}. Start from pretrained weights"
+        )
 
 
 class _Reader:
@@ -148,7 +150,7 @@ class _Reader:
                         check_shape(self._files.model_name, name, value, remaining[name])
                         remaining.pop(name).copy_(value)
         if missing := [name for name in remaining if name in parameters]:
-            raise UsageError(f"The weight files of {self._files.model_name} lack {some_of(missing)}.")
+            raise UsageError(f"The weight files of {self._files.model_name} lack {abbreviated_list(missing)}.")
 
     def _key_for(self, target: Tensor) -> str | None:
         """Return the key under which the files store `target` without conversion, or None."""

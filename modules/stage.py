@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from highball.common import compat
 from highball.common.errors import UsageError, first_line
 from highball.modules.blocks import BlockRunner
-from highball.modules.derived import Derived
+from highball.modules.derived import DerivedTensorCache
 from highball.modules.experts import RouterLoss
 from highball.modules.head import Head
 from highball.modules.probe import FRONT, ModelProbe, first_tensor
@@ -53,7 +53,7 @@ class Stage:
         self.blocks = [probe.blocks[number] for number in layers]
         self.boundary_shape = probe.block_inputs[probe.calls[0]].shape[2:]  # Of one token's activation.
         self.head = Head(model.get_output_embeddings(), probe.logit_steps)
-        self.derived = Derived(self.blocks)
+        self.derived = DerivedTensorCache(self.blocks)
         self.router_loss = RouterLoss(model, self.blocks)
         self._places = set(layers)
         if self.first:

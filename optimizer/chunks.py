@@ -15,7 +15,7 @@ from highball.comm.transport.shard_spec import ShardSpec
 from highball.comm.transport.streams import CPU
 from highball.optimizer.pools import BufferLease, Pool, Pools
 from highball.optimizer.stateful import TensorShard
-from highball.optimizer.working import Working
+from highball.optimizer.working import WorkingCopy
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class Chunk:
     grad             the fp32 gradient that the optimizer reads        the chunk; under ZeRO-2 and 3, `own`
     fresh            the fp32 gradient that backward adds to           the chunk; under ZeRO-2 and 3 only while in use
 
-    Below ZeRO-2, `fresh` is `grad` itself. `places` says where the model uses the weights (see `modules.probe`).
+    Below ZeRO-2, `backward_grad` is `grad` itself. `places` says where the weights are used (see `modules.probe`).
     """
 
     def __init__(
@@ -78,10 +78,10 @@ class Chunk:
 
         # `allocate` and `start_training` replace the rest.
         self.home = Pool(CPU)  # The memory that holds the master, the optimizer's state and a sharded gradient.
-        self.master = self.grad = self.fresh = torch.empty(0)
-        self.working = self.working_shards = Working(self.master, self.master)
+        self.master = self.grad = self.backward_grad = torch.empty(0)
+        self.working = self.working_shards = WorkingCopy(self.master, self.master)
         self.working_lease: BufferLease | None = None  # The memory of `working`, under ZeRO-3.
-        self.fresh_lease: BufferLease | None = None  # The memory of `fresh`, under ZeRO-2 and 3.
+        self.grad_lease: BufferLease | None = None  # The memory of `backward_grad`, under ZeRO-2 and 3.
 
     @property
     def own_length(self) -> int:
@@ -117,7 +117,7 @@ class Chunk:
             for weight in self.spans:
                 weight.parameter.data = self.view(self.master, weight)
 
-    def keep_own(self) -> None:
+    def copy_own_shards(self) -> None:
         """Copy this rank's shards into the master, from parameters that have been loaded whole."""
         for shard in self.own:
             for weight, start, part in shard.parts(shard.master):
@@ -137,11 +137,11 @@ class Chunk:
         if not self.trainable:
             return
         if level >= 2:
-            self.fresh_lease = BufferLease(pools.device, 4 * self.length)
+            self.grad_lease = BufferLease(pools.device, 4 * self.length)
             self.grad = self.home.zeros(self.own_length)
-            self.fresh = self.fresh_lease.bytes.view(torch.float32)
+            self.backward_grad = self.grad_lease.bytes.view(torch.float32)
         else:
-            self.grad = self.fresh = pools.device.zeros(self.length)
+            self.grad = self.backward_grad = pools.device.zeros(self.length)
 
     def show(self) -> None:
         """Point the parameters at the working copy."""
@@ -163,19 +163,19 @@ class Chunk:
 
     def _allocate_working_copy(self, pools: Pools, dtype: torch.dtype, level: int) -> None:
         half_length = self.castable if dtype != torch.float32 else 0
-        working_bytes = Working.size(half_length, self.length)
+        working_bytes = WorkingCopy.size(half_length, self.length)
         # A master that never leaves the device can double as the fp32 part of the working copy.
         share_master = pools.placement == "cuda" and self.trainable
         if level == 0:
             self.working = self._working_copy_of_master(pools.device, half_length, dtype, share_master)
         elif level == 3:
             self.working_lease = BufferLease(pools.device, working_bytes)
-            self.working = Working.inside(self.working_lease.bytes, half_length, dtype)
+            self.working = WorkingCopy.inside(self.working_lease.bytes, half_length, dtype)
             pool = pools.host if pools.placement == "auto" else pools.device
             own_half_length = self.own_castable if half_length else 0
             self.working_shards = self._working_copy_of_master(pool, own_half_length, dtype, share_master)
         else:
-            self.working = Working.inside(pools.device.zeros(working_bytes, torch.uint8), half_length, dtype)
+            self.working = WorkingCopy.inside(pools.device.zeros(working_bytes, torch.uint8), half_length, dtype)
             for shard in self.own:
                 self.working.write(shard.start, shard.master)
             if share_master and not half_length:
@@ -183,15 +183,17 @@ class Chunk:
             else:
                 self.master = self._move_to_home(self.master)
 
-    def _working_copy_of_master(self, pool: Pool, half_length: int, dtype: torch.dtype, share_master: bool) -> Working:
+    def _working_copy_of_master(
+        self, pool: Pool, half_length: int, dtype: torch.dtype, share_master: bool
+    ) -> WorkingCopy:
         """Return a working copy of the master in `pool`. The master moves to `home`, or is freed if it is frozen."""
         loaded = self.master
         self.master = self._move_to_home(self.master) if self.trainable else torch.empty(0)
         if share_master:
-            copy = Working(pool.zeros(half_length, dtype), self.master[half_length:])
+            copy = WorkingCopy(pool.zeros(half_length, dtype), self.master[half_length:])
         else:
-            memory = pool.zeros(Working.size(half_length, len(loaded)), torch.uint8)
-            copy = Working.inside(memory, half_length, dtype)
+            memory = pool.zeros(WorkingCopy.size(half_length, len(loaded)), torch.uint8)
+            copy = WorkingCopy.inside(memory, half_length, dtype)
         copy.write(0, self.master if self.trainable else loaded)
         return copy
 

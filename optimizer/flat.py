@@ -30,10 +30,10 @@ class PassObserver(Protocol):
     A place is a block's index, or the part of the model before or after the blocks (see `modules.probe`).
     """
 
-    def begin(self, route: Sequence[int], passes: Sequence[Pass], rehearsal: bool) -> None:
+    def begin(self, route: Sequence[int], passes: Sequence[Pass], dry_run: bool) -> None:
         """Prepare for these passes. `route` lists the places that a forward pass visits, in order.
 
-        A rehearsal only warms up the compiler. It must not communicate, and its values do not matter.
+        A dry run only warms up the compiler. It must not communicate, and its values do not matter.
         """
 
     def reach(self, place: int) -> None:
@@ -53,10 +53,12 @@ class FlatWeights:
     def __init__(self, chunks: Sequence[Chunk], sharding: Sharding | None = None) -> None:
         self.sharding = sharding or Sharding()
         self.chunks = [chunk for chunk in chunks if chunk.trainable]
-        self.with_frozen = list(chunks)  # All the chunks. Frozen weights have chunks only if they are sharded.
+        self.all_chunks = list(chunks)  # All the chunks. Frozen weights have chunks only if they are sharded.
         self.pools = Pools.unbounded(CPU)
         self.observer: PassObserver | None = None
-        self.gradients: Mapping[Tensor, Tensor] = {}  # Each trainable parameter's view of its chunk's `fresh` buffer.
+        self.gradients: Mapping[
+            Tensor, Tensor
+        ] = {}  # Each trainable parameter's view of its chunk's `backward_grad` buffer.
         # During an update's last backward pass, the number of gradients that each unreported chunk still lacks.
         self._missing_gradients: dict[Chunk, int] = {}
         self._on_ready: Callable[[Chunk], None] = lambda chunk: None
@@ -67,15 +69,15 @@ class FlatWeights:
         """Allocate every chunk's buffers and hook its parameters. Chunks in `offloaded` are stepped on the host."""
         self.pools = pools
         gradients: dict[Tensor, Tensor] = {}
-        for chunk in self.with_frozen:
+        for chunk in self.all_chunks:
             chunk.home = pools.host if chunk in offloaded else pools.device
             chunk.start_training(pools, dtype, self.sharding.level)
             if chunk.trainable:
                 for weight in chunk.spans:
-                    gradients[weight.parameter] = chunk.view(chunk.fresh, weight)
+                    gradients[weight.parameter] = chunk.view(chunk.backward_grad, weight)
                     weight.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, chunk))
-            if chunk.fresh_lease:
-                chunk.fresh_lease.release()
+            if chunk.grad_lease:
+                chunk.grad_lease.release()
             if chunk.working_lease:
                 chunk.hide()
                 chunk.working_lease.release()
@@ -114,7 +116,7 @@ class FlatWeights:
         parameter.grad = None
         if gradient is None:
             return
-        buffer_released = chunk.fresh_lease and not chunk.fresh_lease.held
+        buffer_released = chunk.grad_lease and not chunk.grad_lease.held
         already_complete = self._missing_gradients and not self._missing_gradients.get(chunk)
         if buffer_released or already_complete:
             raise HighballError(

@@ -19,14 +19,14 @@ from highball.optimizer.flat import FlatWeights
 from highball.optimizer.placement import Placement, evictions, place
 from highball.optimizer.pools import Pool, Pools
 from highball.optimizer.sharded_optimizer import ShardedOptimizer, state_bytes
-from highball.optimizer.working import Working
+from highball.optimizer.working import WorkingCopy
 
 log = logging.getLogger(__name__)
 
 HEADROOM = 1.1  # A factor on the measured peak, since a later update may need more, and free memory is fragmented.
 
 
-class Cache:
+class WeightCache:
     """Copies, on the device, of the ZeRO-3 weight shards that live on the host.
 
     The copies are only read, so an eviction writes nothing back.
@@ -34,10 +34,10 @@ class Cache:
 
     def __init__(self, pool: Pool) -> None:
         self.capacity = 0  # In bytes.
-        self.copies: dict[Chunk, Working] = {}
+        self.copies: dict[Chunk, WorkingCopy] = {}
         self._pool = pool
 
-    def fetch(self, chunk: Chunk, upcoming: Iterable[Chunk]) -> Working:
+    def fetch(self, chunk: Chunk, upcoming: Iterable[Chunk]) -> WorkingCopy:
         """Return this replica's shards of a chunk's weights, from the cache if they are in it or worth adding to it.
 
         `upcoming` lists the chunks in the order in which they will be needed next.
@@ -50,7 +50,7 @@ class Cache:
                     self._pool.free(self.copies.pop(other).nbytes)
                 half = chunk.working_shards.half
                 memory = self._pool.zeros(sizes[chunk], torch.uint8)
-                self.copies[chunk] = Working.inside(memory, len(half), half.dtype)
+                self.copies[chunk] = WorkingCopy.inside(memory, len(half), half.dtype)
                 self._load(chunk)
         return self.copies.get(chunk, chunk.working_shards)
 
@@ -71,7 +71,7 @@ class Offload:
     """
 
     def __init__(self, weights: FlatWeights, pools: Pools, dtype: torch.dtype, margin_ratio: float) -> None:
-        self.cache = Cache(pools.device)
+        self.cache = WeightCache(pools.device)
         self._pools = pools
         self._margin_ratio = margin_ratio
         self._needs_measuring = pools.placement == "auto"
@@ -84,11 +84,11 @@ class Offload:
         }
         self._weight_bytes: dict[Chunk, int] = {}  # Only under ZeRO-3 can the working weights live on the host.
         if sharding.level == 3:
-            for chunk in weights.with_frozen:
+            for chunk in weights.all_chunks:
                 half_length = chunk.own_castable if dtype != torch.float32 else 0
-                self._weight_bytes[chunk] = Working.size(half_length, chunk.own_length)
+                self._weight_bytes[chunk] = WorkingCopy.size(half_length, chunk.own_length)
 
-    def first_on_host(self) -> list[Chunk]:
+    def initially_offloaded(self) -> list[Chunk]:
         """Return the chunks whose state is on the host for the first update."""
         if self._pools.placement == "cpu":
             return list(self._state_bytes)

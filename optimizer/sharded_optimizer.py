@@ -121,7 +121,7 @@ class ShardedOptimizer:
         for part in self._parts[chunk]:
             part.state.update({kind: pool.take(tensor, chunk.home) for kind, tensor in part.state.items()})
         chunk.master = pool.take(chunk.master, chunk.home)
-        if chunk.fresh_lease:
+        if chunk.grad_lease:
             chunk.grad = pool.take(chunk.grad, chunk.home)
         chunk.home = pool
 

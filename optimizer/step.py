@@ -134,9 +134,9 @@ class OptimizerStep:
         groups = self._groups
         for shard in self._shards:
             if groups.heterogeneous_tensor_ranks and not shard.chunk.tensor_sharded:
-                groups.tensor.take_from_first(shard.master)
+                groups.tensor.broadcast_from_first(shard.master)
             if groups.heterogeneous_ends and shard.chunk.tied:
-                groups.tied.take_from_first(shard.master)
+                groups.tied.broadcast_from_first(shard.master)
 
     def _count_failure(self, skipped: bool, loss: float, alone: bool) -> None:
         failed = skipped and not (self.loss_scale.can_fall and math.isfinite(loss))

@@ -6,7 +6,7 @@ from torch import Tensor
 _ALIGNMENT = 16  # In bytes.
 
 
-class Working:
+class WorkingCopy:
     """A flat sequence of weights in mixed precision: those in `half` (fp16 or bf16), and then those in `full` (fp32).
 
     Positions count weights from the start of the sequence, across both parts. In fp32 training `half` is empty.
@@ -23,7 +23,7 @@ class Working:
         return _padded_bytes(half_length) + 4 * (length - half_length)
 
     @classmethod
-    def inside(cls, memory: Tensor, half_length: int, dtype: torch.dtype) -> "Working":
+    def inside(cls, memory: Tensor, half_length: int, dtype: torch.dtype) -> "WorkingCopy":
         """Lay both parts out in one uint8 buffer of `size` bytes, so that any range can be sent as one message."""
         half = memory[: 2 * half_length].view(dtype)
         full = memory[_padded_bytes(half_length) :].view(torch.float32)
@@ -53,7 +53,7 @@ class Working:
         half.copy_(values[: len(half)])
         full.copy_(values[len(half) :])  # This costs nothing where `full` shares the master's memory.
 
-    def copy(self, start: int, source: "Working", source_start: int, length: int) -> None:
+    def copy(self, start: int, source: "WorkingCopy", source_start: int, length: int) -> None:
         """Copy `length` weights from another working copy, without waiting for a GPU."""
         targets = self.parts(start, start + length)
         sources = source.parts(source_start, source_start + length)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from highball.comm.transport.group import Transfer, wait_all
 from highball.comm.transport.groups import Groups
-from highball.comm.transport.streams import generator_of, upload
+from highball.comm.transport.streams import default_generator_of, upload
 from highball.common.timeline import span
 from highball.modules.stage import Stage
 from highball.modules.weight_gradients import DeferredWeightGradients
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights, Pass
 from highball.pipeline_parallel.boundary import BACKWARD, FORWARD, Boundary
-from highball.pipeline_parallel.schedules import Action, Do, Schedule, forward_only
+from highball.pipeline_parallel.schedules import Action, ActionKind, Schedule, forward_only
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Executor:
 
         self._deferred: DeferredWeightGradients | None = None
         sample_actions = schedule(groups.pipeline.size, groups.pipeline.index, 1)
-        if any(action.kind is Do.WEIGHT_GRADIENT for action in sample_actions):
+        if any(action.kind is ActionKind.WEIGHT_GRADIENT for action in sample_actions):
             self._deferred = DeferredWeightGradients(stage.blocks, weights.gradients, dtype)
 
         width = stage.boundary_shape[-1]
@@ -127,7 +127,7 @@ class Executor:
         with torch.no_grad(), self._stage.evaluating(), self._stage.derived.held(length):
             return self._run(forward_only, batch, None, None)
 
-    def rehearse(self, micro_batch: MicroBatch) -> None:
+    def dry_run(self, micro_batch: MicroBatch) -> None:
         """Run one forward and backward pass with zeros in place of the neighbours' tensors, to compile the blocks."""
 
         def zeros() -> Tensor:
@@ -136,7 +136,7 @@ class Executor:
         state = _MicroBatchState(pending_receive=None if self._stage.first else zeros)
         objective = Objective(token_weight=0, sequence_weight=0, scale=1)
         if self._observer:
-            self._observer.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], rehearsal=True)
+            self._observer.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], dry_run=True)
         try:
             with self._stage.derived.held(micro_batch.tokens.shape[1]):
                 self._forward(micro_batch, state, objective)
@@ -166,31 +166,31 @@ class Executor:
         for kind, index in actions:
             state = states[index]
             match kind:
-                case Do.RECEIVE_ACTIVATION:
+                case ActionKind.RECEIVE_ACTIVATION:
                     state.pending_receive = activations.receive(self._boundary_shape(batch[index]))
-                case Do.FORWARD:
+                case ActionKind.FORWARD:
                     while len(gradient_sends) > pipeline.size:  # These ended long ago, and waiting frees them.
                         gradient_sends.popleft().wait()
                     with span("forward"):
                         loss += self._forward(batch[index], state, objective)
                         self._end_pass()
-                case Do.SEND_ACTIVATION:
+                case ActionKind.SEND_ACTIVATION:
                     assert state.output is not None
                     state.pending_send = activations.send(state.output)
-                case Do.RECEIVE_GRADIENT:
+                case ActionKind.RECEIVE_GRADIENT:
                     state.pending_receive = self._gradients.receive(self._boundary_shape(batch[index]))
-                case Do.BACKWARD:
+                case ActionKind.BACKWARD:
                     assert objective is not None
                     if before_last_backward and index == len(batch) - 1:
                         before_last_backward()
                     with span("backward"):
                         self._backward(state, objective)
                         self._end_pass()
-                case Do.SEND_GRADIENT:
+                case ActionKind.SEND_GRADIENT:
                     assert state.input is not None and state.input.grad is not None
                     gradient_sends.append(self._gradients.send(state.input.grad))
                     state.input = None
-                case Do.WEIGHT_GRADIENT:
+                case ActionKind.WEIGHT_GRADIENT:
                     assert self._deferred is not None
                     with span("weight gradients"):
                         self._deferred.compute_oldest()
@@ -201,9 +201,12 @@ class Executor:
     def _begin_passes(self, actions: Sequence[Action], training: bool) -> None:
         """Tell the observer which passes are coming, so that it can prefetch their weights."""
         if self._observer:
-            pass_of = {Do.FORWARD: Pass.FORWARD if training else Pass.EVALUATION, Do.BACKWARD: Pass.BACKWARD}
+            pass_of = {
+                ActionKind.FORWARD: Pass.FORWARD if training else Pass.EVALUATION,
+                ActionKind.BACKWARD: Pass.BACKWARD,
+            }
             passes = [pass_of[action.kind] for action in actions if action.kind in pass_of]
-            self._observer.begin(self._stage.runner.route(), passes, rehearsal=False)
+            self._observer.begin(self._stage.runner.route(), passes, dry_run=False)
 
     def _end_pass(self) -> None:
         if self._observer:
@@ -215,7 +218,7 @@ class Executor:
         state.input = state.finish_receive()
         if state.input is not None:
             state.input.requires_grad_(objective is not None)
-        generator_of(self.device).manual_seed(micro_batch.seed)
+        default_generator_of(self.device).manual_seed(micro_batch.seed)
         with torch.autocast(stage.device.type, self._dtype, enabled=self._dtype != torch.float32):
             hidden, state.auxiliary_loss = stage.forward(upload(micro_batch.tokens, stage.device), state.input)
         loss: Tensor | float = 0.0

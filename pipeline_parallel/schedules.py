@@ -12,7 +12,7 @@ from enum import Enum
 from typing import NamedTuple
 
 
-class Do(Enum):
+class ActionKind(Enum):
     """The kinds of action."""
 
     RECEIVE_ACTIVATION = "receive activation"
@@ -25,7 +25,7 @@ class Do(Enum):
 
 
 class Action(NamedTuple):
-    kind: Do
+    kind: ActionKind
     micro_batch: int
 
 
@@ -42,9 +42,9 @@ def gpipe(stages: int, stage: int, micro_batches: int) -> list[Action]:
     A single stage has no neighbour to keep busy, so it runs each backward pass at once, which frees the activations.
     """
     if stages == 1:
-        return _for_each(micro_batches, Do.FORWARD, Do.BACKWARD)
-    receives = _for_each(micro_batches, Do.RECEIVE_GRADIENT)
-    backwards = _for_each(micro_batches, Do.BACKWARD, Do.SEND_GRADIENT)
+        return _for_each(micro_batches, ActionKind.FORWARD, ActionKind.BACKWARD)
+    receives = _for_each(micro_batches, ActionKind.RECEIVE_GRADIENT)
+    backwards = _for_each(micro_batches, ActionKind.BACKWARD, ActionKind.SEND_GRADIENT)
     return forward_only(stages, stage, micro_batches) + _drop_outer_transfers(receives + backwards, stages, stage)
 
 
@@ -55,13 +55,16 @@ def one_f_one_b(stages: int, stage: int, micro_batches: int) -> list[Action]:
     stage 1   .. F0 B0 F1 B1 F2 B2 ..
     """
     warmup = stages - 1 - stage  # The number of micro-batches by which forward runs ahead of backward.
-    actions = _for_each(min(warmup + 1, micro_batches), Do.RECEIVE_ACTIVATION)
+    actions = _for_each(min(warmup + 1, micro_batches), ActionKind.RECEIVE_ACTIVATION)
     for forward in range(micro_batches + warmup):
         backward = forward - warmup
-        actions += [Action(Do.FORWARD, forward), Action(Do.SEND_ACTIVATION, forward)]
+        actions += [Action(ActionKind.FORWARD, forward), Action(ActionKind.SEND_ACTIVATION, forward)]
         if backward >= 0:
-            actions.append(Action(Do.RECEIVE_ACTIVATION, forward + 1))
-            actions += [Action(kind, backward) for kind in (Do.RECEIVE_GRADIENT, Do.BACKWARD, Do.SEND_GRADIENT)]
+            actions.append(Action(ActionKind.RECEIVE_ACTIVATION, forward + 1))
+            actions += [
+                Action(kind, backward)
+                for kind in (ActionKind.RECEIVE_GRADIENT, ActionKind.BACKWARD, ActionKind.SEND_GRADIENT)
+            ]
     existing = [action for action in actions if action.micro_batch < micro_batches]
     return _drop_outer_transfers(existing, stages, stage)
 
@@ -76,24 +79,24 @@ def zero_bubble(stages: int, stage: int, micro_batches: int) -> list[Action]:
     """
     if stages == 1:
         return gpipe(stages, stage, micro_batches)
-    end_of_backward = Do.BACKWARD if stage == 0 else Do.SEND_GRADIENT
+    end_of_backward = ActionKind.BACKWARD if stage == 0 else ActionKind.SEND_GRADIENT
     actions = []
     for action in one_f_one_b(stages, stage, micro_batches):
         actions.append(action)
         if action.kind is end_of_backward and action.micro_batch >= stage:
-            actions.append(Action(Do.WEIGHT_GRADIENT, action.micro_batch - stage))
+            actions.append(Action(ActionKind.WEIGHT_GRADIENT, action.micro_batch - stage))
     remaining = range(max(0, micro_batches - stage), micro_batches)
-    return actions + [Action(Do.WEIGHT_GRADIENT, micro_batch) for micro_batch in remaining]
+    return actions + [Action(ActionKind.WEIGHT_GRADIENT, micro_batch) for micro_batch in remaining]
 
 
 def forward_only(stages: int, stage: int, micro_batches: int) -> list[Action]:
     """The schedule of evaluation, which has no backward passes."""
-    receives = _for_each(micro_batches, Do.RECEIVE_ACTIVATION)
-    forwards = _for_each(micro_batches, Do.FORWARD, Do.SEND_ACTIVATION)
+    receives = _for_each(micro_batches, ActionKind.RECEIVE_ACTIVATION)
+    forwards = _for_each(micro_batches, ActionKind.FORWARD, ActionKind.SEND_ACTIVATION)
     return _drop_outer_transfers(receives + forwards, stages, stage)
 
 
-def _for_each(micro_batches: int, *kinds: Do) -> list[Action]:
+def _for_each(micro_batches: int, *kinds: ActionKind) -> list[Action]:
     """Return these actions for micro-batch 0, then for micro-batch 1, and so on."""
     return [Action(kind, micro_batch) for micro_batch in range(micro_batches) for kind in kinds]
 
@@ -102,9 +105,9 @@ def _drop_outer_transfers(actions: list[Action], stages: int, stage: int) -> lis
     """Remove the transfers with the neighbour that the first stage and the last stage do not have."""
     dropped = set()
     if stage == 0:
-        dropped |= {Do.RECEIVE_ACTIVATION, Do.SEND_GRADIENT}
+        dropped |= {ActionKind.RECEIVE_ACTIVATION, ActionKind.SEND_GRADIENT}
     if stage == stages - 1:
-        dropped |= {Do.SEND_ACTIVATION, Do.RECEIVE_GRADIENT}
+        dropped |= {ActionKind.SEND_ACTIVATION, ActionKind.RECEIVE_GRADIENT}
     return [action for action in actions if action.kind not in dropped]
 
 

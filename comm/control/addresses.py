@@ -37,7 +37,7 @@ def interface_address(name: str) -> str:
     return usable[name]
 
 
-def steer_nccl(address: str, interface: str | None) -> None:
+def set_nccl_interface(address: str, interface: str | None) -> None:
     """Make NCCL use the same interface as this rank.
 
     By itself NCCL may pick another, and never picks loopback. An environment variable is the only way to tell it.

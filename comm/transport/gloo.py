@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from highball.comm.transport.group import ConnectionLost, Work
-from highball.comm.transport.streams import Mark, SideStream
+from highball.comm.transport.streams import SideStream, StreamEvent
 from highball.common import compat
 from highball.common.background import Task, Worker
 
@@ -190,10 +190,10 @@ class StagedGloo:
         if (operation, peer) not in self._queues:
             self._queues[operation, peer] = _StagingQueue(self._device)
         queue = self._queues[operation, peer]
-        ready = Mark(self._device)
+        ready = StreamEvent(self._device)
         job = partial(queue.run, tensor, ready, communicate, download=operation != "recv", upload=operation != "send")
         done = queue.worker.submit(job)
-        return Work(lambda: done.result().hold_stream(), None if peer is None else [peer])
+        return Work(lambda: done.result().block_stream(), None if peer is None else [peer])
 
 
 def _close_queues(queues: Mapping[Any, "_StagingQueue"]) -> None:
@@ -215,8 +215,8 @@ class _StagingQueue:
         self._buffers = torch.empty(2, PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
     def run(
-        self, tensor: Tensor, ready: Mark, communicate: Callable[[Tensor], None], download: bool, upload: bool
-    ) -> Mark:
+        self, tensor: Tensor, ready: StreamEvent, communicate: Callable[[Tensor], None], download: bool, upload: bool
+    ) -> StreamEvent:
         """Call `communicate` on a host buffer for each segment of `tensor`, once the event `ready` has completed.
 
         With `download` the segment is first copied to the buffer, and with `upload` the buffer is afterwards copied to
@@ -227,13 +227,13 @@ class _StagingQueue:
             self._buffers[index % 2, : segment.nbytes].view(segment.dtype) for index, segment in enumerate(segments)
         ]
 
-        def prepare(index: int) -> Mark:
+        def prepare(index: int) -> StreamEvent:
             """Return an event after which the buffer's previous upload is over, and any download too."""
             if download:
                 if tensor.device.type != self._device.type:  # A copy from the host does not queue behind that upload.
-                    Mark(self._device).hold_thread()
+                    StreamEvent(self._device).synchronize()
                 buffers[index].copy_(segments[index], non_blocking=True)
-            return Mark(self._device)
+            return StreamEvent(self._device)
 
         with self._stream.after(ready):
             next_prepared = prepare(0)
@@ -241,8 +241,8 @@ class _StagingQueue:
                 prepared = next_prepared
                 if index + 1 < len(segments):
                     next_prepared = prepare(index + 1)
-                prepared.hold_thread()
+                prepared.synchronize()
                 communicate(buffer)
                 if upload:
                     segment.copy_(buffer, non_blocking=True)
-            return Mark(self._device)
+            return StreamEvent(self._device)

@@ -121,11 +121,11 @@ class Group:
         """Send and receive tensors, keyed by peer, as in an all-to-all. Every member must call this together."""
         return self._exchange(outgoing, incoming, lone=False)
 
-    def share_parts(self, tensor: Tensor) -> Transfer:
+    def all_gather_parts(self, tensor: Tensor) -> Transfer:
         """All-gather in place: `tensor` is split evenly, and every member ends with part i of member i's tensor."""
         return all_gather(tensor.tensor_split(self.size), self)
 
-    def take_from_first(self, tensor: Tensor) -> None:
+    def broadcast_from_first(self, tensor: Tensor) -> None:
         """Broadcast member 0's tensor to the others, in place, and wait for it."""
         if self.index == 0:
             self.exchange(dict.fromkeys(self.peers, tensor), {}).wait()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from highball.comm.config import NetworkConfig
-from highball.comm.control.addresses import steer_nccl
+from highball.comm.control.addresses import set_nccl_interface
 from highball.comm.control.rendezvous import Rendezvous
 from highball.comm.control.topology import Topology
 from highball.comm.transport.gloo import Gloo, StagedGloo
@@ -118,7 +118,7 @@ def build_groups(
     own = [_identify(device)[0], device_kind(device, placement, rendezvous.rank)]
     gpus, kinds = zip(*rendezvous.gather("devices", own), strict=True)
     if device.type == "cuda":
-        steer_nccl(rendezvous.address, network.net_interface)
+        set_nccl_interface(rendezvous.address, network.net_interface)
 
     def build(name: str, ranks: Sequence[int], flag: str, requested: str | None) -> Group:
         group = build_group(rendezvous, name, ranks, choose_backend(flag, requested, [gpus[r] for r in ranks]), device)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from highball.comm.transport.group import Group, Work
-from highball.comm.transport.streams import Mark, SideStream
+from highball.comm.transport.streams import SideStream, StreamEvent
 from highball.common import compat
 from highball.common.background import Task
 
@@ -39,7 +39,7 @@ class Nccl(ABC):
         self._device = device
         self._streams: dict[Pair, SideStream] = {}
         # An entry's list is empty until the operation has been enqueued, and then holds the event of its end.
-        self._watched: queue.SimpleQueue[tuple[list[Mark], Pair, Sequence[int] | None]] = queue.SimpleQueue()
+        self._watched: queue.SimpleQueue[tuple[list[StreamEvent], Pair, Sequence[int] | None]] = queue.SimpleQueue()
         Task("nccl watchdog", self._watch)
 
     @abstractmethod
@@ -70,14 +70,14 @@ class Nccl(ABC):
 
     def _launch(self, pair: Pair, peers: Sequence[int] | None, enqueue: Callable[[], None]) -> Work:
         # A communicator's first operation blocks the host until the peers connect, so the watchdog is told beforehand.
-        ended: list[Mark] = []
+        ended: list[StreamEvent] = []
         self._watched.put((ended, pair, peers))
         if pair not in self._streams:
             self._streams[pair] = SideStream(self._device)
-        with self._streams[pair].after(Mark(self._device)):
+        with self._streams[pair].after(StreamEvent(self._device)):
             enqueue()
-            ended.append(Mark(self._device))
-        return Work(ended[0].hold_stream, peers)
+            ended.append(StreamEvent(self._device))
+        return Work(ended[0].block_stream, peers)
 
     def _watch(self) -> None:
         if self._device.type == "cuda":

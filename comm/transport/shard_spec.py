@@ -37,7 +37,7 @@ class ShardSpec(NamedTuple):
         """Convert flat positions in this shard to flat positions in the whole tensor."""
         return (positions // self.run * self.tensor_size + self.tensor_rank) * self.run + positions % self.run
 
-    def in_slice(self, positions: Tensor) -> Tensor:
+    def in_shard(self, positions: Tensor) -> Tensor:
         """Convert flat positions in the whole tensor to flat positions in this shard, or to −1 in another rank's."""
         runs = positions // self.run
         is_own = runs % self.tensor_size == self.tensor_rank

@@ -9,7 +9,7 @@ from torch import Tensor
 CPU = torch.device("cpu")
 
 
-class Mark:
+class StreamEvent:
     """An event, recorded on the current stream when it is constructed."""
 
     def __init__(self, device: torch.device) -> None:
@@ -20,12 +20,12 @@ class Mark:
         """Return whether the work before the event has finished, without waiting."""
         return self._event is None or self._event.query()
 
-    def hold_stream(self) -> None:
+    def block_stream(self) -> None:
         """Make the current stream's later work wait for the event. The host does not wait."""
         if self._event is not None:
             torch.cuda.current_stream(self._device).wait_event(self._event)
 
-    def hold_thread(self) -> None:
+    def synchronize(self) -> None:
         """Block the calling thread until the work before the event has finished."""
         if self._event is not None:
             self._event.synchronize()
@@ -47,14 +47,14 @@ class SideStream:
         return 0 if self._stream is None else self._stream.cuda_stream
 
     @contextmanager
-    def after(self, event: Mark | None) -> Iterator[None]:
+    def after(self, event: StreamEvent | None) -> Iterator[None]:
         """Make this the current stream inside the `with` block. Its work starts after `event`, if one is given."""
         if self._stream is None:
             yield
             return
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):  # A new thread starts on GPU 0.
             if event is not None:
-                event.hold_stream()
+                event.block_stream()
             yield
 
 
@@ -63,6 +63,6 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def generator_of(device: torch.device) -> torch.Generator:
+def default_generator_of(device: torch.device) -> torch.Generator:
     """Return the device's default generator, which dropout draws from."""
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

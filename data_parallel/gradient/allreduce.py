@@ -14,6 +14,7 @@ from torch import Tensor
 from highball.comm.membership.transactions import Attempt, Transactions
 from highball.comm.transport.group import Group, Transfer, gathered, wait_all
 from highball.comm.transport.groups import Groups
+from highball.common.compat import foreach_norm
 from highball.common.errors import PeerError
 from highball.data_parallel.gradient.gradient_sync import GradientSync, ReducedGradients
 from highball.data_parallel.screening import faults_among
@@ -51,7 +52,7 @@ class AllReduce(GradientSync):
     def after_step(self, step: StepResult) -> None:
         """Heterogeneous devices round the step differently, so each replica's range of the weights goes to all."""
         if self._heterogeneous and not step.skipped:
-            wait_all([self._group.share_parts(chunk.master) for chunk in self._weights.chunks])
+            wait_all([self._group.all_gather_parts(chunk.master) for chunk in self._weights.chunks])
 
 
 class _Sum(NamedTuple):
@@ -99,7 +100,7 @@ class ElasticAllReduce(GradientSync):
 
     def reduce(self, loss: Tensor, tokens: int) -> ReducedGradients:
         chunks = self._weights.chunks
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([chunk.grad for chunk in chunks])))
+        norm = torch.linalg.vector_norm(torch.stack(foreach_norm([chunk.grad for chunk in chunks])))
         report = torch.stack([loss.double(), norm.double(), loss.new_full((), tokens)])
         totals = self._transactions.run_and_commit(lambda group, left_out: self._sum(group, left_out, report))
         rescale = self._nominal_tokens / max(1, totals.tokens)
@@ -146,6 +147,6 @@ class ElasticAllReduce(GradientSync):
     def _equalize_weights(self, group: Group, left_out: frozenset[int]) -> Attempt[dict[Chunk, Tensor]]:
         copies = {chunk: chunk.master.clone() for chunk in self._weights.chunks}
         bytes_before = group.bytes_sent
-        wait_all([group.share_parts(copy) for copy in copies.values()])
+        wait_all([group.all_gather_parts(copy) for copy in copies.values()])
         self._bytes_sent += group.bytes_sent - bytes_before
         return Attempt(copies, {})

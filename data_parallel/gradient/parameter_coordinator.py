@@ -13,7 +13,7 @@ from highball.data_parallel.gradient.reducer import Reducer
 from highball.modules.probe import FRONT
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import Pass
-from highball.optimizer.offload import Cache
+from highball.optimizer.offload import WeightCache
 
 
 class BlockAccess(NamedTuple):
@@ -52,7 +52,9 @@ def gather_weights(chunk: Chunk, data: Group) -> list[Transfer]:
 class ParameterCoordinator:
     """The PassObserver of ZeRO. It keeps a chunk's weights and gradient whole only while a pass is at that chunk."""
 
-    def __init__(self, chunks: Sequence[Chunk], data: Group, reducer: Reducer, cache: Cache, overlap: bool) -> None:
+    def __init__(
+        self, chunks: Sequence[Chunk], data: Group, reducer: Reducer, cache: WeightCache, overlap: bool
+    ) -> None:
         self._chunks = chunks
         self._data = data
         self._reducer = reducer
@@ -62,18 +64,18 @@ class ParameterCoordinator:
         self._accesses: list[BlockAccess] = []
         self._pass_ends: list[int] = []
         self._next = 0
-        self._rehearsal = False
+        self._dry_run = False
         self._gathered: dict[Chunk, list[Transfer]] = {}
         self._leaving: list[Chunk] = []  # Their gradients are complete, and are sent at the next access.
 
-    def begin(self, route: Sequence[int], passes: Sequence[Pass], rehearsal: bool) -> None:
+    def begin(self, route: Sequence[int], passes: Sequence[Pass], dry_run: bool) -> None:
         if self._pass_ends:
             self._abandon()
         self._access_orders = self._access_orders or {kind: access_order(self._chunks, route, kind) for kind in Pass}
         self._accesses = [access for kind in passes for access in self._access_orders[kind]]
         self._pass_ends = list(itertools.accumulate(len(self._access_orders[kind]) for kind in passes))[::-1]
         self._next = 0
-        self._rehearsal = rehearsal
+        self._dry_run = dry_run
 
     def reach(self, place: int) -> None:
         while self._next < self._pass_ends[-1]:
@@ -90,9 +92,9 @@ class ParameterCoordinator:
             self._release(keep=[])
 
     def _abandon(self) -> None:
-        """A rehearsal ends early if the blocks cannot be compiled."""
+        """A dry run ends early if the blocks cannot be compiled."""
         self._release(keep=[])
-        self._leaving = [chunk for chunk in self._chunks if chunk.fresh_lease and chunk.fresh_lease.held]
+        self._leaving = [chunk for chunk in self._chunks if chunk.grad_lease and chunk.grad_lease.held]
         self._send_gradients()
 
     def _advance(self) -> BlockAccess:
@@ -107,9 +109,9 @@ class ParameterCoordinator:
         for chunk in access.writes:
             if chunk is self._reducer.in_flight:
                 self._reducer.finish()
-            if chunk.fresh_lease and not chunk.fresh_lease.held:
-                chunk.fresh_lease.acquire()
-                chunk.fresh.zero_()
+            if chunk.grad_lease and not chunk.grad_lease.held:
+                chunk.grad_lease.acquire()
+                chunk.backward_grad.zero_()
         for chunk in access.reads:
             if chunk.working_lease:
                 wait_all(self._gathered[chunk])
@@ -120,12 +122,12 @@ class ParameterCoordinator:
     def _start_gather(self, chunk: Chunk) -> None:
         assert chunk.working_lease is not None
         chunk.working_lease.acquire()
-        if self._rehearsal:
+        if self._dry_run:
             chunk.working_lease.bytes.zero_()
         kept = self._cache.fetch(chunk, self._upcoming())
         for shard in chunk.own:
             chunk.working.copy(shard.start, kept, shard.at, shard.length)
-        self._gathered[chunk] = [] if self._rehearsal else gather_weights(chunk, self._data)
+        self._gathered[chunk] = [] if self._dry_run else gather_weights(chunk, self._data)
 
     def _upcoming(self) -> Iterator[Chunk]:
         """The next batch goes the same way."""
@@ -141,9 +143,9 @@ class ParameterCoordinator:
 
     def _send_gradients(self) -> None:
         for chunk in self._leaving:
-            assert chunk.fresh_lease is not None
-            if self._rehearsal:
-                chunk.fresh_lease.release()
+            assert chunk.grad_lease is not None
+            if self._dry_run:
+                chunk.grad_lease.release()
             else:
                 self._reducer.start(chunk)
         self._leaving = []

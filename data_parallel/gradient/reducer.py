@@ -38,7 +38,7 @@ class Reducer:
         most = SLAB // max(1, len(self._data.peers)) if in_slabs(chunk) else chunk.length
         for shards in chunk.buckets:
             for start in range(0, max(shard.length for shard in shards), most):
-                self._unsent.append([shard.of(chunk.fresh)[start : start + most] for shard in shards])
+                self._unsent.append([shard.of(chunk.backward_grad)[start : start + most] for shard in shards])
         for _ in range(1 if in_slabs(chunk) else len(self._unsent)):
             self._send_next()
         if not self._overlap:
@@ -51,10 +51,10 @@ class Reducer:
             self._add_next()
             if self._unsent:
                 self._send_next()
-        if chunk and chunk.fresh_lease:
+        if chunk and chunk.grad_lease:
             for own in chunk.own:
-                own.grad.add_(own.of(chunk.fresh).to(chunk.grad.device))
-            chunk.fresh_lease.release()
+                own.grad.add_(own.of(chunk.backward_grad).to(chunk.grad.device))
+            chunk.grad_lease.release()
 
     def _send_next(self) -> None:
         data = self._data

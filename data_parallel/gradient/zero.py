@@ -18,19 +18,21 @@ from highball.data_parallel.gradient.parameter_coordinator import ParameterCoord
 from highball.data_parallel.gradient.reducer import Reducer
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights, Pass
-from highball.optimizer.offload import Cache
+from highball.optimizer.offload import WeightCache
 
 
 class Zero(GradientSync):
     replicates_state = False
 
-    def __init__(self, weights: FlatWeights, group: Group, overlap: bool = True, cache: Cache | None = None) -> None:
+    def __init__(
+        self, weights: FlatWeights, group: Group, overlap: bool = True, cache: WeightCache | None = None
+    ) -> None:
         super().__init__(weights, group)
         self._level = weights.sharding.level
         self._reducer = Reducer(group, overlap)
-        self._cache = cache or Cache(weights.pools.device)
+        self._cache = cache or WeightCache(weights.pools.device)
         if self._level >= 2:
-            weights.observer = ParameterCoordinator(weights.with_frozen, group, self._reducer, self._cache, overlap)
+            weights.observer = ParameterCoordinator(weights.all_chunks, group, self._reducer, self._cache, overlap)
         self.publish()
 
     @staticmethod

@@ -19,7 +19,7 @@ from torch import Tensor
 from highball.comm.compression.mask import MAX_LENGTH
 from highball.comm.membership.transactions import Attempt, Committed, Transactions
 from highball.comm.transport.group import Group, wait_all
-from highball.comm.transport.streams import Mark, SideStream
+from highball.comm.transport.streams import SideStream, StreamEvent
 from highball.common.background import Worker
 from highball.common.errors import UsageError
 from highball.common.timeline import span as timed
@@ -250,7 +250,7 @@ class PeerAggregator(Aggregator):
         self.error_feedback = {s.segment: (s, torch.zeros_like(s.of(local_weights))) for s in spans if s.length}
 
     def start(self, contribution: Contribution) -> Future[SyncResult]:
-        stepped = Mark(self._device)
+        stepped = StreamEvent(self._device)
         codec = Codec(contribution.settings, self._seed, contribution.number, self._device)
         # An optimizer moves a weight by about the learning rate in each update.
         usual_size = self._inner_lr * contribution.settings.sync_steps if self.workers_change else None

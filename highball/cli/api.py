@@ -11,7 +11,7 @@ from highball.cli.rank import check_required
 from highball.cli.train import own_ranks
 from highball.comm.config import BACKENDS
 from highball.common.errors import UsageError
-from highball.common.settings import flag_name, not_among
+from highball.common.settings import flag_name, unknown_name_message
 from highball.data_parallel.factory import MODES, ModeSpec
 from highball.training.config.flags import TORCHRUN, Parser, build_config
 from highball.training.config.run_config import Config as Settings
@@ -34,7 +34,7 @@ class Config:
     def __init__(self, file: str | os.PathLike[str] | None = None, /, **settings: Any) -> None:
         known = Settings().public_values()
         for name in settings.keys() - known.keys():
-            raise UsageError(not_among(name, "setting", known))
+            raise UsageError(unknown_name_message(name, "setting", known))
         self._file = file
         self._given = settings
         flags = [
@@ -47,7 +47,7 @@ class Config:
     def __getattr__(self, name: str) -> Any:
         values = {} if name.startswith("_") else {item.name: value for _, item, value in self._settings.flags()}
         if name not in values:
-            raise AttributeError(not_among(name, "setting", values))
+            raise AttributeError(unknown_name_message(name, "setting", values))
         return values[name]
 
     def __repr__(self) -> str:

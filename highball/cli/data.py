@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from highball.common.errors import UsageError
-from highball.common.logs import harmless, print_logs
+from highball.common.logs import escape_control_characters, print_logs
 from highball.training.config.flags import Parser, build_config
 
 _FLAGS = {
@@ -47,4 +47,4 @@ def main(arguments: Sequence[str], description: str) -> None:
         for in_loss, run in itertools.groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
             decoded = tokenizer.decode(token for token, _ in run)
             text += decoded if in_loss else f"⟦{decoded}⟧"
-        print(harmless(text))
+        print(escape_control_characters(text))

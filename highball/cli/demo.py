@@ -8,7 +8,7 @@ from pathlib import Path
 
 from highball.cli.child import Job
 from highball.cli.launcher import launch
-from highball.common.logs import harmless
+from highball.common.logs import escape_control_characters
 from highball.common.text import byte_size
 from highball.training.config.flags import Parser, build_config
 
@@ -88,4 +88,4 @@ def _show_results(checkpoints: str, metrics: Path, replicas: int) -> None:
         )
     model, _ = load_model([checkpoints], ModelConfig())
     sample = continuation(model, _PROMPT, 50, temperature=0.6, seed=0, chat=False, device=torch.device("cpu"))
-    print(f"A sample: {harmless(_PROMPT + sample)}")
+    print(f"A sample: {escape_control_characters(_PROMPT + sample)}")

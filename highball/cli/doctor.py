@@ -12,7 +12,7 @@ import highball
 from highball.cli.train import own_ranks
 from highball.common.digests import digest_of_json
 from highball.common.errors import HighballError
-from highball.common.logs import harmless
+from highball.common.logs import escape_control_characters
 from highball.common.text import byte_size, counted, named_ranks, rank_list, table
 from highball.training.config.flags import Parser, build_config
 from highball.training.config.run_config import Config
@@ -39,17 +39,17 @@ def main(arguments: Sequence[str], description: str) -> None:
     from highball.comm.control.link_survey import LinkSurvey, survey
     from highball.comm.control.secret import Secret
 
-    print(harmless(_describe(own)), flush=True)
+    print(escape_control_characters(_describe(own)), flush=True)
     found = LinkSurvey([own], [])
     if len(own.ranks) < config.layout.ranks:
         timeout = config.network.timeout if parsed.timeout else _DEFAULT_TIMEOUT_SECONDS
         print(f"\nWaiting up to {timeout:g} s for the other machines.", flush=True)
         secret = Secret(config.environment.secret, config.network.job_id)
         found = survey(config.network, secret, own, config.layout.ranks, timeout)
-        print(harmless(_tables(found)))
+        print(escape_control_characters(_tables(found)))
     print("\nAdvice:")
     for line in _advice(found, config) or ["The flags suit these machines."]:
-        print(harmless(f"  {line}"))
+        print(escape_control_characters(f"  {line}"))
     if problems := _problems(found, config):
         raise HighballError("\n  ".join(["This job would not run as it is:", *problems]))
 

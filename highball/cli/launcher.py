@@ -17,7 +17,7 @@ from highball.cli.child import Child, Failure, Job
 from highball.cli.process import import_trainer, quiet_libraries
 from highball.cli.rank import LONGEST_RESTART_PAUSE
 from highball.common.errors import HighballError, Stopped, UsageError
-from highball.common.logs import harmless
+from highball.common.logs import escape_control_characters
 from highball.common.retry import backoff_seconds
 from highball.training.config.run_config import Config
 from highball.training.requests import ECHO_SECONDS, RELAYED, stop_signals
@@ -76,7 +76,7 @@ def _with_environment(config: Config, **changes: Any) -> Config:
 
 
 def _print_notice(message: str) -> None:
-    print(harmless(message), file=sys.stderr, flush=True)
+    print(escape_control_characters(message), file=sys.stderr, flush=True)
 
 
 class _Launcher:

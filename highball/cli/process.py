@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from highball.common.errors import HighballError
-from highball.common.logs import harmless
+from highball.common.logs import escape_control_characters
 
 
 def quiet_libraries() -> None:
@@ -38,7 +38,7 @@ def import_trainer() -> None:
 
 
 def print_error(message: str) -> None:
-    sys.stderr.write(f"Error: {harmless(message)}\n")
+    sys.stderr.write(f"Error: {escape_control_characters(message)}\n")
     sys.stderr.flush()
 
 

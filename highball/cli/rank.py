@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from highball.cli.process import exit_now, exit_status_of, import_trainer, print_error, quiet_libraries
 from highball.common.errors import HighballError, UsageError
-from highball.common.logs import harmless, print_logs
+from highball.common.logs import escape_control_characters, print_logs
 from highball.common.retry import backoff_seconds
 from highball.training.config.flags import RESTARTS, SLURM, TORCHRUN, Parser, build_config
 from highball.training.config.run_config import Config
@@ -35,7 +35,7 @@ def run(config: Config, supervisor: "Supervisor", batches: "Batches | None" = No
     quiet_libraries()
     rank = config.layout.rank or 0
     first_launched = min(config.environment.launched or [rank if config.elastic.elastic else 0])
-    print_logs(rank, speaks=rank == first_launched)
+    print_logs(rank, is_logging_rank=rank == first_launched)
     import_trainer()
     from highball.training.startup import run_rank
 
@@ -64,7 +64,7 @@ class _SelfSupervisor:
         exit_now(getattr(error, "exit_status", 1) if error else 0)
 
     def restart(self, reason: str) -> NoReturn:
-        print(f"{harmless(reason)} Starting again.", file=sys.stderr, flush=True)
+        print(f"{escape_control_characters(reason)} Starting again.", file=sys.stderr, flush=True)
         sys.stdout.flush()
         time.sleep(backoff_seconds(self._restarts, LONGEST_RESTART_PAUSE))
         for descriptor in map(int, os.listdir("/dev/fd")):  # torch's sockets would stay open.

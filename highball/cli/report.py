@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from highball.common.errors import UsageError
-from highball.common.logs import harmless
-from highball.common.text import some_of
+from highball.common.logs import escape_control_characters
+from highball.common.text import abbreviated_list
 from highball.training.config.flags import Parser
 from highball.training.report.advice import bottleneck_advice
 from highball.training.report.history import read_history
@@ -35,7 +35,10 @@ def main(arguments: Sequence[str], description: str) -> None:
         raise UsageError(f"Cannot write --output {output}: {error.strerror}.") from None
     for run in runs:
         if run.unreadable:
-            lines = some_of(map(str, run.unreadable))
-            print(harmless(f"Warning: {run.name} has lines that cannot be read: {lines}."), file=sys.stderr)
-        print(harmless(f"{run.name}: {bottleneck_advice(run)}"))
+            lines = abbreviated_list(map(str, run.unreadable))
+            print(
+                escape_control_characters(f"Warning: {run.name} has lines that cannot be read: {lines}."),
+                file=sys.stderr,
+            )
+        print(escape_control_characters(f"{run.name}: {bottleneck_advice(run)}"))
     print(f"Wrote {output}.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from highball.cli.export import add_checkpoint_paths
 from highball.common.errors import UsageError
-from highball.common.logs import harmless, print_logs
+from highball.common.logs import escape_control_characters, print_logs
 from highball.common.settings import Settings, flag
 from highball.training.config.flags import Parser, build_config, build_section
 
@@ -41,4 +41,4 @@ def main(arguments: Sequence[str], description: str) -> None:
     text = continuation(
         model, parsed.prompt, sampling.max_new_tokens, sampling.temperature, config.data.seed, sampling.chat, device
     )
-    print(harmless(text if sampling.chat else parsed.prompt + text))
+    print(escape_control_characters(text if sampling.chat else parsed.prompt + text))

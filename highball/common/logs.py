@@ -7,7 +7,7 @@ import sys
 ANY_RANK = {"any_rank": True}  # Pass this as `extra` to print a message from whichever rank logs it.
 
 
-def harmless(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Escape control characters, so that text from a file or a peer cannot control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
 
@@ -30,26 +30,26 @@ class _ConsoleHandler(logging.Handler):
         # The streams are looked up each time, as the progress display replaces them.
         stream = sys.stderr if warning or self._results_on_stdout else sys.stdout
         try:
-            stream.write(f"{label}{harmless(self.format(record))}\n")
+            stream.write(f"{label}{escape_control_characters(self.format(record))}\n")
             stream.flush()
         except (OSError, UnicodeError):
             self.handleError(record)  # A closed terminal must not end a run.
 
 
-def print_logs(rank: int = 0, results_on_stdout: bool = False, speaks: bool = True) -> None:
+def print_logs(rank: int = 0, results_on_stdout: bool = False, is_logging_rank: bool = True) -> None:
     """Send Highball's log messages to the console.
 
-    `speaks` says whether this is the rank that prints. With `results_on_stdout`, all messages go to stderr, which
+    Only if `is_logging_rank` does this rank print. With `results_on_stdout`, all messages go to stderr, which
     leaves stdout to the command's results.
     """
     logger = logging.getLogger("highball")
-    logger.handlers = [_ConsoleHandler(rank, results_on_stdout, speaks)]
+    logger.handlers = [_ConsoleHandler(rank, results_on_stdout, is_logging_rank)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
 
 
-def speak(speaks: bool) -> None:
+def set_logging_rank(is_logging_rank: bool) -> None:
     """Set whether this is the rank that prints. In an elastic run, that rank changes with the membership."""
     for handler in logging.getLogger("highball").handlers:
         if isinstance(handler, _ConsoleHandler):
-            handler.is_logging_rank = speaks
+            handler.is_logging_rank = is_logging_rank

@@ -83,7 +83,7 @@ def suggestion(name: str, known: Iterable[str]) -> str | None:
     return spellings.get(_TRANSFORMERS_NAMES.get(plain(name), "")) or (spellings[close[0]] if close else None)
 
 
-def not_among(name: str, noun: str, known: Iterable[str]) -> str:
+def unknown_name_message(name: str, noun: str, known: Iterable[str]) -> str:
     """Return the error message for an unknown name, with a suggestion if there is one."""
     meant = suggestion(name, known)
     return f"{name} is not a {noun}." + (f" Did you mean {meant}?" if meant else "")

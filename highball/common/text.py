@@ -37,7 +37,7 @@ def rank_list(ranks: Sequence[int]) -> str:
     return f"{ranks[0]},{ranks[1]},…,{ranks[-1]}"
 
 
-def some_of(names: Iterable[str], limit: int = 4) -> str:
+def abbreviated_list(names: Iterable[str], limit: int = 4) -> str:
     """List the first `limit` names, and say how many more there are."""
     names = list(names)
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -40,7 +40,7 @@ class Data:
     evaluation: Packed | None  # All evaluation sequences, of shape (sequences, seq_length).
     evaluated: list[Source]  # The sources that they came from.
 
-    def trained_on(self, source: Source) -> "Data":
+    def with_training_source(self, source: Source) -> "Data":
         """Return a copy that trains on `source` alone."""
         return dataclasses.replace(self, train=Mixture([source], [1]))
 

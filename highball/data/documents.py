@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from highball.common.errors import UsageError
-from highball.common.text import some_of
+from highball.common.text import abbreviated_list
 
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _PROMPT_FIELDS = ("prompt", "instruction", "question", "query", "inputs_pretokenized", "inputs", "input")
@@ -50,7 +50,9 @@ def documents_of(row: Any, where: str, text_field: str | None) -> Iterator[Docum
         raise UsageError(f"{where}: a row must be an object with fields, but this is {json.dumps(row)[:60]}.")
     fields = {field_key(name): value for name, value in row.items()}
     if len(fields) < len(row):
-        raise UsageError(f"{where}: two fields differ only in case or spaces, among {some_of(row, 8)}. Rename one.")
+        raise UsageError(
+            f"{where}: two fields differ only in case or spaces, among {abbreviated_list(row, 8)}. Rename one."
+        )
     if text_field is not None:
         yield from _text_document(fields, field_key(text_field), where, text_field)
     elif "definition" in fields and "instances" in fields:
@@ -70,7 +72,9 @@ def documents_of(row: Any, where: str, text_field: str | None) -> Iterator[Docum
 def _text_document(fields: Mapping[str, Any], name: str, where: str, text_field: str | None) -> Iterator[Document]:
     if name not in fields:
         wanted = f"no field {text_field!r} (--text-field)" if text_field else "no text, prompt and answer, or messages"
-        raise UsageError(f"{where}: the row has {wanted}. It has {some_of(fields, 8)}. Name one with --text-field.")
+        raise UsageError(
+            f"{where}: the row has {wanted}. It has {abbreviated_list(fields, 8)}. Name one with --text-field."
+        )
     if (text := _as_text(fields[name], name, where)) and not text.isspace():
         yield Document(where, name, text)
 
@@ -143,7 +147,9 @@ def _parse_messages(value: Any, where: str) -> list[dict[str, Any]]:
         role = fields.pop("role", fields.pop("from", None))
         content = fields.pop("content", fields.pop("value", None))
         if not isinstance(role, str) or (content is None and "tool_calls" not in fields):
-            raise UsageError(f"{where}: each message needs a role and content, but one has {some_of(message)}.")
+            raise UsageError(
+                f"{where}: each message needs a role and content, but one has {abbreviated_list(message)}."
+            )
         if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
             content = "".join(_as_text(part["text"], "content", where) for part in content)
         role = _ROLES.get(field_key(role), field_key(role))

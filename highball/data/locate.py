@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from highball.common.errors import UsageError
-from highball.common.text import counted, some_of
+from highball.common.text import abbreviated_list, counted
 from highball.data.readers import COMPRESSED_SUFFIXES, KNOWN_SUFFIXES, format_of
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ def _local_spec(flag: str, name: str, weight: float, matches: list[str]) -> Loca
     if not files:
         raise UsageError(f"{flag} names {name}, but no data file is there. Names must end in one of: {KNOWN_SUFFIXES}.")
     if others := sorted(set(found) - set(files)):
-        log.info("In %s, these are not read as data: %s.", name, some_of(map(os.path.basename, others)))
+        log.info("In %s, these are not read as data: %s.", name, abbreviated_list(map(os.path.basename, others)))
     root = os.path.commonpath(files)
     splits = {file: _split_of(os.path.relpath(file, root), loosely=True) for file in files}
     if "train" not in splits.values():  # Then blood-test.txt is no split, but test.jsonl still is.
@@ -143,7 +143,7 @@ def _local_spec(flag: str, name: str, weight: float, matches: list[str]) -> Loca
         return LocalSpec(name, weight, tuple(files))
     if len(train) < len(files):
         held = [os.path.relpath(file, root) for file in files if file not in train]
-        log.info("%s trains on %s, and not on %s.", name, counted(len(train), "file"), some_of(held))
+        log.info("%s trains on %s, and not on %s.", name, counted(len(train), "file"), abbreviated_list(held))
     validation = tuple(file for file in files if splits[file] == "validation")
     test = tuple(file for file in files if splits[file] == "test")
     return LocalSpec(name, weight, train, validation, test)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from highball.data.packing import Packed, joined
-from highball.data.source import Order, Source
+from highball.data.source import OrderSettings, Source
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Mixture:
     def position(self) -> dict[str, Any]:
         return {"taken": self.taken, "sources": [[source.digest, source.position()] for source in self.sources]}
 
-    def seek(self, position: dict[str, Any], changed_from: Order | None = None) -> None:
+    def seek(self, position: dict[str, Any], changed_from: OrderSettings | None = None) -> None:
         """Resume from a saved `position`, matching its sources to the current ones by their digests.
 
         If the order settings have changed since it was saved, `changed_from` holds the earlier ones.

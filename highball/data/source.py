@@ -30,7 +30,7 @@ def held_out_count(total: int) -> int:
 
 
 @dataclass(frozen=True)
-class Order:
+class OrderSettings:
     """The settings that decide the order of the sequences."""
 
     seq_length: int
@@ -67,11 +67,11 @@ class Source(ABC):
     def seek(self, position: Any) -> None:
         """Continue from a value that `position` returned."""
 
-    def digest_under(self, order: Order) -> str:
+    def digest_under(self, order: OrderSettings) -> str:
         """Return the digest that this source would have in a run with these settings."""
         return self.digest
 
-    def seek_after_change(self, position: Any, before: Order) -> None:
+    def seek_after_change(self, position: Any, before: OrderSettings) -> None:
         """Continue from a position that was saved under other settings, and warn if any text will repeat."""
         self.seek(position)
 
@@ -133,7 +133,7 @@ class LocalSource(Source):
     def seek(self, position: int) -> None:
         self._taken = position
 
-    def seek_after_change(self, position: int, before: Order) -> None:
+    def seek_after_change(self, position: int, before: OrderSettings) -> None:
         config = self._config
         rows_before = self.stats.tokens // before.seq_length
         if len(self.rows) < self.stats.tokens // config.seq_length:

@@ -22,7 +22,7 @@ from highball.data.documents import Document
 from highball.data.hub import open_remote
 from highball.data.packing import DataStats, Packed, Packer, grouped, joined
 from highball.data.readers import read_documents
-from highball.data.source import Order, Source
+from highball.data.source import OrderSettings, Source
 from highball.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class StreamSource(Source):
         self._retry_seconds = retry_seconds
         self._keep = keep
         self._max_documents = max_documents
-        self.digest = self.digest_under(Order(config.seq_length, config.shuffle, config.seed))
+        self.digest = self.digest_under(OrderSettings(config.seq_length, config.shuffle, config.seed))
         self._worker = Worker("stream")
         self._window: _Window | None = None
         self._prefetched: Future[_Window] | None = None
@@ -111,11 +111,11 @@ class StreamSource(Source):
         self._windows = self._read_windows(self._start, self._config.shuffle)
         self._window = self._prefetched = None
 
-    def digest_under(self, order: Order) -> str:
+    def digest_under(self, order: OrderSettings) -> str:
         vocabulary = self._tokenizer.vocabulary_digest
         return digest_of_json([self.urls, vocabulary, self._config.text_field, order.seq_length, self._keep is None])
 
-    def seek_after_change(self, position: dict[str, Any], before: Order) -> None:
+    def seek_after_change(self, position: dict[str, Any], before: OrderSettings) -> None:
         config = self._config
         self.seek(position | {"taken": position["taken"] * before.seq_length // config.seq_length})
         file_order_changed = before.shuffle != config.shuffle or (config.shuffle and before.seed != config.seed)

@@ -56,7 +56,7 @@ def _pass_seconds(executor: Executor, micro_batch: MicroBatch) -> float:
     times = []
     for _ in range(3):
         started = time.perf_counter()
-        executor.rehearse(micro_batch)
+        executor.dry_run(micro_batch)
         if executor.device.type == "cuda":
             torch.cuda.synchronize(executor.device)
         times.append(time.perf_counter() - started)

@@ -12,7 +12,7 @@ from highball.comm.control.topology import Machine, Topology, this_machine
 from highball.comm.membership.messages import StartingPoint
 from highball.comm.membership.transactions import Transactions
 from highball.comm.transport.groups import Groups
-from highball.common.logs import speak
+from highball.common.logs import set_logging_rank
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.saver import Saver
 from highball.training.config.run_config import Config
@@ -78,7 +78,7 @@ class ReplicaGroup:
     def _choose_speaker(self, topology: Topology) -> None:
         """One rank on each machine prints the run's progress."""
         if not self._config.environment.launched:
-            speak(topology.is_first_on_machine)
+            set_logging_rank(topology.is_first_on_machine)
 
     def _outputs(self, topology: Topology) -> set[str]:
         launched = self._config.environment.launched

@@ -104,7 +104,7 @@ class Startup:
             self._agreed["the base model"] = sorted(history.origin.items())
         pools = make_pools(config.memory, hardware)
         offload = Offload(model.weights, pools, hardware.dtype, config.memory.gpu_margin_mem_ratio)
-        model.start(hardware, pools, offload.first_on_host())
+        model.start(hardware, pools, offload.initially_offloaded())
         model.stage.runner.recompute = config.memory.activation_checkpointing
         data_parallel = self._create_data_parallel(model, groups, progress, history, offload)
         resume.restore(model, data_parallel, progress)
@@ -195,7 +195,7 @@ class Startup:
         link_message = None
         if config.replicas.link_mbit and config.layout.data_group_size > 1:
             link_message = settle_link(state, executor, groups.data, self._rendezvous, first_batches)
-        model.tensor_parallel.group = groups.tensor  # Only now, since a rehearsal must wait for nobody.
+        model.tensor_parallel.group = groups.tensor  # Only now, since a dry run must wait for nobody.
 
         own_choice = state.history.link
         self._group.enter(state, self._saver, self._agreed, self._hardware.device)
@@ -245,7 +245,9 @@ def open_data(config: Config, tokenizer: Tokenizer, batches: Batches | None = No
     data = DataOpener(config.data, tokenizer, config.cache_folder, config.network.timeout).open(config.batch.batch_size)
     if data.evaluation is not None:
         check_evaluable(data.evaluation)
-    return data.trained_on(SuppliedSource(batches, config.data.seq_length, tokenizer.size)) if batches else data
+    return (
+        data.with_training_source(SuppliedSource(batches, config.data.seq_length, tokenizer.size)) if batches else data
+    )
 
 
 def total_steps(config: Config, data: Data) -> int:

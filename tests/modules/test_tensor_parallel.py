@@ -62,7 +62,7 @@ def test_dropout_is_replayed_exactly_and_agrees_between_tensor_ranks(job, models
     flags = ["--model-name", models(resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2), *layout(1, 2, "cocktail_sgd", 2)]
     kept = job.variant("kept", *flags)
     recomputed = job.variant("recomputed", *flags, "--activation-checkpointing")
-    kept.run(fault=faults.assert_slices_agree).ok()
+    kept.run(fault=faults.assert_tensor_ranks_agree).ok()
     recomputed.run().ok()
     torch.testing.assert_close(stored_tensors(recomputed.saved()[4]), stored_tensors(kept.saved()[4]), rtol=0, atol=0)
 
@@ -75,13 +75,13 @@ def test_no_tensor_rank_compiles_unless_all_do(job, models):
     ranks = [mixed.start("--rank", n, "--compile", n == 0, fault=faults.compile_to_other_dropout) for n in (0, 1)]
     first, _ = (rank.wait().ok() for rank in ranks)
     assert mixed.column("grad_norm") == eager.column("grad_norm")
-    assert "Rank 1, another slice of this stage, does not compile" in first.stderr
+    assert "Rank 1, which shares this stage, does not compile" in first.stderr
 
 
 def test_tensor_ranks_that_draw_different_masks_are_refused_only_with_dropout(job, models):
-    job.run(*layout(1, 1, tensor_size=2), fault=faults.unlike_dropout).ok()
+    job.run(*layout(1, 1, tensor_size=2), fault=faults.heterogeneous_dropout).ok()
     dropping = job.variant("dropping", "--model-name", models(resid_pdrop=0.1), *layout(1, 1, tensor_size=2))
-    dropping.run(fault=faults.unlike_dropout).fails(2, "Ranks 0 to 1", "different dropout")
+    dropping.run(fault=faults.heterogeneous_dropout).fails(2, "Ranks 0 to 1", "different dropout")
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_a_placement_keeps_to_its_budget(weights, states, spare, ratio):
 def train(folder, placement, device=math.inf, host=math.inf):
     part, pools = load_part(folder, sharding=Sharding(3)), Pools(Pool(CPU, device), Pool(CPU, host), placement)
     offload = Offload(part.weights, pools, torch.bfloat16, margin_ratio=1)
-    part.start(Hardware(CPU, "bf16"), pools, offload.first_on_host())
+    part.start(Hardware(CPU, "bf16"), pools, offload.initially_offloaded())
     part.stage.runner.recompute = True
     groups = Groups(*map(Group.alone, ("pipeline", "data", "tied")))
     mode = data_parallel_for(part.weights, groups, "zero3", OptimizerConfig(lr=1e-2), cache=offload.cache)

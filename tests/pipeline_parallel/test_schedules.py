@@ -2,19 +2,22 @@ import itertools
 
 import pytest
 
-from highball.pipeline_parallel.schedules import SCHEDULES, Do, forward_only, gpipe
+from highball.pipeline_parallel.schedules import SCHEDULES, ActionKind, forward_only, gpipe
 
 SHAPES = list(itertools.product([1, 2, 3, 5], [1, 2, 7]))
 
 
 def test_a_single_stage_runs_each_backward_after_its_forward():
-    assert gpipe(1, 0, 3) == [(kind, index) for index in range(3) for kind in (Do.FORWARD, Do.BACKWARD)]
+    assert gpipe(1, 0, 3) == [(kind, index) for index in range(3) for kind in (ActionKind.FORWARD, ActionKind.BACKWARD)]
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), SHAPES)
 @pytest.mark.parametrize("schedule", [*SCHEDULES.values(), forward_only])
 def test_neighbours_start_their_transfers_in_the_same_order(schedule, stages, micro_batches):
-    matching = {Do.SEND_ACTIVATION: Do.RECEIVE_ACTIVATION, Do.RECEIVE_GRADIENT: Do.SEND_GRADIENT}
+    matching = {
+        ActionKind.SEND_ACTIVATION: ActionKind.RECEIVE_ACTIVATION,
+        ActionKind.RECEIVE_GRADIENT: ActionKind.SEND_GRADIENT,
+    }
     lists = [schedule(stages, stage, micro_batches) for stage in range(stages)]
     for earlier, later in itertools.pairwise(lists):
         outgoing = [(matching[kind], index) for kind, index in earlier if kind in matching]
@@ -26,23 +29,23 @@ def test_neighbours_start_their_transfers_in_the_same_order(schedule, stages, mi
 def test_gpipe_posts_every_receive_before_it_computes(stages, micro_batches):
     for stage in range(stages):
         kinds = [kind for kind, _ in gpipe(stages, stage, micro_batches)]
-        assert kinds.count(Do.FORWARD) == kinds.count(Do.BACKWARD) == micro_batches
-        assert Do.RECEIVE_ACTIVATION not in kinds[kinds.index(Do.FORWARD) :]
-        assert Do.RECEIVE_GRADIENT not in kinds[kinds.index(Do.BACKWARD) :]
+        assert kinds.count(ActionKind.FORWARD) == kinds.count(ActionKind.BACKWARD) == micro_batches
+        assert ActionKind.RECEIVE_ACTIVATION not in kinds[kinds.index(ActionKind.FORWARD) :]
+        assert ActionKind.RECEIVE_GRADIENT not in kinds[kinds.index(ActionKind.BACKWARD) :]
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), SHAPES)
 def test_1f1b_holds_no_more_micro_batches_than_there_are_stages(stages, micro_batches):
     for stage in range(stages):
         kinds = [kind for kind, _ in SCHEDULES["1f1b"](stages, stage, micro_batches)]
-        arrives = Do.RECEIVE_ACTIVATION if stage else Do.FORWARD
-        assert max(itertools.accumulate((kind is arrives) - (kind is Do.BACKWARD) for kind in kinds)) <= stages
+        arrives = ActionKind.RECEIVE_ACTIVATION if stage else ActionKind.FORWARD
+        assert max(itertools.accumulate((kind is arrives) - (kind is ActionKind.BACKWARD) for kind in kinds)) <= stages
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), [shape for shape in SHAPES if shape[0] > 1])
 def test_zero_bubble_takes_each_weight_gradient_once_after_its_backward(stages, micro_batches):
     for stage in range(stages):
         actions = SCHEDULES["zero_bubble"](stages, stage, micro_batches)
-        assert [index for kind, index in actions if kind is Do.WEIGHT_GRADIENT] == list(range(micro_batches))
+        assert [index for kind, index in actions if kind is ActionKind.WEIGHT_GRADIENT] == list(range(micro_batches))
         for index in range(micro_batches):
-            assert actions.index((Do.BACKWARD, index)) < actions.index((Do.WEIGHT_GRADIENT, index))
+            assert actions.index((ActionKind.BACKWARD, index)) < actions.index((ActionKind.WEIGHT_GRADIENT, index))

@@ -27,7 +27,7 @@ class Fleet:
         self.notes = job.folder / "shared-models.jsonl"
         self.flags = [*layout(stages, replicas, mode), "--elastic", "--dist-url", self.url, "--total-steps", 10**5]
         self.flags += ["--heartbeat-timeout", HEARTBEAT_TIMEOUT, "--lr", 1e-3, *flags]
-        self.fault = partial(faults.note_shared_models, self.notes, 0.03, *([fault] if fault else []))
+        self.fault = partial(faults.note_global_models, self.notes, 0.03, *([fault] if fault else []))
 
     def start(self, replica=None, *flags, host=None, **options):
         ranks = [] if replica is None else ["--ranks", f"{replica * self.stages}-{(replica + 1) * self.stages - 1}"]
@@ -39,7 +39,7 @@ class Fleet:
         return [json.loads(line) for line in lines]
 
     def wait_for_members(self, *members, updates=3):
-        """Returns how long it took until each of them had finished an update in that company."""
+        """Returns how long it took until each of them had finished an update with just those members."""
         since = time.time()
 
         def times(replica):

@@ -142,7 +142,7 @@ def compile_to_other_dropout():
     torch.compile = compile
 
 
-def unlike_dropout():
+def heterogeneous_dropout():
     """Each process draws masks of its own, as a CPU and a GPU would."""
     original = torch.nn.functional.dropout
 
@@ -210,7 +210,7 @@ def repeat_a_block():
     GPT2Model.__init__ = init
 
 
-def assert_slices_agree():
+def assert_tensor_ranks_agree():
 
     original = OptimizerStep.step
 
@@ -233,8 +233,8 @@ def slow_replica(replica, seconds):
     Executor.train = train
 
 
-def note_shared_models(path, pause=0.0, *others):
-    """After every transaction, each rank appends a checksum of its shared model to a file. Updates are slowed too."""
+def note_global_models(path, pause=0.0, *others):
+    """After every transaction, each rank appends a checksum of its global model to a file. Updates are slowed too."""
     original = Trainer.update
 
     def update(trainer):
@@ -271,7 +271,7 @@ def easy_batch(replica, update):
     _before_update(shrink_once, replica, [update])
 
 
-def end_slowly_under_a_newcomer(update):
+def end_slowly_under_a_joining_replica(update):
     """Replica 0 waits for a joining replica before that update, and is slow to end the run. The other lags behind."""
 
     def wait(trainer):
@@ -296,9 +296,9 @@ def pretend_precision(precision):
     startup.settle_hardware = lambda *arguments: dataclasses.replace(original(*arguments), precision=precision)
 
 
-def slow_rehearsal(seconds):
-    original = Executor.rehearse
-    Executor.rehearse = lambda *arguments: (time.sleep(seconds), original(*arguments))
+def slow_dry_run(seconds):
+    original = Executor.dry_run
+    Executor.dry_run = lambda *arguments: (time.sleep(seconds), original(*arguments))
 
 
 def little_free_space(count):

@@ -82,7 +82,7 @@ def make_fake(part, fake):
         twin = FakeTensor(fake, torch.empty(parameter.shape, device="meta"), torch.device("cpu"))
         twin._is_param = True
         torch.utils.swap_tensors(parameter, twin.requires_grad_(parameter.requires_grad))
-    for chunk in part.weights.with_frozen:
+    for chunk in part.weights.all_chunks:
         chunk.master = fake.from_tensor(chunk.master)
 
 

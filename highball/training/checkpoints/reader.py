@@ -85,7 +85,7 @@ class _Reshard:
             if stored.shard_spec:
                 indices = stored.shard_spec.in_whole(indices)
             if shard.shard_spec:
-                indices = shard.shard_spec.in_slice(indices)
+                indices = shard.shard_spec.in_shard(indices)
             indices = indices - shard.start
             inside = (indices >= 0) & (indices < len(target))
             indices = indices[inside].to(target.device)
@@ -94,10 +94,10 @@ class _Reshard:
             self.missing -= len(indices)
 
 
-class Reader:
+class CheckpointReader:
     """Reads a checkpoint in two phases, so that each file is loaded only once.
 
-    Each rank first registers its target tensors with `want` or `want_model`. Then all ranks call `read` together.
+    Each rank first registers its target tensors with `request` or `request_model`. Then all ranks call `read` together.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -126,15 +126,15 @@ class Reader:
             if stored_kind == kind
         }
 
-    def want(self, shard: TensorShard, weight: float | None = None, partly: bool = False) -> None:
+    def request(self, shard: TensorShard, weight: float | None = None, allow_missing: bool = False) -> None:
         """Register `shard.tensor` to be filled by `read`.
 
-        With a `weight`, that multiple of the stored values is added to the tensor instead. With `partly`, elements that
+        With a `weight`, that multiple of the stored values is added instead. With `allow_missing`, elements that
         the checkpoint lacks are left as they are; otherwise they are an error.
         """
         copies = self._stored.get((shard.kind, shard.name, shard.replica), [])
         if copies and _tensor_parallel_size(copies[0].shard_spec) != _tensor_parallel_size(shard.shard_spec):
-            self._want_resharded(shard, weight, partly, copies)
+            self._want_resharded(shard, weight, allow_missing, copies)
             return
         missing = [(shard.start, shard.start + len(shard.tensor))]
         for stored in copies:
@@ -152,15 +152,15 @@ class Reader:
                 take = partial(_copy_or_add, target, low - stored.start, weight)
                 self._reads[stored.file].append(_Read(f"{shard.name}@{stored.start}", take))
                 missing += [gap for gap in ((start, low), (high, stop)) if gap[0] < gap[1]]
-        if missing and not partly:
+        if missing and not allow_missing:
             raise self._missing_error(shard)
 
     def _want_resharded(
-        self, shard: TensorShard, weight: float | None, partly: bool, copies: list[_StoredShard]
+        self, shard: TensorShard, weight: float | None, allow_missing: bool, copies: list[_StoredShard]
     ) -> None:
         reshard = _Reshard(shard, weight)
         first, last = _bounds_in_whole(shard.shard_spec, shard.start, len(shard.tensor))
-        if not partly:
+        if not allow_missing:
             self._reshards.append(reshard)
         # Several replicas may have stored the same range. Reversing makes the first copy win.
         distinct = {(stored.shard_spec, stored.start): stored for stored in reversed(copies)}
@@ -172,24 +172,24 @@ class Reader:
     def _missing_error(self, shard: TensorShard) -> UsageError:
         return UsageError(f"The checkpoint at step {self._checkpoint.step} lacks the {shard.kind} of {shard.name}.")
 
-    def want_model(self, shard: TensorShard) -> None:
-        """Like `want`, for the best single model that the checkpoint gives.
+    def request_model(self, shard: TensorShard) -> None:
+        """Like `request`, for the best single model that the checkpoint gives.
 
         In a local-update mode, that is the final model if the run saved one. Otherwise it is the mean of the replicas'
         local weights plus the aggregators' error feedback, with the global weights in place of any lost replica's.
         """
         checkpoint = self._checkpoint
-        if not checkpoint.compressed or FINAL in self.kinds:
-            self.want(shard._replace(kind=FINAL if checkpoint.compressed else WEIGHTS, replica=None))
+        if not checkpoint.has_local_weights or FINAL in self.kinds:
+            self.request(shard._replace(kind=FINAL if checkpoint.has_local_weights else WEIGHTS, replica=None))
             return
         shard.tensor.zero_()
         share = 1 / checkpoint.manifest["replicas"]
-        for replica in checkpoint.whole_replicas():
-            self.want(shard._replace(kind=LOCAL, replica=replica), share)
+        for replica in checkpoint.complete_replicas():
+            self.request(shard._replace(kind=LOCAL, replica=replica), share)
         lost = checkpoint.lost_replicas()
-        self.want(shard._replace(kind=ERROR, replica=None), 1.0, partly=bool(lost) or ERROR not in self.kinds)
+        self.request(shard._replace(kind=ERROR, replica=None), 1.0, allow_missing=bool(lost) or ERROR not in self.kinds)
         if lost:
-            self.want(shard._replace(kind=WEIGHTS, replica=None), share * len(lost))
+            self.request(shard._replace(kind=WEIGHTS, replica=None), share * len(lost))
 
     def read(self, topic: str = "resume") -> None:
         """Fill all registered tensors. This is a collective, and `topic` names it at the rendezvous."""

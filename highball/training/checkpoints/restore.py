@@ -6,7 +6,7 @@ from typing import Any
 from highball.data_parallel.data_parallel import DataParallel
 from highball.optimizer.sharded_optimizer import STATE_KINDS
 from highball.optimizer.stateful import ERROR, LOCAL, SNAPSHOT, WEIGHTS, TensorShard
-from highball.training.checkpoints.reader import Reader
+from highball.training.checkpoints.reader import CheckpointReader
 from highball.training.checkpoints.search import Checkpoint
 from highball.training.config.run_config import Config
 
@@ -27,7 +27,7 @@ def restore(
     same_workers = (
         saved.get("elastic", False) == config.elastic.elastic and found.manifest["replicas"] == topology.replicas
     )
-    local_updates_go_on = found.compressed and same_mode and local is not None and update >= local.first_update
+    local_updates_go_on = found.has_local_weights and same_mode and local is not None and update >= local.first_update
     keeps_workers = local_updates_go_on and (same_workers or found.emergency)
     replica = 0 if found.emergency else topology.replica  # An emergency checkpoint holds one replica, for all.
     lost = found.lost_replicas()
@@ -35,40 +35,40 @@ def restore(
         log.warning(
             "The own state of replica %s is gone. It restarts from the global model.", ", ".join(map(str, lost))
         )
-    if found.compressed and not keeps_workers:
+    if found.has_local_weights and not keeps_workers:
         log.info("The replicas' local progress is averaged into the model.")
 
     # A replica without optimizer state of its own takes another's. Replicas that step together must take the same.
-    source = replica if keeps_workers and replica not in lost else next(iter(found.whole_replicas()), None)
+    source = replica if keeps_workers and replica not in lost else next(iter(found.complete_replicas()), None)
     state = found.state if source is None else found.parts[found.ranks_of(source)[0]].manifest["state"]
     same_optimizer = _optimizer_format(saved) == _optimizer_format(config.public_values())
-    keeps_optimizer = same_optimizer and (source is not None or not found.compressed)
+    keeps_optimizer = same_optimizer and (source is not None or not found.has_local_weights)
     if not keeps_optimizer:
         log.warning("The checkpoint has no state for this optimizer, so that starts from zero.")
     optimizer_state = state["updater"] if keeps_optimizer else state["updater"] | {"steps_taken": 0}
     data_parallel.load_state_dict({"updater": optimizer_state, "mode": state["mode"] if keeps_workers else None})
 
-    reader = Reader(found)
+    reader = CheckpointReader(found)
     for shard in constants:
-        reader.want(shard, partly=True)
+        reader.request(shard, allow_missing=True)
     for shard in data_parallel.tensor_shards():
         if shard.kind == WEIGHTS and keeps_workers:
-            reader.want(shard)
+            reader.request(shard)
         elif shard.kind == WEIGHTS:
-            reader.want_model(shard)
+            reader.request_model(shard)
         elif shard.kind in (LOCAL, SNAPSHOT) and replica in lost:
-            reader.want(shard._replace(kind=WEIGHTS, replica=None))
+            reader.request(shard._replace(kind=WEIGHTS, replica=None))
         elif shard.kind in (LOCAL, SNAPSHOT):
-            reader.want(shard._replace(replica=replica))
+            reader.request(shard._replace(replica=replica))
         elif shard.kind == ERROR:
-            reader.want(shard, partly=bool(lost) or found.emergency)
+            reader.request(shard, allow_missing=bool(lost) or found.emergency)
         elif shard.kind in STATE_KINDS:
             if keeps_optimizer:
-                reader.want(shard._replace(replica=source if found.compressed else None))
+                reader.request(shard._replace(replica=source if found.has_local_weights else None))
         elif shard.copied:  # A mode's global state, such as the outer momentum.
-            reader.want(shard, partly=True)
+            reader.request(shard, allow_missing=True)
         elif same_mode and replica not in lost:  # A mode's state for each worker, such as SparseLoCo's residual.
-            reader.want(shard._replace(replica=replica), partly=True)
+            reader.request(shard._replace(replica=replica), allow_missing=True)
     reader.read()
     if local_updates_go_on and not keeps_workers:
         data_parallel.prepare(update)
@@ -83,14 +83,14 @@ def _optimizer_format(settings: dict[str, Any]) -> object:
 
 def _carry_outer_state_over(found: Checkpoint, data_parallel: DataParallel) -> None:
     """For another number of workers: keep the mode's global state, and give each worker the mean of the others'."""
-    reader = Reader(found)
-    replicas = found.whole_replicas()
+    reader = CheckpointReader(found)
+    replicas = found.complete_replicas()
     for shard in data_parallel.tensor_shards():
         if shard.kind in _COMMON_KINDS:
             continue
         if shard.copied:
-            reader.want(shard, partly=True)
+            reader.request(shard, allow_missing=True)
         else:
             for replica in replicas:
-                reader.want(shard._replace(replica=replica), 1 / len(replicas), partly=True)
+                reader.request(shard._replace(replica=replica), 1 / len(replicas), allow_missing=True)
     reader.read("outer state")

@@ -13,9 +13,9 @@ from highball.comm.membership.messages import StartingPoint
 from highball.comm.transport.groups import Groups
 from highball.common.errors import UsageError
 from highball.common.settings import flag_name
-from highball.common.text import some_of, without_credentials
+from highball.common.text import abbreviated_list, without_credentials
 from highball.data.data import Data
-from highball.data.source import Order
+from highball.data.source import OrderSettings
 from highball.data_parallel.data_parallel import DataParallel
 from highball.modules import cocktail_files
 from highball.modules.config import ModelConfig
@@ -106,8 +106,8 @@ class ResumePlan:
     def set_position(self, progress: TrainState, data: Data, sequences_per_update: int) -> None:
         if self._found:
             progress.load_state_dict(self._state["clock"])
-            before = Order(*(self._state["settings"][key] for key in ("seq_length", "shuffle", "seed")))
-            now = Order(self._config.data.seq_length, self._config.data.shuffle, self._config.data.seed)
+            before = OrderSettings(*(self._state["settings"][key] for key in ("seq_length", "shuffle", "seed")))
+            now = OrderSettings(self._config.data.seq_length, self._config.data.shuffle, self._config.data.seed)
             data.train.seek(self._state["data"], None if before == now else before)
             data.warn_if_trained_on(self._state["lineage"]["trained"])
             self._warn_if_accumulation_changed(progress)
@@ -132,7 +132,7 @@ class ResumePlan:
             if settings.lora_rank or (both_loaded and settings.model_name != saved["model_name"]):
                 digests = model.fill(history.seed)
                 if differing := [name for name, digest in digests.items() if history.origin.get(name) != digest]:
-                    raise self._another_model(f" it began with other values of {some_of(differing, 2)}. ")
+                    raise self._another_model(f" it began with other values of {abbreviated_list(differing, 2)}. ")
             return history
         if self._imported and settings.lora_rank:
             raise UsageError("--lora-rank needs its base in --model-name. Export CocktailSGD's checkpoint first.")
@@ -187,8 +187,8 @@ class ResumePlan:
 def _take_first_ranks_weights(model: ModelPart, groups: Groups) -> None:
     for chunk in model.weights.chunks:
         if not chunk.tensor_sharded:
-            groups.tensor.take_from_first(chunk.master)
+            groups.tensor.broadcast_from_first(chunk.master)
         if chunk.tied:
-            groups.tied.take_from_first(chunk.master)
+            groups.tied.broadcast_from_first(chunk.master)
         if not model.weights.sharding.level:
-            groups.data.take_from_first(chunk.master)
+            groups.data.broadcast_from_first(chunk.master)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 
 from highball.training.checkpoints import format
-from highball.training.checkpoints.search import run_of
+from highball.training.checkpoints.search import run_id_of
 from highball.training.checkpoints.storage import Storage
 
 
@@ -26,7 +26,7 @@ class Retention:
         """
         position = format.order(saved)
         names = [name for name in self._names() if format.order(name) <= position or name not in self._inherited]
-        names = [name for name in names if run_of(self._storage, name, complete_only=False) in (run_id, None)]
+        names = [name for name in names if run_id_of(self._storage, name, complete_only=False) in (run_id, None)]
         complete = [name for name in names if format.COMPLETE in self._storage.list(name)]
         older_unfinished = [name for name in names if name not in complete and format.order(name) < position]
         self._unfinished = {name: seen for name, seen in self._unfinished.items() if name in older_unfinished}
@@ -37,7 +37,7 @@ class Retention:
         older = [
             name for name in self._names() if format.is_emergency(name) and format.order(name) < format.order(saved)
         ]
-        complete = [name for name in older if run_of(self._storage, name) == run_id]
+        complete = [name for name in older if run_id_of(self._storage, name) == run_id]
         self.remove([name for name in complete if format.launch_of(name) != format.launch_of(saved)])
 
     def remove(self, names: Collection[str]) -> None:

@@ -25,7 +25,7 @@ from highball.optimizer.stateful import TensorShard
 from highball.training.checkpoints import format
 from highball.training.checkpoints.claim import Claim
 from highball.training.checkpoints.retention import Retention
-from highball.training.checkpoints.search import run_of
+from highball.training.checkpoints.search import run_id_of
 from highball.training.checkpoints.storage import Storage
 from highball.training.checkpoints.writer import PartWriter
 from highball.training.config.run_config import Config
@@ -176,7 +176,7 @@ class Saver:
         if storage is None:
             return None
         for name in sorted(filter(format.CHECKPOINT_NAME.fullmatch, storage.list()), key=format.order, reverse=True):
-            if run_id := run_of(storage, name, complete_only=not format.is_emergency(name)):
+            if run_id := run_id_of(storage, name, complete_only=not format.is_emergency(name)):
                 return format.step_of(name), run_id
         return None
 

@@ -56,7 +56,7 @@ class Checkpoint:
         return state
 
     @property
-    def compressed(self) -> bool:
+    def has_local_weights(self) -> bool:
         """Whether it is from a local-update mode, in which each replica has weights of its own."""
         return self.state["mode"] is not None
 
@@ -69,7 +69,7 @@ class Checkpoint:
     def ranks_of(self, replica: int) -> range:
         return self.topology.ranks_of(replica)
 
-    def whole_replicas(self) -> list[int]:
+    def complete_replicas(self) -> list[int]:
         """Return the replicas of which every part was found."""
         topology = self.topology
         return [
@@ -80,9 +80,9 @@ class Checkpoint:
 
     def lost_replicas(self) -> list[int]:
         """Return the replicas whose local weights are lost. Only a local-update mode has any."""
-        if not self.compressed:
+        if not self.has_local_weights:
             return []
-        return sorted(set(range(self.topology.replicas)) - set(self.whole_replicas()))
+        return sorted(set(range(self.topology.replicas)) - set(self.complete_replicas()))
 
     def keep_one_replica(self) -> None:
         """Reduce an emergency checkpoint to one replica. Its ranks saved on their own, and may differ in any way.
@@ -101,7 +101,7 @@ class Checkpoint:
             return min(map(progress, topology.ranks_of(replica)))
 
         ranks = list(self.parts)
-        if whole := self.whole_replicas():
+        if whole := self.complete_replicas():
             ranks = list(topology.ranks_of(max(whole, key=replica_progress)))
         self.parts = {topology.position_of(rank): self.parts[rank] for rank in sorted(ranks, key=progress)}
         for part in self.parts.values():
@@ -128,7 +128,9 @@ class Checkpoint:
             for position in range(topology.replica_size)
             if position not in covered
         ]
-        needs_all = manifest.get("sharded") or (manifest["has_own_state"] and not (self.compressed or model_only))
+        needs_all = manifest.get("sharded") or (
+            manifest["has_own_state"] and not (self.has_local_weights or model_only)
+        )
         if needs_all and not gaps:
             gaps = [
                 f"nobody holds shard {topology.replica_of(rank)} of {part_of_model(rank)} ({format.part_name(rank)})"
@@ -214,7 +216,7 @@ class _Search:
         mine: dict[str, str] = {}
         for name in sorted(self._folders, key=format.order, reverse=True):
             for storage, folder in self._folders[name]:
-                if storage.url not in mine and (run := run_of(storage, folder)):
+                if storage.url not in mine and (run := run_id_of(storage, folder)):
                     mine[storage.url] = run
         runs_by_rank = self._rendezvous.gather(f"{self._topic}/runs", mine)
         places = {run: f"{url} on rank {rank}" for rank, runs in enumerate(runs_by_rank) for url, run in runs.items()}
@@ -279,7 +281,7 @@ class _Search:
         return found
 
 
-def run_of(storage: Storage, folder: str, complete_only: bool = True) -> str | None:
+def run_id_of(storage: Storage, folder: str, complete_only: bool = True) -> str | None:
     """Return the id of the run that wrote a checkpoint, or None if none of its manifests can be read."""
     entries = storage.list(folder)
     if complete_only and format.COMPLETE not in entries:

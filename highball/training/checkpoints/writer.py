@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from highball.comm.transport.streams import Mark, SideStream
+from highball.comm.transport.streams import SideStream, StreamEvent
 from highball.common.digests import checksum
 from highball.optimizer.stateful import TensorShard
 from highball.training.checkpoints import format
@@ -46,7 +46,7 @@ class PartWriter:
         self._patience = patience
         self._drained = threading.Event()
         self._stream = _stream_on(device)
-        self._saved_at = Mark(device)
+        self._saved_at = StreamEvent(device)
         self._unwritten = deque(_group_into_files(shards))
         self._reads_live_tensors = True
         self._lock = threading.Lock()

@@ -9,7 +9,7 @@ from typing import Any
 from highball.comm.config import ElasticConfig, LayoutConfig, NetworkConfig
 from highball.comm.control.topology import Topology
 from highball.common.errors import UsageError
-from highball.common.settings import Settings, flag, flag_name, not_among
+from highball.common.settings import Settings, flag, flag_name, unknown_name_message
 from highball.common.text import without_credentials
 from highball.data.config import DataConfig
 from highball.data_parallel.config import CompressionConfig, ReplicaConfig
@@ -231,7 +231,9 @@ class Config:
             name: {key: values.pop(key) for key in vars(section) if key in values} for name, section in sections.items()
         }
         if values:
-            raise UsageError(not_among(next(iter(values)), "setting", [item.name for _, item, _ in self.flags()]))
+            raise UsageError(
+                unknown_name_message(next(iter(values)), "setting", [item.name for _, item, _ in self.flags()])
+            )
         changed: dict[str, Any] = {
             name: dataclasses.replace(sections[name], **own) for name, own in changes.items() if own
         }

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from highball.common.errors import UsageError, first_line
-from highball.common.settings import not_among
+from highball.common.settings import unknown_name_message
 from highball.common.text import decoded
 
 MAX_BYTES = 1 << 20
@@ -42,7 +42,7 @@ def read_config_file(path: str, known: Collection[str]) -> dict[str, tuple[str, 
     for name, text, line in _entries(root, path, 1):
         if name not in known:
             spelled = (other.replace("_", "-") for other in known)
-            raise UsageError(f"{path}, line {line}: {not_among(name.replace('_', '-'), 'flag', spelled)}")
+            raise UsageError(f"{path}, line {line}: {unknown_name_message(name.replace('_', '-'), 'flag', spelled)}")
         if name in values:
             raise UsageError(f"{path}, line {line}: {name} is already set on line {values[name][1]}.")
         if text is not None:

@@ -1,1 +1,1 @@
-"""Training through changes of membership: pausing, and handing the state to a newcomer."""
+"""Training through changes of membership: pausing, and sending the state to a replica that joins."""

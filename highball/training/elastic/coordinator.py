@@ -10,7 +10,7 @@ from highball.comm.control.rendezvous import Rendezvous
 from highball.comm.membership.commit import CommitProtocol, CommitResult
 from highball.comm.membership.membership import Membership
 from highball.comm.membership.messages import Quorum
-from highball.common.text import some_of
+from highball.common.text import abbreviated_list
 from highball.common.timeline import span
 from highball.data_parallel.outer.peer_aggregator import AppliedSync
 from highball.training.checkpoints.checkpointer import Checkpointer
@@ -92,7 +92,7 @@ class ElasticCoordinator(Coordinator):
             if self._latest_commit().quorum.token == before:
                 break
         if absent := [str(r) for r in range(self._membership.topology.replicas) if r not in self._ever_members]:
-            log.warning("These replicas never trained with this one: %s.", some_of(absent, 8))
+            log.warning("These replicas never trained with this one: %s.", abbreviated_list(absent, 8))
 
     def _leave(self) -> None:
         self._rendezvous.gather("leaving", None)  # One rank alone would have the others dropped before they save.
@@ -143,7 +143,7 @@ class ElasticCoordinator(Coordinator):
                 self._reporter.note("join", {"replica": replica, "replicas": len(now.members)})
         members = {*now.members, self._replica}
         missing = [str(replica) for replica in range(self._membership.topology.replicas) if replica not in members]
-        absence = f" Missing: {some_of(missing, 8)}, which can join at any time." if missing else ""
+        absence = f" Missing: {abbreviated_list(missing, 8)}, which can join at any time." if missing else ""
         log.info("Replicas in the run: %s.%s", ", ".join(map(str, sorted(members))), absence)
 
     def _outputs_in(self, quorum: Quorum) -> set[str]:

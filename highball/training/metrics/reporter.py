@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from highball.comm.transport.groups import Groups
-from highball.common.logs import speak
+from highball.common.logs import set_logging_rank
 from highball.common.state_lock import STATE_LOCK
 from highball.common.timeline import TIMELINE, span
 from highball.data_parallel.data_parallel import UpdateResult
@@ -76,7 +76,7 @@ class Reporter:
     def write_to(self, outputs: Collection[str]) -> None:
         """From now on, this rank writes these outputs."""
         started = time.perf_counter()
-        speak("terminal" in outputs)
+        set_logging_rank("terminal" in outputs)
         for name in (name for name in self._makers if name in outputs and name not in self._sinks):
             self._sinks[name] = self._makers[name]()
             self._sinks[name].record({"event": "start", "step": self._progress.step, **self._start})

@@ -6,6 +6,7 @@ import warnings
 
 import torch
 
+from highball.common import compat
 from highball.common.errors import first_line
 from highball.common.logs import ANY_RANK
 from highball.modules.head import softmax_loss
@@ -62,8 +63,8 @@ def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBa
     try:
         with warnings.catch_warnings(action="ignore"):
             for micro_batch in micro_batches:
-                executor.rehearse(micro_batch)
-    except torch._dynamo.exc.TorchDynamoException as error:
+                executor.dry_run(micro_batch)
+    except compat.compile_errors() as error:
         run_eagerly(stage)
         reason = first_line(getattr(error, "inner_exception", error))
         log.warning("The blocks cannot be compiled here, so they run eagerly: %s", reason, extra=ANY_RANK)

@@ -18,8 +18,8 @@ from highball.data.tokenizer import Tokenizer
 from highball.modules import build
 from highball.modules.architecture import check_fits, has_own_files, load_architecture, refuse_layerdrop
 from highball.modules.config import ModelConfig
-from highball.modules.derived import Derived
-from highball.modules.loading import Filler, move_frozen
+from highball.modules.derived import DerivedTensorCache
+from highball.modules.loading import WeightLoader, move_frozen
 from highball.modules.lora import base_name, is_adapter
 from highball.modules.tensor_parallel import TensorParallel
 from highball.modules.weight_files import WeightFiles
@@ -113,7 +113,7 @@ class ModelPart:
         return self._tokenizer
 
     def allocate(self) -> "ModelPart":
-        for chunk in self.weights.with_frozen:
+        for chunk in self.weights.all_chunks:
             chunk.allocate()
         for parameter in self._loose.values():
             parameter.data = torch.empty(parameter.shape)
@@ -121,7 +121,7 @@ class ModelPart:
 
     def fill(self, seed: int, files: WeightFiles | None = None) -> dict[str, str]:
         """Give the weights their first values, a block at a time. Returns the digests of all but the adapters."""
-        filler = Filler(self.stage, self.settings, seed, files)
+        loader = WeightLoader(self.stage, self.settings, seed, files)
         probe = self.stage.probe
         blocks: dict[str, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in self.stage.parameters().items():
@@ -129,7 +129,7 @@ class ModelPart:
         digests: dict[str, str] = {}
         for parameters in blocks.values():
             with self._whole(set(parameters.values())):
-                filler.fill(parameters)
+                loader.fill(parameters)
                 base = {base_name(name): p.detach() for name, p in parameters.items() if not is_adapter(name)}
                 digests |= {name: checksum(tensor.numpy().data) for name, tensor in base.items()}
                 del base
@@ -138,7 +138,7 @@ class ModelPart:
     @contextmanager
     def _whole(self, parameters: set[nn.Parameter]) -> Iterator[None]:
         """Inside, these have memory at their whole size. Afterwards, this rank has kept its share of the values."""
-        chunks = [chunk for chunk in self.weights.with_frozen if next(iter(chunk.spans)).parameter in parameters]
+        chunks = [chunk for chunk in self.weights.all_chunks if next(iter(chunk.spans)).parameter in parameters]
         sharded = [chunk for chunk in chunks if not chunk.fills_in_place]
         placeholders = {weight.parameter: weight.parameter.data for chunk in sharded for weight in chunk.spans}
         all_specs = self.tensor_parallel.plan.shard_specs
@@ -147,7 +147,7 @@ class ModelPart:
             parameter.data = torch.empty(parameter.shape)
         yield
         for chunk in sharded:
-            chunk.keep_own()
+            chunk.copy_own_shards()
         for parameter, placeholder in placeholders.items():
             parameter.data = placeholder
         for parameter, shard_spec in shard_specs.items():
@@ -159,8 +159,8 @@ class ModelPart:
         build.prepare_lookups(self.stage, narrow=sharded > 0 and hardware.precision != "fp32")
         self.weights.start_training(pools or Pools.unbounded(hardware.device), hardware.dtype, on_host)
         if sharded == 3:
-            self.stage.head.frugal = True
-            self.stage.derived = Derived([])  # Its weights are not there before a block runs.
+            self.stage.head.low_memory = True
+            self.stage.derived = DerivedTensorCache([])  # Its weights are not there before a block runs.
 
     def identity(self) -> dict[str, Any]:
         """What makes two models the same one, weights aside."""

@@ -14,12 +14,12 @@ from transformers import AutoConfig, GenerationConfig
 from highball.comm.config import NetworkConfig
 from highball.comm.control.rendezvous import Rendezvous
 from highball.common.errors import UsageError
-from highball.common.text import some_of
+from highball.common.text import abbreviated_list
 from highball.data.tokenizer import Tokenizer
 from highball.modules import cocktail_files
 from highball.modules.config import ModelConfig
 from highball.optimizer.stateful import FILE, WEIGHTS, TensorShard
-from highball.training.checkpoints.reader import Reader
+from highball.training.checkpoints.reader import CheckpointReader
 from highball.training.checkpoints.search import Checkpoint, find_checkpoint
 from highball.training.checkpoints.storage import Storage
 from highball.training.model.part import ModelPart, open_model
@@ -62,7 +62,7 @@ def _from_checkpoint(found: Checkpoint, given: ModelConfig) -> ModelPart:
         untie_embeddings=saved["untie_embeddings"] or history["imported"],
         **{key: saved[key] for key in ("load_pretrained_model", "lora_rank", "lora_alpha", "lora_targets")},
     )
-    reader = Reader(found)
+    reader = CheckpointReader(found)
     with tempfile.TemporaryDirectory() as folder:
         _unpack_files(reader, Path(folder))
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -73,25 +73,25 @@ def _from_checkpoint(found: Checkpoint, given: ModelConfig) -> ModelPart:
         digests = model.fill(history["seed"])
         if differing := [name for name, digest in digests.items() if history["origin"].get(name) != digest]:
             raise UsageError(
-                f"{settings.model_name} is not the base that these adapters were trained on: {some_of(differing, 2)} "
-                "differ. Give the right one with --model-name."
+                f"{settings.model_name} is not the base that these adapters were trained on: "
+                f"{abbreviated_list(differing, 2)} differ. Give the right one with --model-name."
             )
     for shard in model.constants():
-        reader.want(shard, partly=True)
+        reader.request(shard, allow_missing=True)
     for chunk in model.weights.chunks:
         for shard in chunk.whole().tensor_shards(WEIGHTS, chunk.master):
-            reader.want_model(shard)
+            reader.request_model(shard)
     reader.read()
     log.info("Read the model at step %d.", found.step)
     return model
 
 
-def _unpack_files(reader: Reader, folder: Path) -> None:
+def _unpack_files(reader: CheckpointReader, folder: Path) -> None:
     files = [
         TensorShard(FILE, name, 0, torch.empty(size, dtype=torch.uint8)) for name, size in reader.sizes(FILE).items()
     ]
     for shard in files:
-        reader.want(shard)
+        reader.request(shard)
     reader.read()
     for shard in files:
         path = (folder / shard.name).resolve()

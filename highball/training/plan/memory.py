@@ -10,8 +10,8 @@ from highball.data_parallel.outer import peer_aggregator
 from highball.modules.head import rows_at_once
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import Pass
-from highball.optimizer.working import Working
-from highball.pipeline_parallel.schedules import SCHEDULES, Action, Do
+from highball.optimizer.working import WorkingCopy
+from highball.pipeline_parallel.schedules import SCHEDULES, Action, ActionKind
 from highball.training.config.run_config import Config
 from highball.training.plan.model_sizes import ModelSizes, Sized
 
@@ -36,7 +36,7 @@ def estimate_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Siz
         length = own if level == 3 else chunk.length
         castable = own_castable if level == 3 else chunk.castable
         in_16_bits = castable if is_16_bit else 0
-        weights_home["weights"] += Working.size(in_16_bits, length)
+        weights_home["weights"] += WorkingCopy.size(in_16_bits, length)
         if not chunk.trainable:
             continue
         # Working weights that stay in fp32 can be the master weights themselves.
@@ -79,11 +79,15 @@ def _in_flight(config: Config) -> float:
     sizes = micro_batch_sizes(config)
     actions = actions_of(config)
     # A deferred weight gradient holds about as much as the backward that it came from set free.
-    frees = Do.WEIGHT_GRADIENT if any(do is Do.WEIGHT_GRADIENT for do, _ in actions) else Do.BACKWARD
+    frees = (
+        ActionKind.WEIGHT_GRADIENT
+        if any(do is ActionKind.WEIGHT_GRADIENT for do, _ in actions)
+        else ActionKind.BACKWARD
+    )
     held = 0
     most = 0
     for do, number in actions:
-        if do is Do.FORWARD:
+        if do is ActionKind.FORWARD:
             held += sizes[number]
         elif do is frees:
             held -= sizes[number]
@@ -136,7 +140,7 @@ def _buffers(model_sizes: ModelSizes, config: Config, accesses: list[BlockAccess
     if level == 3:
         ahead = accesses[number + 1].reads if overlap and number + 1 < len(accesses) else []
         whole = {*access.reads, *ahead, *(access.writes if access.place == model_sizes.back else [])}
-        total += sum(Working.size((size == 2) * chunk.castable, chunk.length) for chunk in whole)
+        total += sum(WorkingCopy.size((size == 2) * chunk.castable, chunk.length) for chunk in whole)
     return total
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedConfig
 
+from highball.common.compat import attention_implementation
 from highball.common.errors import UsageError
 from highball.modules.architecture import check_fits
 from highball.modules.build import build_stage
@@ -49,7 +50,7 @@ class ModelSizes:
         with contextlib.suppress(UsageError):
             plan = plan_tensor_parallel(self.stage.model, self.stage.probe.blocks, 1, 0)
         # A CPU fuses attention only without dropout; a GPU does so always.
-        fused = on_gpu and self.stage.model.config._attn_implementation != "eager"
+        fused = on_gpu and attention_implementation(self.stage.model.config) != "eager"
         self.footprint = measure_footprint(self.stage, plan, dtype, fused)
 
     def places(self, stages: int, stage: int) -> list[int]:

@@ -10,13 +10,13 @@ from highball.data_parallel.outer import peer_aggregator
 from highball.modules.build import TIED
 from highball.modules.tensor_parallel_plan import COLUMN, GATHERED, ROW, SCATTERED, base_layer
 from highball.optimizer.flat import Pass
-from highball.optimizer.working import Working
-from highball.pipeline_parallel.schedules import Do
+from highball.optimizer.working import WorkingCopy
+from highball.pipeline_parallel.schedules import ActionKind
 from highball.training.config.run_config import Config
 from highball.training.plan.memory import actions_of, micro_batch_sizes
 from highball.training.plan.model_sizes import ModelSizes, Sized
 
-_PASSES = {Do.FORWARD: Pass.FORWARD, Do.BACKWARD: Pass.BACKWARD}
+_PASSES = {ActionKind.FORWARD: Pass.FORWARD, ActionKind.BACKWARD: Pass.BACKWARD}
 
 
 def estimate_traffic(
@@ -103,7 +103,7 @@ def _between_replicas(model_sizes: ModelSizes, config: Config, sized: Sequence[S
     sends = iterations * len(micro_batch_sizes(config)) if level >= 2 else 1
     gradients = sends * sum(4 * (entry.chunk.length - entry.own) for entry in trained)
     is_16_bit = model_sizes.dtype.itemsize == 2
-    one_gather = {e.chunk: (replicas - 1) * Working.size(e.own_castable if is_16_bit else 0, e.own) for e in sized}
+    one_gather = {e.chunk: (replicas - 1) * WorkingCopy.size(e.own_castable if is_16_bit else 0, e.own) for e in sized}
     if level < 3:
         return gradients + sum(one_gather.values())
     passes = [_PASSES[do] for do, _ in actions_of(config) if do in _PASSES]

@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 from highball.common.settings import flag_name
-from highball.common.text import byte_size, duration, some_of
+from highball.common.text import abbreviated_list, byte_size, duration
 from highball.training.report.advice import TIME_CATEGORIES, bottleneck_advice, time_shares
 from highball.training.report.charts import COLOURS, Marker, Series, chart, short_number
 from highball.training.report.history import History, Record, number
@@ -17,7 +17,7 @@ _CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def render(runs: Sequence[History]) -> str:
-    title = escape(f"Highball: {some_of((run.name for run in runs), 3)}")
+    title = escape(f"Highball: {abbreviated_list((run.name for run in runs), 3)}")
     advice = "".join(
         f"<h3>{_label(index, run)}</h3><p>{escape(bottleneck_advice(run))}</p>{_unreadable_notice(run)}"
         for index, run in enumerate(runs)
@@ -44,7 +44,7 @@ def _label(index: int, run: History) -> str:
 
 
 def _unreadable_notice(run: History) -> str:
-    lines = some_of(map(str, run.unreadable))
+    lines = abbreviated_list(map(str, run.unreadable))
     return f'<p class="quiet">These lines could not be read, and are left out: {lines}.</p>' if lines else ""
 
 

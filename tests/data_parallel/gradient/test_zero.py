@@ -13,8 +13,8 @@ AUTO = ["--placement", "auto"]
 LAYOUTS = {
     "zero1": layout(1, 2, "zero1"),
     "zero1 serial by tensor on the host": [*layout(1, 3, "zero1"), *SERIAL, *BY_TENSOR, "--use-offload"],
-    "zero1 auto in slices": [*layout(1, 2, "zero1", 2), *AUTO],
-    "zero2 in slices": layout(1, 2, "zero2", 2),
+    "zero1 auto, tensor parallel": [*layout(1, 2, "zero1", 2), *AUTO],
+    "zero2, tensor parallel": layout(1, 2, "zero2", 2),
     "zero2 serial on the host": [*layout(2, 2, "zero2"), *SERIAL, "--placement", "cpu", "--pp-mode", "1f1b"],
     "zero2 auto by tensor": [*layout(1, 3, "zero2"), *BY_TENSOR, *AUTO, "--gpu-margin-mem-ratio", 0],
     "zero3 serial by tensor": [*layout(1, 2, "zero3"), *SERIAL, *BY_TENSOR],
@@ -36,7 +36,7 @@ def test_it_follows_ddp(job, name):
         layout(1, 2, "zero2", 2),
         [*layout(2, 2, "zero1"), "--pp-mode", "zero_bubble"],
     ],
-    ids=["zero3", "slices", "zero_bubble"],
+    ids=["zero3", "tensor parallel", "zero_bubble"],
 )
 def test_compiled_blocks_follow_ddp(job, flags):
     result = ddp.assert_matches(job, job.model, [*flags, "--compile"], fault=faults.compile_without_kernels)

@@ -38,9 +38,9 @@ def simulate(model, sequences, replicas, updates, exact_updates, sync_every, bit
         torch.autograd.backward(own_losses)
         losses.append(torch.stack(own_losses).mean().item())
         if update > exact_updates and (update - exact_updates) % sync_every == 0:
-            for name, owner in ((name, owner) for name in g for owner in range(replicas)):
-                start, stop = (len(g[name]) * edge // replicas for edge in (owner, owner + 1))
-                mask = choose_mask("random_rolling", mask_ratio, stop - start, f"{name}/{owner}", 1, syncs)
+            for name, aggregator in ((name, aggregator) for name in g for aggregator in range(replicas)):
+                start, stop = (len(g[name]) * edge // replicas for edge in (aggregator, aggregator + 1))
+                mask = choose_mask("random_rolling", mask_ratio, stop - start, f"{name}/{aggregator}", 1, syncs)
                 at = start + positions(mask, torch.device("cpu"))
                 cs = [compress(x[name][at] - g[name][at], bits, topk) for x in xs]
                 s = sum((c * (1 / replicas) for c in cs), e[name][at])  # In this order, since rounding breaks ties.
@@ -113,9 +113,9 @@ def test_it_gives_the_same_result_on_every_run_and_keeps_tied_weights_equal(job)
     ],
     ids=str,
 )
-def test_a_sync_keeps_the_invariant_and_the_shared_weights_identical(compression):
+def test_a_sync_keeps_the_invariant_and_the_global_weights_identical(compression):
     def replica(rendezvous):
-        # The second chunk has fewer weights than there are owners.
+        # The second chunk has fewer weights than there are aggregators.
         chunks = [Chunk(f"c{n}", [Weight(f"w{n}", nn.Parameter(torch.empty(n)), decays=False)]) for n in (5003, 2)]
         weights = FlatWeights(chunks)
         for chunk in chunks:
@@ -152,4 +152,4 @@ def test_a_sync_keeps_the_invariant_and_the_shared_weights_identical(compression
         for state, total in zip(states, totals, strict=True):
             torch.testing.assert_close(total, totals[0], rtol=0, atol=1e-5)
             assert all(torch.equal(g, state[0][1]) for _, g, _ in state)
-        assert (states[-1][0][1] - totals[0]).norm() < 0.9 * totals[0].norm(), "The shared weights must approach it."
+        assert (states[-1][0][1] - totals[0]).norm() < 0.9 * totals[0].norm(), "The global weights must approach it."

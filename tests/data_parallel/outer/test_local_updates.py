@@ -48,9 +48,9 @@ def simulate(model, sequences, replicas, mode, settings):
     def sync(name, starts):
         lost = [start - g[name] + residual[name] for start, residual in zip(starts, residuals, strict=True)]
         merged = torch.zeros_like(g[name])
-        for owner in range(replicas):
-            at = slice(*(len(merged) * edge // replicas for edge in (owner, owner + 1)))
-            sent = [own[at].clone() if number == owner else squeeze(own[at]) for number, own in enumerate(lost)]
+        for aggregator in range(replicas):
+            at = slice(*(len(merged) * edge // replicas for edge in (aggregator, aggregator + 1)))
+            sent = [own[at].clone() if number == aggregator else squeeze(own[at]) for number, own in enumerate(lost)]
             total = sum((part * (1 / replicas) for part in sent), e[name][at])
             merged[at] = squeeze(total)
             e[name][at] = beta * (total - merged[at])
@@ -169,7 +169,7 @@ def test_a_ranks_traffic_stays_below_twice_that_of_two_replicas(mode):
     assert two < four < eight < 2 * two
 
 
-def test_a_slow_replica_sits_updates_out(job):
+def test_a_slow_replica_skips_updates(job):
     flags = [*layout(2, 2, "local"), "--uneven-steps", "--sync-steps", 4, "--total-steps", 24]
     job.run(*flags, fault=partial(faults.slow_replica, 0, (0.05, 0.25))).ok()
     left_to_others = [record.get("sat_out", False) for record in job.records()]

@@ -152,7 +152,7 @@ class TestWithoutASharedDisk:
         job_part = [path for step, path in job.saved(disks[1]).items() if step == 6]
         highball(*export[:2], *job_part, *export[3:]).fails(2, "nobody holds stage 1 of 2")
 
-    def test_a_compressed_replica_restarts_from_the_shared_model(self, job):
+    def test_a_compressed_replica_restarts_from_the_global_model(self, job):
         flags = [*layout(2, 2, "cocktail_sgd"), "--checkpoint-steps", 1]
         disks, _ = self.run(job, *flags)
         first, second = (stored_tensors(job.saved(disk)[4]) for disk in disks)
@@ -161,7 +161,7 @@ class TestWithoutASharedDisk:
         shutil.rmtree(disks[1])
         # With next to nothing sent and no learning, the next checkpoint shows what was restored.
         _, results = self.run(job, *flags, "--total-steps", 5, "--lr", 0, "--randomp-ratio", 1e-9)
-        assert "replica 1 is gone. It restarts from the shared model" in results[0].ok().stderr and results[1].ok()
+        assert "replica 1 is gone. It restarts from the global model" in results[0].ok().stderr and results[1].ok()
         for disk, expected in (
             (disks[0], {key[2]: t for key, t in first.items() if key[1] == "local"}),
             (disks[1], {key[1]: t for key, t in shared.items()}),
@@ -172,7 +172,7 @@ class TestWithoutASharedDisk:
     def test_a_compressed_run_that_lost_a_disk_carries_on_in_other_slices(self, job):
         disks, _ = self.run(job, *layout(1, 2, "cocktail_sgd"), machines="01")
         shutil.rmtree(disks[1])
-        # The first replica's range of the owners' error now takes in some that was the lost one's.
+        # The first replica's range of the error feedback now takes in some that was the lost one's.
         _, results = self.run(job, *layout(1, 2, "cocktail_sgd", tensor_size=2), "--total-steps", 5)
         assert "replica 1 is gone" in results[0].ok().stderr and results[1].ok()
         assert job.column("step") == [1, 2, 3, 4, 5]

@@ -161,7 +161,7 @@ def test_a_joining_replica_is_refused_another_precision_and_prints_the_runs_comp
     other = job.start(*fleet.flags, "--rank", 1, fault=partial(faults.pretend_precision, "bf16"))
     other.wait().fails(2, "the precision: fp32 on rank 0, but bf16 on rank 1", "the same --precision")
     wait_until(lambda: "Rank 1 was refused" in member.output() and "the precision" in member.output())
-    slower = job.start(*fleet.flags, "--rank", 1, fault=partial(faults.slow_rehearsal, 0.5))
+    slower = job.start(*fleet.flags, "--rank", 1, fault=partial(faults.slow_dry_run, 0.5))
     wait_until(lambda: "Replica 1 joined" in member.output() and "compression" in slower.output())
     chosen = re.search(r"the compression is (.*?):", member.output())[1]
     assert re.findall(r"compression.*?(--sync-steps.*?)[:.]\s", slower.output()) == [chosen]

@@ -18,7 +18,7 @@ RUNS = {
     "sync in flight": [*COCKTAIL, "--quant-stochastic", "--optimizer", "muon"],
     "before and after the switch": [*COCKTAIL, "--train-warmup-steps", 4],
     "at the switch, and between syncs": [*layout(1, 3, "cocktail_sgd"), "--train-warmup-steps", 3, "--sync-steps", 2],
-    "zero3 in slices": [*layout(1, 2, "zero3", 2), "--precision", "bf16", "--placement", "auto"],
+    "zero3, tensor parallel": [*layout(1, 2, "zero3", 2), "--precision", "bf16", "--placement", "auto"],
     "8 bits, offloaded": [*layout(1, 3, "zero2"), "--optimizer", "8bit-adam", "--use-offload"],
     "local with lora": [*layout(2, 2, "local"), "--sync-steps", 2, "--lora-rank", 2],
     "diloco in flight": [*layout(2, 2, "diloco"), "--sync-steps", 4, "--sync-fragments", 2, "--fp16"],

@@ -187,7 +187,7 @@ def test_replicas_that_load_other_constants_do_not_train_apart(job, tmp_path):
     wait_until(lambda: not all(running.process.is_alive() for running in machines), 30)
     refused = 0 if machines[1].process.is_alive() else 1
     machines[refused].wait().fails(2, "other weights under --model-name")
-    machines[refused] = start(refused)  # As a newcomer, it takes the member's.
+    machines[refused] = start(refused)  # When it joins, it takes the member's.
     fleet.wait_for_members(0, 1)
     stop(*machines)
     newest = (stored_tensors(max(job.saved(tmp_path / f"disk-{replica}").values())) for replica in range(2))
@@ -210,8 +210,10 @@ def test_another_layout_is_refused_while_the_run_lives_and_may_follow_it(job):
     assert max(job.saved()) == step + 1
 
 
-def test_a_newcomer_that_the_runs_end_overtakes_begins_no_run_of_its_own(job):
-    fleet = Fleet(job, 1, 2, "cocktail_sgd", "--total-steps", 8, fault=partial(faults.end_slowly_under_a_newcomer, 4))
+def test_a_joining_replica_that_the_runs_end_overtakes_begins_no_run_of_its_own(job):
+    fleet = Fleet(
+        job, 1, 2, "cocktail_sgd", "--total-steps", 8, fault=partial(faults.end_slowly_under_a_joining_replica, 4)
+    )
     member = fleet.start(0)
     fleet.wait_for_members(0)
     late = fleet.start(1, "--checkpoint-path", job.folder / "late").wait().ok()

@@ -25,7 +25,7 @@ def plan(*flags):
         ],
         [*layout(1, 3, "diloco"), "--sync-steps", 4],
     ],
-    ids=["zero3", "slices", "diloco"],
+    ids=["zero3", "tensor parallel", "diloco"],
 )
 def test_the_planned_traffic_and_state_are_those_of_the_run(job, flags):
     job.run(*flags).ok()
