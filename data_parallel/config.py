@@ -14,7 +14,7 @@ def _by_mode(name: str, help: str, **details: Any) -> Any:
     modes: dict[str, list[str]] = {}
     for mode, spec in MODES.items():
         if name in spec.defaults:
-            shown = "by the replicas" if spec.defaults[name] is None else str(spec.defaults[name]).lower()
+            shown = "(1 − momentum) × replicas^0.6" if spec.defaults[name] is None else str(spec.defaults[name]).lower()
             modes.setdefault(shown, []).append(mode)
     listed = "; ".join(f"{value} for {', '.join(names)}" for value, names in modes.items())
     return flag(None, f"{help} Default: {listed}.", **details)

@@ -16,13 +16,13 @@ from torch import Tensor
 from highball.comm.membership.transactions import Transactions
 from highball.data_parallel.gradient.gradient_sync import GradientSync
 from highball.data_parallel.outer.aggregation import Aggregator, SyncResult
-from highball.data_parallel.outer.outer_sync import OuterSync
+from highball.data_parallel.outer.outer_sync import OuterSync, StateKind
 from highball.data_parallel.outer.scheduler import SyncScheduler
 from highball.data_parallel.outer.settings import SyncSettings
 from highball.data_parallel.outer.stragglers import StragglerPacer
-from highball.data_parallel.outer.vectors import master_weights
+from highball.data_parallel.outer.vectors import master_weights, tensor_shards_of
 from highball.optimizer.flat import FlatWeights
-from highball.optimizer.stateful import WEIGHTS, TensorShard
+from highball.optimizer.stateful import ERROR, LOCAL, WEIGHTS, TensorShard
 from highball.optimizer.step import OptimizerStep, StepResult
 
 
@@ -103,7 +103,7 @@ class DataParallel:
         gradient_sync.after_step(step)
         if self._pacer:
             self._pacer.step_ended()
-        sync = self.scheduler.after_step(step.loss, tokens) if self.scheduler else None
+        sync = self.scheduler.after_update(step.loss, tokens) if self.scheduler else None
         if self.scheduler or not step.skipped:
             gradient_sync.publish()
         result = UpdateResult(step, gradient_sync.bytes_sent, sync)
@@ -112,7 +112,7 @@ class DataParallel:
 
     def skip_update(self, update: int) -> UpdateResult:
         assert self.scheduler is not None
-        sync = self.scheduler.after_step(loss=0.0, tokens=0)
+        sync = self.scheduler.after_update(loss=0.0, tokens=0)
         self.publish()
         step = StepResult(math.nan, self.optimizer.rate(update), math.nan, None, skipped=False, left_to_others=True)
         return UpdateResult(step, 0, sync)
@@ -171,9 +171,24 @@ class DataParallel:
             return self.scheduler.tensor_shards() + [shard._replace(replica=self._worker) for shard in optimizer_shards]
         ranges = [shard for chunk in self._weights.chunks for shard in chunk.own]
         weight_shards = [shard for own in ranges for shard in own.tensor_shards(WEIGHTS, own.master)]
-        copied = self._exact_sync.replicates_state
-        shards = [shard._replace(copied=copied) for shard in weight_shards + optimizer_shards]
+        replicated = self._exact_sync.replicates_state
+        shards = [shard._replace(replicated=replicated) for shard in weight_shards + optimizer_shards]
         return shards + self._exact_sync.tensor_shards()
+
+    def expected_tensor_shards(self) -> list[TensorShard]:
+        """The shards as they will be once local updates have begun, for sizing a checkpoint. Their values are wrong."""
+        if self.scheduler or not self.local:
+            return self.tensor_shards()
+        weights = master_weights(self._weights.chunks)
+        kinds = [
+            StateKind(WEIGHTS, is_global=True),
+            StateKind(ERROR, is_global=True),
+            StateKind(LOCAL, is_global=False),
+        ]
+        shards = self.optimizer.tensor_shards()
+        for kind in kinds + self.local.outer.state_kinds(self.local.settings):
+            shards += tensor_shards_of(kind.name, weights, replicated=kind.is_global)
+        return shards
 
     @property
     def _pacer(self) -> StragglerPacer | None:

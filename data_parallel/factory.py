@@ -36,7 +36,8 @@ class ModeSpec:
     """What a --dp-mode consists of. With no fields set, it is all-reduce."""
 
     outer: str | None = None  # An OuterSync, as "file:Class" under data_parallel/outer/.
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # The SyncSettings that it reads, with their defaults.
+    # The SyncSettings that it reads, with their defaults. Only the flags named here have an effect on the mode.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     zero_level: int = 0
     custom: "type[GradientMode] | None" = None
 
@@ -50,9 +51,11 @@ class ModeSpec:
 
 # docs/research.md says why the defaults are what they are. An outer rate of None follows the number of workers.
 _SIGNS = {"quant_bits": 1, "topk_ratio": 1.0, "quant_bucket_size": 128, "quant_stochastic": False}
-_COCKTAIL_SGD = _SIGNS | {
+_COCKTAIL_SGD = {
     "quant_bits": 4,
     "topk_ratio": 0.2,
+    "quant_bucket_size": 128,
+    "quant_stochastic": False,
     "randomp_ratio": 0.1,
     "random_method": "random_rolling",
     "sync_steps": 1,

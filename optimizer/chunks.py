@@ -240,10 +240,10 @@ class Shard(NamedTuple):
         return ((weight, start, buffer[span]) for weight, start, span in self.spans())
 
     def tensor_shards(
-        self, kind: str, buffer: Tensor, replica: int | None = None, copied: bool = False
+        self, kind: str, buffer: Tensor, replica: int | None = None, replicated: bool = False
     ) -> list[TensorShard]:
         """Describe a buffer of this shard's length by parameter name, as checkpoints and state transfers need."""
         return [
-            TensorShard(kind, weight.name, start, part, replica, copied, weight.shard_spec)
+            TensorShard(kind, weight.name, start, part, replica, replicated, weight.shard_spec)
             for weight, start, part in self.parts(buffer)
         ]

@@ -15,6 +15,7 @@ SNAPSHOT = "snapshot"  # A worker's weights when the sync in flight began.
 MODE_STATE = "mode_state"  # The state of a user's GradientMode.
 CONSTANT = "constant"  # What training never changes, but an export needs.
 FILE = "file"  # The bytes of a config or tokenizer file.
+KINDS = (WEIGHTS, LOCAL, ERROR, FINAL, SNAPSHOT, MODE_STATE, CONSTANT, FILE)
 
 
 class TensorShard(NamedTuple):
@@ -28,7 +29,7 @@ class TensorShard(NamedTuple):
     start: int
     tensor: Tensor
     replica: int | None = None  # Set where each replica has a version of its own.
-    copied: bool = False  # Every replica holds this very shard, so one replica for each disk saves it.
+    replicated: bool = False  # Every replica holds this very shard, so one replica for each disk saves it.
     shard_spec: ShardSpec | None = None  # If set, `start` counts within this tensor-parallel shard of the tensor.
 
 

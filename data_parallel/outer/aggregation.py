@@ -6,6 +6,9 @@ With weights wᵢ that sum to 1, the workers' contributions cᵢ and the aggrega
     ŝ = compress(s)        the mean that every worker receives
     e = β(s − ŝ)           what that compression lost, kept for the next sync
 
+There are two error feedbacks. This one, e, is for compressing the mean, and β is applied to it in `Aggregator.commit`.
+The other is for compressing a worker's own pseudo-gradient, and each mode's file says where it keeps that.
+
 `aggregate` is this arithmetic, for whoever does it. An `Aggregator` is a worker's way of getting it done.
 """
 
@@ -28,8 +31,13 @@ class SyncStats(NamedTuple):
 
     loss: float  # Of the last update.
     tokens: float  # That counted in that loss.
-    weight: float = 1.0  # A worker's weight in the mean. In a result: the sum of the speeds, the fastest being 1.
+    weight: float = 1.0  # A worker's weight in the mean. In a result, read `total_speed` instead.
     seconds: float = 0.0  # That an update takes, under --uneven-steps. In a result: the least.
+
+    @property
+    def total_speed(self) -> float:
+        """Of a result: the sum of the workers' speeds, the fastest being 1. It travels in the place of the weight."""
+        return self.weight
 
     @classmethod
     def combine(cls, workers: Sequence["SyncStats"]) -> "SyncStats":
@@ -80,6 +88,7 @@ class OuterStep:
     mean: CompressedVector  # ŝ
     lr: float  # η
     momentum: float  # μ
+    number: int  # Of the sync, from 0. Each fragment's sync has its own.
 
 
 @dataclass(frozen=True)

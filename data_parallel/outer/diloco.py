@@ -15,6 +15,8 @@ Every H inner steps, for each fragment of the model in turn:
 The last line keeps x − x₀, the progress made while the sync travelled. It also leaves what compression lost in the
 worker's weights, where training goes on refining it, and where it fades by β at each sync.
 
+Between peers, the span that a worker aggregates itself crosses no link, so there compress(Δ) = Δ.
+
 `--dp-mode local` has no compression, η = 1 and μ = 0, so that θ becomes the mean of the snapshots.
 """
 

@@ -50,7 +50,7 @@ def choose(
             continue
         sync_bytes = bytes_per_update(lengths, settings, workers) * settings.sync_steps / settings.sync_fragments
         sync_seconds = sync_bytes / (link.mbit * BYTES_PER_MBIT) + 1.5 * link.round_trip
-        choice = Choice(chosen, sync_seconds, step_seconds * outer.hiding_updates(settings))
+        choice = Choice(chosen, sync_seconds, step_seconds * outer.overlap_updates(settings))
         if choice.hides:
             break
     return choice

@@ -12,8 +12,10 @@ on all workers. One sync, of some of the segments, goes like this:
 Note the sign: a pseudo-gradient here points the way that the weights moved, so the outer step adds it.
 
 A mode must write `outer_step`, and may replace any other step. `SyncScheduler` decides when each is called.
+The mean arrives compressed: `step.mean.add_to(vector)` adds it in place, and `step.mean.dense()` decompresses it.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -23,6 +25,10 @@ import torch
 from highball.data_parallel.outer.aggregation import OuterStep, SyncResult
 from highball.data_parallel.outer.settings import SyncSettings
 from highball.data_parallel.outer.vectors import Difference, Segment, Vector
+from highball.optimizer.sharded_optimizer import STATE_KINDS
+from highball.optimizer.stateful import KINDS
+
+_RESERVED_KINDS = {*KINDS, *STATE_KINDS}
 
 OuterState = Mapping[str, Vector]  # By the name of its StateKind.
 
@@ -30,7 +36,7 @@ OuterState = Mapping[str, Vector]  # By the name of its StateKind.
 class StateKind(NamedTuple):
     """A vector that a mode keeps beside the weights. It starts as zeros, and is saved and restored unaided."""
 
-    name: str  # Checkpoints store it. Use lower-case letters and underscores.
+    name: str  # Checkpoints store it. Use lower-case letters and underscores, starting with "outer_".
     is_global: bool  # True if `outer_step` keeps it the same on all workers. False if each worker has its own.
 
 
@@ -102,11 +108,13 @@ class OuterSync(ABC):
         """Use these settings from now on. State that both need is kept."""
         self.settings = settings
         for kind in self.state_kinds(settings):
+            if kind.name in _RESERVED_KINDS or not re.fullmatch("[a-z_]+", kind.name):
+                raise ValueError(f"A checkpoint cannot store state named {kind.name!r}. Try 'outer_' and some letters.")
             if kind.name not in self.state:
                 self.state[kind.name] = {s: torch.zeros_like(weights) for s, weights in self.global_weights.items()}
 
     @classmethod
-    def hiding_updates(cls, settings: SyncSettings) -> int:
+    def overlap_updates(cls, settings: SyncSettings) -> int:
         """The updates whose compute runs while a sync travels."""
         return 1 if cls.applies_before_step else settings.sync_delay
 

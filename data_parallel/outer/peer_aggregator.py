@@ -99,7 +99,11 @@ class _PeerResult(SyncResult):
 
 
 class _Exchange:
-    """One attempt at a sync. `members` of the group contribute and aggregate; any others only receive the mean."""
+    """One attempt at a sync. `members` of the group contribute and aggregate; any others only receive the mean.
+
+    A `member` is a position in the group. An `index` is a position in `members`, and so also the number of the span
+    that this member aggregates. The two differ only when a faulty member has been left out.
+    """
 
     def __init__(
         self,
@@ -138,7 +142,13 @@ class _Exchange:
         mean = CompressedVector(self._codec, self._messages.all_payloads(means))
         own_spans = [span for span, _ in self._new_error_feedback.values()]
         result = _PeerResult(
-            step=OuterStep(contribution.segments, mean, settings.outer_rate(len(members)), settings.outer_momentum),
+            step=OuterStep(
+                contribution.segments,
+                mean,
+                settings.outer_rate(len(members)),
+                settings.outer_momentum,
+                contribution.number,
+            ),
             stats=next(iter(stats.values()), contribution.stats),
             sent=None if sent is None else CompressedVector(self._codec, self._messages.all_payloads(sent)),
             sent_exactly=own_spans if contribution.own_span_is_exact else (),
@@ -234,7 +244,7 @@ class PeerAggregator(Aggregator):
         self._seed = seed
         self._device = device
         self._inner_lr = inner_lr
-        self._worker = Worker("sync")
+        self._thread = Worker("sync")
         self._stream = SideStream(device)
         self._in_flight: Committed[_PeerResult] | None = None
         Codec(settings, seed, 0, device)  # This loads the kernels now, so that no peer waits for that.
@@ -266,25 +276,26 @@ class PeerAggregator(Aggregator):
             self._in_flight = self._transactions.run(attempt)
             return self._in_flight.result
 
-        return self._worker.submit(sync)
+        return self._thread.submit(sync)
 
     def commit(self, result: SyncResult, local_weights: Vector) -> None:
         assert self._in_flight and result is self._in_flight.result
-        own, commit_transaction = self._in_flight
+        finished, commit_transaction = self._in_flight
         self._in_flight = None
-        assert own.applied is not None
-        for segment in own.step.segments:
+        assert finished.applied is not None
+        aggregators = len(finished.applied.messages)
+        for segment in finished.step.segments:
             old_span, old_error = self.error_feedback.pop(segment, (None, None))
-            new_span, new_error = own.error_feedback.get(segment, (None, None))
-            if own.sent is not None and old_span and old_error is not None and old_span != new_span:
+            new_span, new_error = finished.error_feedback.get(segment, (None, None))
+            if finished.sent is not None and old_span and old_error is not None and old_span != new_span:
                 # The workers have changed. Moving the old error into this worker's weights keeps mean(x) + e.
-                old_span.of(local_weights).add_(old_error, alpha=len(own.applied.messages))
+                old_span.of(local_weights).add_(old_error, alpha=aggregators)
             if new_span and new_error is not None:
-                decayed = new_error if own.error_decay == 1 else new_error.mul_(own.error_decay)
+                decayed = new_error if finished.error_decay == 1 else new_error.mul_(finished.error_decay)
                 self.error_feedback[segment] = (new_span, decayed)
         commit_transaction()
         if self.applied is not None:
-            self.applied.append(own.applied)
+            self.applied.append(finished.applied)
 
     def outer_step_of(self, applied: AppliedSync, settings: SyncSettings, segments: Sequence[Segment]) -> OuterStep:
         """Rebuild the outer step of a sync that this worker took no part in."""
@@ -293,7 +304,7 @@ class PeerAggregator(Aggregator):
         layout = _Messages(settings, synced, len(applied.messages), applied.number)
         means = {index: message.to(self._device) for index, message in enumerate(applied.messages)}
         mean = CompressedVector(Codec(settings, self._seed, applied.number, self._device), layout.all_payloads(means))
-        return OuterStep(synced, mean, settings.outer_rate(len(means)), settings.outer_momentum)
+        return OuterStep(synced, mean, settings.outer_rate(len(means)), settings.outer_momentum, applied.number)
 
     def final_average(self, local_weights: Vector, global_weights: Vector) -> tuple[Vector, int]:
         def average(group: Group, left_out: frozenset[int]) -> Attempt[tuple[Vector, int]]:
@@ -315,4 +326,4 @@ class PeerAggregator(Aggregator):
         return [shard for span, error in held for shard in span.segment.tensor_shards(ERROR, error, span.start)]
 
     def close(self) -> None:
-        self._worker.close()
+        self._thread.close()

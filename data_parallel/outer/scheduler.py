@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from highball.common.state_lock import STATE_LOCK
-from highball.common.timeline import span
+from highball.common.timeline import span as timed
 from highball.data_parallel.outer.aggregation import Aggregator, Contribution, SyncResult, SyncStats
 from highball.data_parallel.outer.outer_sync import OuterSync
 from highball.data_parallel.outer.stragglers import StragglerPacer
@@ -56,7 +56,7 @@ class SyncScheduler:
         self.syncs_applied = 0
         self._aggregator = aggregator
         self._pacer = pacer
-        self._worker = worker
+        self._worker_index = worker
         self._schedule = FragmentSchedule()
         self._pending: _PendingSync | None = None
         self._tokens: dict[int, int] = {}  # By fragment: those trained on since its last sync.
@@ -68,8 +68,11 @@ class SyncScheduler:
         if self.outer.applies_before_step:
             self.flush()
 
-    def after_step(self, loss: float, tokens: int) -> Future[SyncResult] | None:
-        """Apply the sync that is due, and start the next. Returns that one, if any. A skipped step has no tokens."""
+    def after_update(self, loss: float, tokens: int) -> Future[SyncResult] | None:
+        """Apply the sync that is due, and start the next. Returns that one, if any.
+
+        This is called after every update of the run. A straggler that sat the update out passes no tokens.
+        """
         settings = self.outer.settings
         self._tokens = {f: self._tokens.get(f, 0) + tokens for f in range(settings.sync_fragments)}
         fragment = self._schedule.advance(settings.sync_steps, settings.sync_fragments)
@@ -83,7 +86,7 @@ class SyncScheduler:
         fragment_tokens = self._tokens.pop(fragment)
         if self._pacer:
             stats = stats._replace(weight=fragment_tokens, seconds=self._pacer.seconds_per_step())
-        delay = self.outer.hiding_updates(settings)
+        delay = self.outer.overlap_updates(settings)
         self._pending = self._prepare((fragment, settings.sync_fragments), stats, delay)
         result = self.start_pending()
         if not delay:
@@ -171,13 +174,15 @@ class SyncScheduler:
             local_weights, final = final, local_weights
         elif self._swapped:
             local_weights, global_weights = global_weights, local_weights
-        shards = tensor_shards_of(WEIGHTS, global_weights, copied=True) + tensor_shards_of(FINAL, final, copied=True)
-        shards += tensor_shards_of(LOCAL, local_weights, self._worker) + self._aggregator.tensor_shards()
+        shards = tensor_shards_of(WEIGHTS, global_weights, replicated=True) + tensor_shards_of(
+            FINAL, final, replicated=True
+        )
+        shards += tensor_shards_of(LOCAL, local_weights, self._worker_index) + self._aggregator.tensor_shards()
         if self._pending and self._pending.snapshot is not outer.local_weights:
-            shards += tensor_shards_of(SNAPSHOT, self._pending.snapshot, self._worker)
+            shards += tensor_shards_of(SNAPSHOT, self._pending.snapshot, self._worker_index)
         for kind in outer.state_kinds(outer.settings):
-            replica = None if kind.is_global else self._worker
-            shards += tensor_shards_of(kind.name, outer.state[kind.name], replica, copied=kind.is_global)
+            replica = None if kind.is_global else self._worker_index
+            shards += tensor_shards_of(kind.name, outer.state[kind.name], replica, replicated=kind.is_global)
         return shards
 
     def join(self, state: dict[str, Any]) -> None:
@@ -194,7 +199,7 @@ class SyncScheduler:
     def _wait(self) -> SyncResult | None:
         if self._pending is None or self._pending.result is None:
             return None
-        with span("waiting on sync"), STATE_LOCK.released():
+        with timed("waiting on sync"), STATE_LOCK.released():
             return self._pending.result.result()
 
     def _swap(self) -> None:

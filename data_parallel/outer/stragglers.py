@@ -47,4 +47,4 @@ class StragglerPacer:
         known = self._reported_seconds and all_workers.seconds
         share = all_workers.seconds / self._reported_seconds if known else 1.0
         self._share = share if share < _ALIKE else 1.0
-        self.total_speed = all_workers.weight
+        self.total_speed = all_workers.total_speed

@@ -49,7 +49,7 @@ class Segment:
         return (self.place + 1) % fragments
 
     def tensor_shards(
-        self, kind: str, values: Tensor, offset: int = 0, replica: int | None = None, copied: bool = False
+        self, kind: str, values: Tensor, offset: int = 0, replica: int | None = None, replicated: bool = False
     ) -> list[TensorShard]:
         """Split `values`, which cover the segment from `offset` on, by parameter."""
         shards = []
@@ -60,7 +60,7 @@ class Segment:
             if start < stop:
                 first = weight.start + start - position
                 shards.append(
-                    TensorShard(kind, weight.name, first, values[start:stop], replica, copied, weight.shard_spec)
+                    TensorShard(kind, weight.name, first, values[start:stop], replica, replicated, weight.shard_spec)
                 )
             position += weight.length
         return shards
@@ -74,8 +74,10 @@ def master_weights(chunks: Iterable[Chunk]) -> Vector:
     return {Segment.of(shard): shard.master for chunk in chunks for shard in chunk.own if shard.length}
 
 
-def tensor_shards_of(kind: str, vector: Vector, replica: int | None = None, copied: bool = False) -> list[TensorShard]:
-    return [shard for s, values in vector.items() for shard in s.tensor_shards(kind, values, 0, replica, copied)]
+def tensor_shards_of(
+    kind: str, vector: Vector, replica: int | None = None, replicated: bool = False
+) -> list[TensorShard]:
+    return [shard for s, values in vector.items() for shard in s.tensor_shards(kind, values, 0, replica, replicated)]
 
 
 class Difference(NamedTuple):
@@ -173,3 +175,10 @@ class CompressedVector:
         """target += alpha × this vector, for one or two targets."""
         for span, payload in self.payloads:
             self.codec.add_decoded(span, payload, alpha, *(span.of(target) for target in targets))
+
+    def dense(self) -> Vector:
+        """Decompress into new tensors."""
+        devices = {span.segment: payload.device for span, payload in self.payloads}
+        vector = {segment: torch.zeros(segment.length, device=device) for segment, device in devices.items()}
+        self.add_to(vector)
+        return vector

@@ -71,6 +71,6 @@ def announce_checkpoints(state: RunState, saver: Saver, checkpointer: Checkpoint
     planned = 1 + (progress.total_steps - progress.step - 1) // (checkpoints.checkpoint_steps or progress.total_steps)
     if checkpoints.keep_checkpoints:
         planned = min(planned, checkpoints.keep_checkpoints + 1)
-    size = saver.check_room(checkpointer.tensor_shards(), planned)
+    size = saver.check_room(checkpointer.expected_tensor_shards(), planned)
     when = "".join(f"every {interval} and " for interval in intervals) + "at the end"
     log.info("Saving to %s %s. A checkpoint takes %s there.", saver.storage.url, when, byte_size(size))

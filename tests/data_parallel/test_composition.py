@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 
 from highball.comm.membership.transactions import Transactions
@@ -11,7 +12,9 @@ from highball.comm.transport.streams import CPU
 from highball.data_parallel.data_parallel import DataParallel, LocalUpdates
 from highball.data_parallel.factory import MODES, create_gradient_sync
 from highball.data_parallel.outer.diloco import DiLoCo
+from highball.data_parallel.outer.outer_sync import StateKind
 from highball.data_parallel.outer.peer_aggregator import PeerAggregator
+from highball.data_parallel.outer.settings import SyncSettings
 from highball.optimizer.config import OptimizerConfig, PrecisionConfig
 from highball.optimizer.loss_scale import LossScale
 from highball.optimizer.sharding import Sharding
@@ -88,3 +91,13 @@ def test_a_new_outer_sync_trains_and_resumes_with_its_own_state(job):
     stored = stored_tensors(job.saved()[8])
     assert any(kind == "running_mean" and tensor.any() for (_, kind, _), tensor in stored.items())
     torch.testing.assert_close(stored, stored_tensors(whole.saved()[8]), rtol=0, atol=0)
+
+
+def test_state_that_a_checkpoint_would_mistake_for_the_optimizers_is_refused():
+    class Clashing(faults.Averaged):
+        @classmethod
+        def state_kinds(cls, settings):
+            return [StateKind("exp_avg", is_global=True)]
+
+    with pytest.raises(ValueError, match="exp_avg"):
+        Clashing(SyncSettings(), {})

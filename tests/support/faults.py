@@ -366,9 +366,8 @@ class Averaged(OuterSync):
 
     @staticmethod
     def outer_step(step, global_weights, state):
-        step.mean.add_to(state["running_mean"])
-        for segment in step.segments:
-            global_weights[segment].add_(state["running_mean"][segment].mul_(0.5), alpha=step.lr)
+        for segment, mean in step.mean.dense().items():
+            global_weights[segment].add_(state["running_mean"][segment].lerp_(mean, 0.5), alpha=step.lr)
 
 
 def add_outer_mode(name):

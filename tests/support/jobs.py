@@ -28,6 +28,8 @@ def _main(arguments, environment, output, fault, folder):
     from highball.cli.main import main
 
     os.setpgid(0, 0)
+    for number in (signal.SIGHUP, signal.SIGINT):  # The suite itself may run under nohup, or in the background.
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(os.path.join(output, name), os.O_WRONLY | os.O_APPEND), descriptor)
     os.environ.clear()

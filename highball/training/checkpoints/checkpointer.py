@@ -75,8 +75,19 @@ class Checkpointer:
                 saver.save_alone(progress.step, shards, state, self._device, occasion, on_progress)
 
     def tensor_shards(self) -> list[TensorShard]:
-        """The tensors of a regular checkpoint. What a stage's tensor-parallel ranks all hold, the first one saves."""
-        shards = [shard for shard in self._state.tensor_shards() if shard.shard_spec or not self._topology.tensor_rank]
+        """The tensors of a regular checkpoint."""
+        return self._saved_by_this_rank(self._state.tensor_shards())
+
+    def expected_tensor_shards(self) -> list[TensorShard]:
+        """Shards of the sizes that a checkpoint will have once training is under way."""
+        model = self._state.model
+        return self._saved_by_this_rank(
+            model.files + model.constants() + self._state.data_parallel.expected_tensor_shards()
+        )
+
+    def _saved_by_this_rank(self, held: list[TensorShard]) -> list[TensorShard]:
+        """What a stage's tensor-parallel ranks all hold, the first one saves."""
+        shards = [shard for shard in held if shard.shard_spec or not self._topology.tensor_rank]
         if self._saves_one_replica:
             return [shard for shard in shards if shard.kind not in (ERROR, SNAPSHOT)]
         return shards

@@ -65,7 +65,7 @@ def restore(
         elif shard.kind in STATE_KINDS:
             if keeps_optimizer:
                 reader.request(shard._replace(replica=source if found.has_local_weights else None))
-        elif shard.copied:  # A mode's global state, such as the outer momentum.
+        elif shard.replicated:  # A mode's global state, such as the outer momentum.
             reader.request(shard, allow_missing=True)
         elif same_mode and replica not in lost:  # A mode's state for each worker, such as SparseLoCo's residual.
             reader.request(shard._replace(replica=replica), allow_missing=True)
@@ -88,7 +88,7 @@ def _carry_outer_state_over(found: Checkpoint, data_parallel: DataParallel) -> N
     for shard in data_parallel.tensor_shards():
         if shard.kind in _COMMON_KINDS:
             continue
-        if shard.copied:
+        if shard.replicated:
             reader.request(shard, allow_missing=True)
         else:
             for replica in replicas:

@@ -200,7 +200,7 @@ class Saver:
                 self.storage.write(name, text.encode())
 
     def _own_share(self, shards: Sequence[TensorShard]) -> list[TensorShard]:
-        return [shard for shard in shards if self._saves_copies or not shard.copied]
+        return [shard for shard in shards if self._saves_copies or not shard.replicated]
 
     def _manifest(self, shards: Sequence[TensorShard], state: dict[str, Any], has_copies: bool) -> format.Manifest:
         return {
@@ -209,7 +209,7 @@ class Saver:
             "sharded": self._config.sharding_level > 0,
             "replicas": self._topology.replicas,
             "has_copies": has_copies,
-            "has_own_state": any(not shard.copied for shard in shards),
+            "has_own_state": any(not shard.replicated for shard in shards),
             "state": state,
         }
 
@@ -238,7 +238,7 @@ class Saver:
     def _turn_among_copies(self, shards: Sequence[TensorShard]) -> Iterator[bool]:
         """Replicas that hold the same state take turns on a local disk, so that only the first needs to write it."""
         assert self.storage is not None
-        if not (self.storage.local and self._topology.replicas > 1 and all(shard.copied for shard in shards)):
+        if not (self.storage.local and self._topology.replicas > 1 and all(shard.replicated for shard in shards)):
             yield False
             return
         with contextlib.ExitStack() as turn:

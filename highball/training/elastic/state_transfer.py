@@ -53,7 +53,9 @@ class _ProgressReport:
 def shared_shards(state: RunState) -> list[TensorShard]:
     """What a joining replica takes over: all that the replicas have in common, and the source's optimizer state."""
     return [
-        shard for shard in state.tensor_shards() if shard.kind in STATE_KINDS or (shard.copied and shard.kind != FILE)
+        shard
+        for shard in state.tensor_shards()
+        if shard.kind in STATE_KINDS or (shard.replicated and shard.kind != FILE)
     ]
 
 

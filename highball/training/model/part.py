@@ -177,7 +177,7 @@ class ModelPart:
         """The frozen weights and buffers that an export needs. A LoRA run has none, since it reads its base again."""
         frozen: dict[str, Tensor] = {name: parameter.data for name, parameter in self._loose.items()}
         tensors = {} if self.settings.lora_rank else frozen | self.stage.stored_buffers()
-        return [TensorShard(CONSTANT, name, 0, tensor.reshape(-1), copied=True) for name, tensor in tensors.items()]
+        return [TensorShard(CONSTANT, name, 0, tensor.reshape(-1), replicated=True) for name, tensor in tensors.items()]
 
     def prepare_files(self) -> None:
         """Read the config and tokenizer files now, so that a save needs no network, and an export no Hub."""
@@ -190,7 +190,7 @@ class ModelPart:
                 str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
             }
         self.files = [
-            TensorShard(FILE, name, 0, torch.frombuffer(bytearray(data), dtype=torch.uint8), copied=True)
+            TensorShard(FILE, name, 0, torch.frombuffer(bytearray(data), dtype=torch.uint8), replicated=True)
             for name, data in sorted(contents.items())
             if data
         ]

@@ -77,7 +77,7 @@ def step_seconds(model_sizes: ModelSizes, config: Config, machines: PlanConfig) 
     level = config.sharding_level
     if traffic and config.mode.outer:
         sync = config.sync_settings()
-        hidden_seconds = config.mode.outer_class().hiding_updates(sync) * times["compute"]
+        hidden_seconds = config.mode.outer_class().overlap_updates(sync) * times["compute"]
         syncs_per_update = sync.sync_fragments / sync.sync_steps
         times["replicas"] = max(0, traffic + (3 * latency - hidden_seconds) * syncs_per_update)
     elif traffic:

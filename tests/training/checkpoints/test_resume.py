@@ -117,7 +117,7 @@ def test_leaving_a_compressed_layout_folds_in_what_each_replica_owes(job, flags)
     ended.run("--total-steps", 5).ok()
     halfway.run("--total-steps", 6, "--checkpoint-steps", 5).ok()
     assert (
-        "folded"
+        "averaged"
         in moved.run(*flags, "--load-checkpoint-path", halfway.saved()[5], "--total-steps", 6, "--lr", 0).ok().stdout
     )
     average = ended.exported_model()

@@ -49,3 +49,9 @@ def test_training_warns_first_when_the_plan_does_not_fit(job):
     assert "may not fit" in job.run("--device-memory", "500kB").ok().stderr
     flags = plan(*job.flags, "--device-memory", "600kB", "--devices", 4)["flags"].split()
     assert not job.variant("planned").run("--device-memory", "600kB", *flags).ok().stderr
+
+
+def test_the_plan_uses_the_compression_that_link_mbit_would_choose(job):
+    slow, fast = (plan(*job.flags, *layout(1, 2, "diloco"), "--link-mbit", mbit) for mbit in (0.01, 10**5))
+    assert slow["compression"] != fast["compression"]
+    assert 10 * slow["ranks"][0]["dp_bytes"] < fast["ranks"][0]["dp_bytes"]
