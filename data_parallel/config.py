@@ -26,12 +26,12 @@ class ReplicaConfig(Settings):
 
     dp_mode: str = flag("allreduce", "How replicas agree.", choices=MODES.keys())
     train_warmup_steps: int = flag(0, "First iterations that run as exact allreduce.", at_least=0)
-    sync_steps: int | None = _by_mode("sync_steps", "Inner steps between syncs.", at_least=1)
+    sync_steps: int | None = _by_mode("sync_steps", "Updates between two syncs of the same weight.", at_least=1)
     outer_lr: float | None = _by_mode(
         "outer_lr", "The global model moves by this times the mean pseudo-gradient.", above=0
     )
     outer_momentum: float | None = _by_mode(
-        "outer_momentum", "Nesterov momentum of the outer step.", at_least=0, below=1
+        "outer_momentum", "Momentum of the outer step (Nesterov's, in diloco).", at_least=0, below=1
     )
     error_decay: float | None = _by_mode(
         "error_decay", "The share of what compression lost that is kept for the next sync.", at_least=0, at_most=1

@@ -22,7 +22,7 @@ from highball.data_parallel.outer.settings import SyncSettings
 from highball.data_parallel.outer.stragglers import StragglerPacer
 from highball.data_parallel.outer.vectors import master_weights, tensor_shards_of
 from highball.optimizer.flat import FlatWeights
-from highball.optimizer.stateful import ERROR, LOCAL, WEIGHTS, TensorShard
+from highball.optimizer.stateful import ERROR, LOCAL, SNAPSHOT, WEIGHTS, TensorShard
 from highball.optimizer.step import OptimizerStep, StepResult
 
 
@@ -188,6 +188,10 @@ class DataParallel:
         shards = self.optimizer.tensor_shards()
         for kind in kinds + self.local.outer.state_kinds(self.local.settings):
             shards += tensor_shards_of(kind.name, weights, replicated=kind.is_global)
+        settings = self.local.settings
+        if settings.sync_delay:
+            in_flight = {s: values for s, values in weights.items() if s.fragment(settings.sync_fragments) == 0}
+            shards += tensor_shards_of(SNAPSHOT, in_flight)
         return shards
 
     @property

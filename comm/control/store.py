@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from highball.comm.control.addresses import listen
 from highball.comm.control.secret import Secret
-from highball.common.background import Worker, result_within
+from highball.common.background import JobThread, result_within
 from highball.common.errors import HighballError, NetworkError, UsageError
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class StoreClient:
         self._prefix = f"highball/{job}/{secret.fingerprint}"
         self._fingerprint_key = f"highball/{job}/guard"
         self._address = (address, port)
-        self._worker = Worker("store")
+        self._worker = JobThread("store")
         self._connect = lambda: dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
         self._store: dist.Store
         self._has_blocked_call = False

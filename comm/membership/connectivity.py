@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 from highball.comm.control.liveness import FailureDetector, Probe, probe
 from highball.comm.membership.messages import Status
-from highball.common.background import Worker
+from highball.common.background import JobThread
 
 _UNREACHABLE_SHARE = 0.75  # Of the heartbeat timeout. A path that is broken for less costs nobody their place.
 
@@ -24,7 +24,7 @@ class Prober:
         self._detector = detector
         self._heartbeat_timeout = heartbeat_timeout
         self._on_round = on_round
-        self._worker = Worker("prober")
+        self._worker = JobThread("prober")
         self._round: Future[dict[int, Probe]] | None = None
         self._round_started = 0.0
         self._round_targets: dict[int, str] = {}

@@ -19,7 +19,7 @@ from torch import Tensor
 from highball.comm.transport.group import ConnectionLost, Work
 from highball.comm.transport.streams import SideStream, StreamEvent
 from highball.common import compat
-from highball.common.background import Task, Worker
+from highball.common.background import JobThread, Task
 
 # gloo's timeout covers a whole operation. Tensors are sent in segments of this size, so that on a slow link each
 # segment gets a fresh deadline.
@@ -52,7 +52,7 @@ class Gloo:
             raise _translate_error(error, timeout) from None
         self._peers = [peer for peer in range(size) if peer != index]
         self._lock = threading.Lock()
-        self._idle_waiters: list[Worker] = []
+        self._idle_waiters: list[JobThread] = []
         self._open_waits: set[threading.Event] = set()
         weakref.finalize(self, _close_workers, self._idle_waiters)
 
@@ -110,7 +110,7 @@ class Gloo:
         with self._lock:
             if self._backend is None:
                 raise ConnectionLost(_ABORTED)
-            waiter = self._idle_waiters.pop() if self._idle_waiters else Worker("gloo wait")
+            waiter = self._idle_waiters.pop() if self._idle_waiters else JobThread("gloo wait")
             self._open_waits.add(ended)
         outcome = waiter.submit(blocking_wait)
         outcome.add_done_callback(lambda _: ended.set())
@@ -127,7 +127,7 @@ class Gloo:
             raise _translate_error(error, self._timeout.total_seconds())
 
 
-def _close_workers(workers: list[Worker]) -> None:
+def _close_workers(workers: list[JobThread]) -> None:
     while workers:
         workers.pop().close()
 
@@ -209,7 +209,7 @@ class _StagingQueue:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.worker = Worker("staging")
+        self.worker = JobThread("staging")
         self._device = device
         self._stream = SideStream(device)
         self._buffers = torch.empty(2, PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")

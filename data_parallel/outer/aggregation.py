@@ -88,7 +88,7 @@ class OuterStep:
     mean: CompressedVector  # ŝ
     lr: float  # η
     momentum: float  # μ
-    number: int  # Of the sync, from 0. Each fragment's sync has its own.
+    round: int  # How often these segments have been synced before.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ on all workers. One sync, of some of the segments, goes like this:
 
 Note the sign: a pseudo-gradient here points the way that the weights moved, so the outer step adds it.
 
-A mode must write `outer_step`, and may replace any other step. `SyncScheduler` decides when each is called.
+A mode must write `outer_step`, and may replace steps 1, 2 and 5, or `apply`, which runs steps 4 and 5.
+`SyncScheduler` decides when each is called.
 The mean arrives compressed: `step.mean.add_to(vector)` adds it in place, and `step.mean.dense()` decompresses it.
 """
 
@@ -36,7 +37,7 @@ OuterState = Mapping[str, Vector]  # By the name of its StateKind.
 class StateKind(NamedTuple):
     """A vector that a mode keeps beside the weights. It starts as zeros, and is saved and restored unaided."""
 
-    name: str  # Checkpoints store it. Use lower-case letters and underscores, starting with "outer_".
+    name: str  # Checkpoints store it. Name new state "outer_…", in lower-case letters and underscores.
     is_global: bool  # True if `outer_step` keeps it the same on all workers. False if each worker has its own.
 
 
@@ -63,7 +64,7 @@ class OuterSync(ABC):
         return {segment: self.local_weights[segment].clone() for segment in segments}
 
     def pseudo_gradient(self, snapshot: Vector) -> Difference:
-        """This runs on the sync's thread, and must change nothing."""
+        """This is called on the sync's thread and again in `apply`, so it must change nothing."""
         return Difference(snapshot, self.global_weights)
 
     @staticmethod

@@ -20,7 +20,7 @@ from highball.comm.compression.mask import MAX_LENGTH
 from highball.comm.membership.transactions import Attempt, Committed, Transactions
 from highball.comm.transport.group import Group, wait_all
 from highball.comm.transport.streams import SideStream, StreamEvent
-from highball.common.background import Worker
+from highball.common.background import JobThread
 from highball.common.errors import UsageError
 from highball.common.timeline import span as timed
 from highball.data_parallel.outer.aggregation import (
@@ -56,6 +56,13 @@ def memory_per_weight(settings: SyncSettings, workers: int) -> float:
 
 def _span_of(segment: Segment, index: int, count: int) -> Span:
     return Span(segment, segment.length * index // count, segment.length * (index + 1) // count, index)
+
+
+def _outer_step(
+    segments: Sequence[Segment], mean: CompressedVector, settings: SyncSettings, workers: int, number: int
+) -> OuterStep:
+    lr = settings.outer_rate(workers)
+    return OuterStep(segments, mean, lr, settings.outer_momentum, round=number // settings.sync_fragments)
 
 
 class AppliedSync(NamedTuple):
@@ -244,7 +251,7 @@ class PeerAggregator(Aggregator):
         self._seed = seed
         self._device = device
         self._inner_lr = inner_lr
-        self._thread = Worker("sync")
+        self._thread = JobThread("sync")
         self._stream = SideStream(device)
         self._in_flight: Committed[_PeerResult] | None = None
         Codec(settings, seed, 0, device)  # This loads the kernels now, so that no peer waits for that.
@@ -304,7 +311,7 @@ class PeerAggregator(Aggregator):
         layout = _Messages(settings, synced, len(applied.messages), applied.number)
         means = {index: message.to(self._device) for index, message in enumerate(applied.messages)}
         mean = CompressedVector(Codec(settings, self._seed, applied.number, self._device), layout.all_payloads(means))
-        return OuterStep(synced, mean, settings.outer_rate(len(means)), settings.outer_momentum, applied.number)
+        return _outer_step(synced, mean, settings, len(means), applied.number)
 
     def final_average(self, local_weights: Vector, global_weights: Vector) -> tuple[Vector, int]:
         def average(group: Group, left_out: frozenset[int]) -> Attempt[tuple[Vector, int]]:

@@ -79,7 +79,7 @@ class Periodic:
             self._stopped.wait(self._seconds)
 
 
-class Worker:
+class JobThread:
     """Runs jobs in order on one thread. A job's exception is raised to whoever reads its future."""
 
     def __init__(self, name: str) -> None:
@@ -107,7 +107,7 @@ class Worker:
 
 def run_in_background(name: str, job: Callable[[], T]) -> Future[T]:
     """Run one job on a new thread, which the caller may abandon."""
-    worker = Worker(name)
+    worker = JobThread(name)
     future = worker.submit(job)
     worker.close()
     return future

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from highball.common.background import Worker
+from highball.common.background import JobThread
 from highball.common.errors import UsageError
 from highball.data.chat import encode_chat
 from highball.data.documents import Document
@@ -94,7 +94,7 @@ class Packer:
 
     def pack_all(self, groups: Iterable[Sequence[Document]]) -> Iterator[Packed]:
         """Pack each group like `pack`, while background threads tokenize the groups that follow it."""
-        workers = [Worker("tokenizer") for _ in range(_GROUPS_AHEAD)]
+        workers = [JobThread("tokenizer") for _ in range(_GROUPS_AHEAD)]
         pending: deque[tuple[Sequence[Document], Future[_Encoded]]] = deque()
 
         def pack_oldest() -> Packed:

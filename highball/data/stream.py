@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from highball.comm.compression.mask import key_of
-from highball.common.background import Worker
+from highball.common.background import JobThread
 from highball.common.digests import digest_of_json
 from highball.data.config import DataConfig
 from highball.data.documents import Document
@@ -68,7 +68,7 @@ class StreamSource(Source):
         self._keep = keep
         self._max_documents = max_documents
         self.digest = self.digest_under(OrderSettings(config.seq_length, config.shuffle, config.seed))
-        self._worker = Worker("stream")
+        self._worker = JobThread("stream")
         self._window: _Window | None = None
         self._prefetched: Future[_Window] | None = None
         self.seek({"window": _BEGINNING, "taken": 0})

@@ -73,4 +73,4 @@ def announce_checkpoints(state: RunState, saver: Saver, checkpointer: Checkpoint
         planned = min(planned, checkpoints.keep_checkpoints + 1)
     size = saver.check_room(checkpointer.expected_tensor_shards(), planned)
     when = "".join(f"every {interval} and " for interval in intervals) + "at the end"
-    log.info("Saving to %s %s. A checkpoint takes %s there.", saver.storage.url, when, byte_size(size))
+    log.info("Saving to %s %s. A checkpoint takes about %s there.", saver.storage.url, when, byte_size(size))

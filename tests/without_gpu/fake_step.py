@@ -18,7 +18,7 @@ from highball.comm.compression import cuda, reference  # noqa: E402
 from highball.comm.transport.group import Group  # noqa: E402
 from highball.comm.transport.groups import Groups  # noqa: E402
 from highball.comm.transport.streams import CPU  # noqa: E402
-from highball.common.background import Worker, finished  # noqa: E402
+from highball.common.background import finished  # noqa: E402
 from highball.data_parallel.factory import MODES  # noqa: E402
 from highball.data_parallel.outer import peer_aggregator, vectors  # noqa: E402
 from highball.optimizer.config import OptimizerConfig  # noqa: E402
@@ -71,7 +71,7 @@ def pretend(fake):
     torch.cuda._lazy_init = lambda: None
     for name in ("Stream", "current_stream", "stream", "device"):
         setattr(torch.cuda, name, mock.MagicMock(**{"return_value.__exit__.return_value": False}))
-    Worker.submit = lambda worker, job: finished(job())
+    JobThread.submit = lambda worker, job: finished(job())
     peer_aggregator._Exchange._check = lambda exchange, messages: dict.fromkeys(messages, exchange._contribution.stats)
 
 

@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 
 from highball.comm.control.rendezvous import Rendezvous
-from highball.common.background import Worker
+from highball.common.background import JobThread
 from highball.common.digests import digest_of_json
 from highball.common.errors import UsageError, first_line
 from highball.common.logs import ANY_RANK
@@ -78,7 +78,7 @@ class Saver:
         self._disks = self._claim.disks
         first_on_disk = next(rank for rank in self._topology.data_ranks if self._disks[rank] == self.disk)
         self._saves_copies = first_on_disk == rendezvous.rank
-        self._worker = Worker("saver")
+        self._worker = JobThread("saver")
 
     def __enter__(self) -> "Saver":
         return self

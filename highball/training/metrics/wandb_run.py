@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from highball.common.background import Worker
+from highball.common.background import JobThread
 from highball.common.errors import first_line
 from highball.common.text import without_credentials
 from highball.training.config.run_config import Config
@@ -20,7 +20,7 @@ _FINISH_SECONDS = 60
 class WandbRun:
     def __init__(self, config: Config, run_id: str) -> None:
         self._run: Any = None
-        self._worker = Worker("wandb")
+        self._worker = JobThread("wandb")
         self._submit(lambda: self._start(config, config.environment.wandb_run_id or run_id))
 
     def record(self, record: dict[str, Any]) -> None:
