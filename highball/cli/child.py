@@ -12,8 +12,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-import psutil
-
 from highball.cli import rank as one_rank
 from highball.cli.process import exit_now
 from highball.common.background import Task
@@ -87,8 +85,8 @@ class Child:
     def is_frozen(self) -> bool:
         """Whether the process is suspended, as it is after SIGSTOP."""
         try:
-            return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
-        except psutil.Error:
+            return "State:\tT" in Path(f"/proc/{self.process.pid}/status").read_text()
+        except OSError:
             return False
 
     def kill(self) -> None:

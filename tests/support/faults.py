@@ -86,7 +86,7 @@ def _on_write(action, step, rank, nth):
     original, count = Storage._write, itertools.count()
 
     def write(storage, path, data):
-        if f"/step-{step:09}" in path and f"rank-{rank:04}" in path and next(count) == nth:
+        if f"/step-{step:09}" in path and f"rank-{rank:04}" in path and next(count) >= nth:
             original(storage, path, data[: len(data) // 2])
             action()
         original(storage, path, data)

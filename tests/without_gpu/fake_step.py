@@ -18,7 +18,7 @@ from highball.comm.compression import cuda, reference  # noqa: E402
 from highball.comm.transport.group import Group  # noqa: E402
 from highball.comm.transport.groups import Groups  # noqa: E402
 from highball.comm.transport.streams import CPU  # noqa: E402
-from highball.common.background import finished  # noqa: E402
+from highball.common.background import JobThread, finished  # noqa: E402
 from highball.data_parallel.factory import MODES  # noqa: E402
 from highball.data_parallel.outer import peer_aggregator, vectors  # noqa: E402
 from highball.optimizer.config import OptimizerConfig  # noqa: E402

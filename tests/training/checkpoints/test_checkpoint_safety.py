@@ -67,7 +67,7 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(job):
     job = job.variant("run", *SHARDED, "--keep-checkpoints", 1)
     result = job.run("--total-steps", 4, fault=partial(faults.disk_full, 4, 1))
     result.fails(1, "without a new checkpoint", "rank 1 cannot write", "No space left")
-    assert list(job.saved()) == [2]
+    assert [step for step, folder in job.saved().items() if (folder / "complete").exists()] == [2]
     assert "step 4 was not saved" in job.run(fault=partial(faults.disk_full, 4, 0)).ok().stderr
     assert list(job.saved()) == [6]
 

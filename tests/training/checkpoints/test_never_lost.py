@@ -31,9 +31,9 @@ def test_saving_by_time_is_exact_and_is_the_default(job):
     result = job.run("--checkpoint-minutes", 0.01, fault=partial(faults.slow_replica, 0, (0.05, 0.05))).ok()
     first, *_, last = job.saved()
     size = float(
-        re.search(r"every 0.01 minutes and at the end. A checkpoint takes about ([\d.]+) kB", result.stdout)[1]
+        re.search(r"every 0.01 minutes and at the end. A checkpoint takes about ([\d.]+) MB", result.stdout)[1]
     )
-    assert size * 1e3 == pytest.approx(sum(map(len, contents(job.saved()[first]).values())), rel=0.15)
+    assert size * 1e6 == pytest.approx(sum(map(len, contents(job.saved()[first]).values())), rel=0.15)
     assert re.search("kB/update to replicas .* kB/update to stages", result.stdout)
     resumed = job.variant("resumed")
     resumed.run("--load-checkpoint-path", job.saved()[first]).ok()

@@ -55,11 +55,12 @@ def test_any_replica_may_be_killed_and_is_started_again(job, stages, mode, flags
     fleet.wait_for_members(0, 1, 2)
     step = job.column("step")[-1]
     wait_until(lambda: max(job.saved(), default=0) > step)
+    assert len(job.records("start")) == 2, "The replica that took over the metrics must keep them."
     assert "Rank 0 was killed by SIGKILL" in stop(running)[0].stderr
     fleet.assert_one_run()
     assert [(record["replica"], record["replicas"]) for record in job.records("join")] == [(0, 3)]
     steps = job.column("step")
-    assert steps == sorted(steps) and len(job.records("start")) == 2
+    assert steps == sorted(steps)
     assert all(parameter.isfinite().all() for parameter in job.exported_model().parameters())
 
 
