@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint docs bench test-gpu bench-gpu
+.PHONY: setup demo test lint docs protocol bench test-gpu bench-gpu
 
 setup: .venv/.installed
 
@@ -43,3 +43,6 @@ bench-gpu:
 
 docs: setup
 	$(BIN)/python docs/write_flags.py > docs/flags.md
+
+protocol: .venv/.dev-installed
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. highball/comm/rpc/sites.proto

@@ -35,12 +35,21 @@ class Choice(NamedTuple):
 
 
 def choose(
-    mode: "ModeSpec", given: Mapping[str, Any], lengths: Sequence[int], workers: int, link: Link, step_seconds: float
+    mode: "ModeSpec",
+    given: Mapping[str, Any],
+    lengths: Sequence[int],
+    workers: int,
+    link: Link,
+    step_seconds: float,
+    candidates: Sequence[dict[str, Any]] = (),
 ) -> Choice:
-    """Choose for segments of these `lengths`. Given flags stay as they are. If nothing hides, take the heaviest."""
+    """Choose for segments of these `lengths`. Given flags stay as they are. If nothing hides, take the heaviest.
+
+    By default, all of the mode's `link_candidates` are considered.
+    """
     outer = mode.outer_class()
     fixed = {name: value for name, value in given.items() if value is not None}
-    for candidate in outer.link_candidates:
+    for candidate in candidates or outer.link_candidates:
         try:
             trial = mode.sync_settings(**(candidate | fixed | {"sync_delay": 0}))
             chosen = candidate | outer.settings_for_interval(trial)

@@ -97,6 +97,14 @@ class OuterSync(ABC):
         self.outer_step(result.step, self.global_weights, self.state)
         self.update_local_weights(snapshot, compression_error)
 
+    def follow(self, step: OuterStep) -> None:
+        """Apply a sync that this worker came too late for. Its own progress stays, and goes into its next one."""
+        for segment in step.segments:
+            self.local_weights[segment].sub_(self.global_weights[segment])
+        self.outer_step(step, self.global_weights, self.state)
+        for segment in step.segments:
+            self.local_weights[segment].add_(self.global_weights[segment])
+
     def reset_worker(self, segments: Sequence[Segment]) -> None:
         """Drop all that is this worker's own in these segments, and start from the global weights."""
         own_state = [self.state[kind.name] for kind in self.state_kinds(self.settings) if not kind.is_global]

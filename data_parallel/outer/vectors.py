@@ -18,6 +18,8 @@ from highball.data_parallel.outer.settings import SyncSettings
 from highball.optimizer.chunks import Chunk, Shard
 from highball.optimizer.stateful import TensorShard
 
+_SAMPLE_VALUES = 1 << 15
+
 
 class WeightRange(NamedTuple):
     """The elements of one parameter that lie in a segment."""
@@ -156,6 +158,17 @@ class Codec:
                 values.append(field.flatten().clone().view(dtype).float())
         return torch.cat(values).abs().max()
 
+    def sample(self, span: Span, payload: Tensor, count: int) -> Tensor:
+        """Decompress about `count` of a payload's values, in evenly spread blocks that depend on the sync alone."""
+        block, full_blocks, last_block = self._format.blocks(self._mask(span).count)
+        if full_blocks:
+            wanted = min(full_blocks, max(1, count // block.length))
+            rows = (torch.arange(wanted, device=payload.device) * full_blocks // wanted + self._number) % full_blocks
+            payload = payload[: full_blocks * block.bytes].view(full_blocks, block.bytes)[rows].flatten()
+        values = torch.zeros(wanted * block.length if full_blocks else last_block.length, device=payload.device)
+        self._kernels.add_decoded(payload, Mask(len(values), len(values)), self._format, 1.0, values)
+        return values
+
     def _mask(self, span: Span) -> Mask:
         if span not in self._masks:
             method, ratio = self._settings.random_method, self._settings.randomp_ratio
@@ -182,3 +195,16 @@ class CompressedVector:
         vector = {segment: torch.zeros(segment.length, device=device) for segment, device in devices.items()}
         self.add_to(vector)
         return vector
+
+    def sample(self, share_of_all: float = 1.0) -> Tensor:
+        """Some of its values, at positions that are the same for every vector of the sync.
+
+        A whole vector gives some tens of thousands. If this is only a share of one, it gives that share of them.
+        """
+        density = _SAMPLE_VALUES * share_of_all / max(1, sum(span.length for span, _ in self.payloads))
+        parts = [self.codec.sample(span, payload, int(density * span.length)) for span, payload in self.payloads]
+        return torch.cat(parts).cpu() if parts else torch.zeros(0)
+
+    def largest_value(self) -> float:
+        values = [self.codec.largest_value(span, payload) for span, payload in self.payloads]
+        return float(torch.stack(values).max()) if values else 0.0

@@ -42,7 +42,8 @@ def restore(
     source = replica if keeps_workers and replica not in lost else next(iter(found.complete_replicas()), None)
     state = found.state if source is None else found.parts[found.ranks_of(source)[0]].manifest["state"]
     same_optimizer = _optimizer_format(saved) == _optimizer_format(config.public_values())
-    keeps_optimizer = same_optimizer and (source is not None or not found.has_local_weights)
+    has_optimizer = found.state.get("has_optimizer", True)  # A host's checkpoints have none.
+    keeps_optimizer = same_optimizer and has_optimizer and (source is not None or not found.has_local_weights)
     if not keeps_optimizer:
         log.warning("The checkpoint has no state for this optimizer, so that starts from zero.")
     optimizer_state = state["updater"] if keeps_optimizer else state["updater"] | {"steps_taken": 0}

@@ -19,6 +19,8 @@ from highball.data.source import OrderSettings
 from highball.data_parallel.data_parallel import DataParallel
 from highball.modules import cocktail_files
 from highball.modules.config import ModelConfig
+from highball.optimizer.stateful import CONSTANT, TensorShard
+from highball.training.checkpoints.reader import CheckpointReader
 from highball.training.checkpoints.restore import restore
 from highball.training.checkpoints.saver import Saver
 from highball.training.checkpoints.search import Checkpoint, find_checkpoint
@@ -139,6 +141,23 @@ class ResumePlan:
         files = cocktail_files.open_checkpoint(self._imported, model.stage.model) if self._imported else None
         origin = self._agreed_origin(model, model.fill(config.data.seed, files), groups)
         return RunHistory(new_id, origin, config.data.seed, imported=bool(self._imported))
+
+    def read_model(self, shards: list[TensorShard]) -> None:
+        """In place of `restore`, for a host: overwrite these weights with the checkpoint's model, if there is one."""
+        if self._imported:
+            raise UsageError(f"A host cannot begin from {self._imported}. Export it, and give that as --model-name.")
+        if self._found:
+            reader = CheckpointReader(self._found)
+            for shard in shards:
+                if shard.kind == CONSTANT:
+                    reader.request(shard, allow_missing=True)
+                else:
+                    reader.request_model(shard)
+            reader.read()
+
+    @property
+    def history(self) -> RunHistory | None:
+        return RunHistory(**self._state["lineage"]) if self._found else None
 
     def restore(self, model: ModelPart, data_parallel: DataParallel, progress: TrainState) -> None:
         if self._found:

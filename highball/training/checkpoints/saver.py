@@ -109,6 +109,7 @@ class Saver:
         state: dict[str, Any],
         device: torch.device,
         doubtful: bool,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         """Start a regular save. Every rank must call this.
 
@@ -123,7 +124,7 @@ class Saver:
         writer = None if shards is None else PartWriter(self._own_share(shards), device, patience)
         self._writer = writer
         self._last_started = step
-        self._saving = self._worker.submit(lambda: self._save(step, writer, manifest, doubtful))
+        self._saving = self._worker.submit(lambda: self._save(step, writer, manifest, doubtful, on_progress))
 
     def release_state(self) -> None:
         """Call before the state changes."""
@@ -214,7 +215,7 @@ class Saver:
         }
 
     def _write_part(
-        self, name: str, writer: PartWriter, manifest: format.Manifest, on_progress: Callable[[], None] = lambda: None
+        self, name: str, writer: PartWriter, manifest: format.Manifest, on_progress: Callable[[], None]
     ) -> None:
         assert self.storage is not None
         folder = f"{name}/{format.part_name(self._rendezvous.rank)}"
@@ -257,7 +258,7 @@ class Saver:
             return len(ranks) == self._topology.world_size
         return len(set(map(self._topology.position_of, ranks))) == self._topology.replica_size
 
-    def _save(self, step: int, writer: PartWriter | None, manifest: format.Manifest, doubtful: bool) -> str | None:
+    def _save(self, step: int, writer: PartWriter | None, manifest: format.Manifest, doubtful: bool, on_progress: Callable[[], None]) -> str | None:
         assert self.storage is not None
         name = format.checkpoint_name(step, self._launch)
         trouble = None
@@ -265,7 +266,7 @@ class Saver:
             trouble = f"rank {self._rendezvous.rank} has a loss or gradient that is NaN or infinite"
         else:
             try:
-                self._write_part(name, writer, manifest)
+                self._write_part(name, writer, manifest, on_progress)
             except OSError as error:
                 trouble = self._describe(error)
         # Every rank must reach the same conclusion, so it rests on the reports alone.

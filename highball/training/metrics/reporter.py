@@ -33,6 +33,19 @@ def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
+def sink_makers(
+    config: Config, run_id: str, total_steps: int, accumulation: int, resumed: bool
+) -> dict[str, Callable[[], Sink]]:
+    """The outputs that the flags ask for, by name. None is opened until its function is called."""
+    makers: dict[str, Callable[[], Sink]] = {}
+    if path := config.tracking.metrics_file:
+        makers["metrics"] = lambda: MetricsFile(path, resumed)
+    if config.tracking.project_name or config.environment.wandb_wanted:
+        makers["wandb"] = lambda: WandbRun(config, run_id)
+    makers["terminal"] = lambda: Display(total_steps, accumulation)
+    return makers
+
+
 class Reporter:
     """An update's record waits for its sync, which brings the mean loss. Training does not wait for either."""
 
@@ -53,12 +66,8 @@ class Reporter:
         self._waiting: deque[tuple[dict[str, Any], Future[SyncResult] | None]] = deque()
         self._sent: dict[str, int] = {}
         self._sinks: dict[str, Sink] = {}
-        self._makers: dict[str, Callable[[], Sink]] = {}
-        if path := config.tracking.metrics_file:
-            self._makers["metrics"] = lambda: MetricsFile(path, resumed=progress.step > 0)
-        if config.tracking.project_name or config.environment.wandb_wanted:
-            self._makers["wandb"] = lambda: WandbRun(config, run_id)
-        self._makers["terminal"] = lambda: Display(progress.total_steps, progress.accumulation)
+        self._run_id = run_id
+        self._other_bytes = 0
         self._time = time.perf_counter()
         self._tokens = progress.tokens
         TIMELINE.take_split(0)
@@ -77,8 +86,10 @@ class Reporter:
         """From now on, this rank writes these outputs."""
         started = time.perf_counter()
         set_logging_rank("terminal" in outputs)
-        for name in (name for name in self._makers if name in outputs and name not in self._sinks):
-            self._sinks[name] = self._makers[name]()
+        progress = self._progress
+        makers = sink_makers(self._config, self._run_id, progress.total_steps, progress.accumulation, progress.step > 0)
+        for name in (name for name in makers if name in outputs and name not in self._sinks):
+            self._sinks[name] = makers[name]()
             self._sinks[name].record({"event": "start", "step": self._progress.step, **self._start})
         self._time += time.perf_counter() - started
 
@@ -91,6 +102,10 @@ class Reporter:
         self._sent = {"pp_bytes": groups.bytes_between_stages - pipeline_bytes_before}
         if groups.tensor.size > 1:
             self._sent["tp_bytes"] = groups.tensor.bytes_sent - tensor_bytes_before
+
+    def count_bytes(self, size: int) -> None:
+        """Add bytes that were sent between updates to the next update's `dp_bytes`."""
+        self._other_bytes += size
 
     def updated(self, result: UpdateResult, replicas: int, peak_memory: int) -> None:
         progress = self._progress
@@ -113,13 +128,14 @@ class Reporter:
             "step_s": seconds,
             "tokens_per_s": tokens / seconds,
             "tflops": self._throughput.tflops(tokens, seconds),
-            "dp_bytes": result.bytes_sent,
+            "dp_bytes": result.bytes_sent + self._other_bytes,
             **self._sent,
             "replicas": replicas,
             "peak_memory_bytes": peak_memory,
             "skipped": step.skipped,
             **split,
         }
+        self._other_bytes = 0
         if step.loss_scale:
             record["loss_scale"] = step.loss_scale
         if step.left_to_others:

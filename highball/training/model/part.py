@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,6 +51,12 @@ def open_model(settings: ModelConfig) -> tuple[PreTrainedConfig, Tokenizer]:
     architecture = load_architecture(settings, tokenizer.size)
     architecture.bos_token_id = architecture.eos_token_id = tokenizer.end
     return architecture, tokenizer
+
+
+def base_digests(parameters: Mapping[str, Tensor]) -> dict[str, str]:
+    """Digests of all but LoRA's adapters, by which a later launch recognizes the weights that a run began with."""
+    base = {base_name(name): parameter for name, parameter in parameters.items() if not is_adapter(name)}
+    return {name: checksum(parameter.detach().numpy().data) for name, parameter in base.items()}
 
 
 @dataclass(frozen=True)
@@ -122,18 +128,40 @@ class ModelPart:
     def fill(self, seed: int, files: WeightFiles | None = None) -> dict[str, str]:
         """Give the weights their first values, a block at a time. Returns the digests of all but the adapters."""
         loader = WeightLoader(self.stage, self.settings, seed, files)
+        digests: dict[str, str] = {}
+        for parameters in self._blocks():
+            with self._whole(set(parameters.values())):
+                loader.fill(parameters)
+                digests |= base_digests(parameters)
+        return digests
+
+    def fill_by_name(self, read_into: Callable[[str, Tensor], None]) -> None:
+        """Like `fill`, with values from elsewhere. `read_into` is given each whole parameter and stored buffer."""
+        for parameters in self._blocks():
+            with self._whole(set(parameters.values())):
+                for name, parameter in parameters.items():
+                    read_into(name, parameter)
+        for name, buffer in self.stage.stored_buffers().items():
+            read_into(name, buffer)
+
+    def first_values(self, seed: int) -> Iterator[dict[str, nn.Parameter]]:
+        """Yield what `fill` would load, a block at a time. Only that block has memory, so do not `allocate`."""
+        loader = WeightLoader(self.stage, self.settings, seed)
+        for parameters in self._blocks():
+            placeholders = {parameter: parameter.data for parameter in parameters.values()}
+            for parameter in placeholders:
+                parameter.data = torch.empty(parameter.shape)
+            loader.fill(parameters)
+            yield parameters
+            for parameter, placeholder in placeholders.items():
+                parameter.data = placeholder
+
+    def _blocks(self) -> list[dict[str, nn.Parameter]]:
         probe = self.stage.probe
         blocks: dict[str, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in self.stage.parameters().items():
             blocks[build.chunk_name(probe, parameter) if parameter in probe.places else ""][name] = parameter
-        digests: dict[str, str] = {}
-        for parameters in blocks.values():
-            with self._whole(set(parameters.values())):
-                loader.fill(parameters)
-                base = {base_name(name): p.detach() for name, p in parameters.items() if not is_adapter(name)}
-                digests |= {name: checksum(tensor.numpy().data) for name, tensor in base.items()}
-                del base
-        return digests
+        return list(blocks.values())
 
     @contextmanager
     def _whole(self, parameters: set[nn.Parameter]) -> Iterator[None]:

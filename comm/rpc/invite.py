@@ -1,0 +1,63 @@
+"""An invite: the host's address, the fingerprint of its certificate, and a secret token, in one string."""
+
+import base64
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from highball.common.errors import UsageError
+from highball.common.text import decoded
+
+VARIABLE = "HIGHBALL_INVITE"
+SCHEME = "highball://"
+KEY_BYTES = 20  # Of a fingerprint and of a token.
+_INVITE = re.compile(rf"{SCHEME}([\w.:-]{{1,253}}):(\d{{1,5}})/([a-z2-7]{{32}})/([a-z2-7]{{32}})", re.ASCII)
+_MAX_FILE_BYTES = 1 << 16
+
+
+def as_text(key: bytes) -> str:
+    """Write the first `KEY_BYTES` in base 32, which needs no quoting and survives a double click."""
+    return base64.b32encode(key[:KEY_BYTES]).decode().lower()
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@dataclass(frozen=True)
+class Invite:
+    host: str
+    port: int
+    fingerprint: str
+    token: str = field(repr=False)
+
+    @property
+    def address(self) -> str:
+        return host_and_port(self.host, self.port)
+
+    def text(self) -> str:
+        """An IPv6 address has no brackets here, since a shell would expand them."""
+        return f"{SCHEME}{self.host}:{self.port}/{self.fingerprint}/{self.token}"
+
+
+def read_invite(given: str | None, environ: Mapping[str, str] = os.environ) -> Invite:
+    """Read an invite that is given as itself, as a file, or in the environment. No error repeats its text."""
+    text = given or environ.get(VARIABLE)
+    if not text:
+        raise UsageError(f"The invite is missing. Give the one that the host printed, a file with it, or {VARIABLE}.")
+    where = "The invite"
+    if SCHEME not in text and os.path.isfile(path := os.path.expanduser(text)):
+        where = f"The invite in {text}"
+        try:
+            with Path(path).open("rb") as file:
+                text = decoded(file.read(_MAX_FILE_BYTES))
+        except OSError as error:
+            raise UsageError(f"Cannot read the invite in {text}: {error.strerror}.") from None
+    elif SCHEME not in text:
+        raise UsageError(f"The invite is neither a file nor a string that starts with {SCHEME}. Copy it again.")
+    found = _INVITE.search(text)
+    if not found or not 0 < int(found[2]) < 1 << 16 or text[found.end() : found.end() + 1].isalnum():
+        raise UsageError(f"{where} is cut short or changed. Copy it again: {SCHEME}HOST:PORT/FINGERPRINT/TOKEN.")
+    return Invite(found[1], int(found[2]), found[3], found[4])

@@ -1,0 +1,546 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Blob(_message.Message):
+    __slots__ = ("digest", "size")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    size: int
+    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Parameter(_message.Message):
+    __slots__ = ("name", "length")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    length: int
+    def __init__(self, name: _Optional[str] = ..., length: _Optional[int] = ...) -> None: ...
+
+class Segment(_message.Message):
+    __slots__ = ("name", "place", "parameters")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    place: int
+    parameters: _containers.RepeatedCompositeFieldContainer[Parameter]
+    def __init__(self, name: _Optional[str] = ..., place: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ...) -> None: ...
+
+class StoredTensor(_message.Message):
+    __slots__ = ("kind", "segment", "dtype", "blob")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    BLOB_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    segment: int
+    dtype: str
+    blob: Blob
+    def __init__(self, kind: _Optional[str] = ..., segment: _Optional[int] = ..., dtype: _Optional[str] = ..., blob: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
+
+class Run(_message.Message):
+    __slots__ = ("id", "mode", "seed", "fragments", "segments", "constant_segments", "constants")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    CONSTANT_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    CONSTANTS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    mode: str
+    seed: int
+    fragments: int
+    segments: _containers.RepeatedCompositeFieldContainer[Segment]
+    constant_segments: _containers.RepeatedCompositeFieldContainer[Segment]
+    constants: _containers.RepeatedCompositeFieldContainer[StoredTensor]
+    def __init__(self, id: _Optional[str] = ..., mode: _Optional[str] = ..., seed: _Optional[int] = ..., fragments: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., constant_segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[StoredTensor, _Mapping]]] = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("entries", "step", "tensors", "turns", "log_bytes")
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
+    entries: int
+    step: int
+    tensors: _containers.RepeatedCompositeFieldContainer[StoredTensor]
+    turns: _containers.RepeatedCompositeFieldContainer[Turn]
+    log_bytes: int
+    def __init__(self, entries: _Optional[int] = ..., step: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[StoredTensor, _Mapping]]] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., log_bytes: _Optional[int] = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("run", "settings", "settings_digest", "lockstep", "config", "tokenizer", "tokenizer_config", "chat_template", "snapshots", "finished")
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    LOCKSTEP_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    settings: _containers.ScalarMap[str, str]
+    settings_digest: str
+    lockstep: bool
+    config: Blob
+    tokenizer: Blob
+    tokenizer_config: Blob
+    chat_template: Blob
+    snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
+    finished: bool
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., settings: _Optional[_Mapping[str, str]] = ..., settings_digest: _Optional[str] = ..., lockstep: _Optional[bool] = ..., config: _Optional[_Union[Blob, _Mapping]] = ..., tokenizer: _Optional[_Union[Blob, _Mapping]] = ..., tokenizer_config: _Optional[_Union[Blob, _Mapping]] = ..., chat_template: _Optional[_Union[Blob, _Mapping]] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., finished: _Optional[bool] = ...) -> None: ...
+
+class DownloadRequest(_message.Message):
+    __slots__ = ("digest", "offset")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    offset: int
+    def __init__(self, digest: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ProbeRequest(_message.Message):
+    __slots__ = ("data", "reply_bytes")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    reply_bytes: int
+    def __init__(self, data: _Optional[bytes] = ..., reply_bytes: _Optional[int] = ...) -> None: ...
+
+class SiteReport(_message.Message):
+    __slots__ = ("site", "serial", "name", "machine", "settings_digest", "state", "step", "entries", "sequences", "full_sequences", "own_data", "held", "leases", "update_seconds", "waiting_share", "up_mbit", "down_mbit", "round_trip", "sync_seconds", "sync_bytes", "round_compute_seconds")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        JOINING: _ClassVar[SiteReport.State]
+        TRAINING: _ClassVar[SiteReport.State]
+        BEHIND: _ClassVar[SiteReport.State]
+        LEAVING: _ClassVar[SiteReport.State]
+    JOINING: SiteReport.State
+    TRAINING: SiteReport.State
+    BEHIND: SiteReport.State
+    LEAVING: SiteReport.State
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    FULL_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    OWN_DATA_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SHARE_FIELD_NUMBER: _ClassVar[int]
+    UP_MBIT_FIELD_NUMBER: _ClassVar[int]
+    DOWN_MBIT_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
+    SYNC_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SYNC_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ROUND_COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    site: str
+    serial: int
+    name: str
+    machine: str
+    settings_digest: str
+    state: SiteReport.State
+    step: int
+    entries: int
+    sequences: int
+    full_sequences: int
+    own_data: bool
+    held: _containers.RepeatedScalarFieldContainer[int]
+    leases: int
+    update_seconds: float
+    waiting_share: float
+    up_mbit: float
+    down_mbit: float
+    round_trip: float
+    sync_seconds: float
+    sync_bytes: float
+    round_compute_seconds: float
+    def __init__(self, site: _Optional[str] = ..., serial: _Optional[int] = ..., name: _Optional[str] = ..., machine: _Optional[str] = ..., settings_digest: _Optional[str] = ..., state: _Optional[_Union[SiteReport.State, str]] = ..., step: _Optional[int] = ..., entries: _Optional[int] = ..., sequences: _Optional[int] = ..., full_sequences: _Optional[int] = ..., own_data: _Optional[bool] = ..., held: _Optional[_Iterable[int]] = ..., leases: _Optional[int] = ..., update_seconds: _Optional[float] = ..., waiting_share: _Optional[float] = ..., up_mbit: _Optional[float] = ..., down_mbit: _Optional[float] = ..., round_trip: _Optional[float] = ..., sync_seconds: _Optional[float] = ..., sync_bytes: _Optional[float] = ..., round_compute_seconds: _Optional[float] = ...) -> None: ...
+
+class Directive(_message.Message):
+    __slots__ = ("host", "settings_digest", "name", "step", "entries", "turn_ids", "pause", "finished", "leads", "pace", "sets_pace", "report_seconds", "revoked", "log_bytes_per_second")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    TURN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    LEADS_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
+    SETS_PACE_FIELD_NUMBER: _ClassVar[int]
+    REPORT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REVOKED_FIELD_NUMBER: _ClassVar[int]
+    LOG_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    settings_digest: str
+    name: str
+    step: int
+    entries: int
+    turn_ids: _containers.RepeatedScalarFieldContainer[int]
+    pause: str
+    finished: bool
+    leads: bool
+    pace: float
+    sets_pace: bool
+    report_seconds: float
+    revoked: _containers.RepeatedScalarFieldContainer[int]
+    log_bytes_per_second: float
+    def __init__(self, host: _Optional[str] = ..., settings_digest: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., entries: _Optional[int] = ..., turn_ids: _Optional[_Iterable[int]] = ..., pause: _Optional[str] = ..., finished: _Optional[bool] = ..., leads: _Optional[bool] = ..., pace: _Optional[float] = ..., sets_pace: _Optional[bool] = ..., report_seconds: _Optional[float] = ..., revoked: _Optional[_Iterable[int]] = ..., log_bytes_per_second: _Optional[float] = ...) -> None: ...
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("site", "number", "count", "first_step", "received")
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    site: str
+    number: int
+    count: int
+    first_step: int
+    received: int
+    def __init__(self, site: _Optional[str] = ..., number: _Optional[int] = ..., count: _Optional[int] = ..., first_step: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
+
+class Sequences(_message.Message):
+    __slots__ = ("ranges", "tokens", "counted")
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
+    ranges: _containers.RepeatedScalarFieldContainer[int]
+    tokens: bytes
+    counted: bytes
+    def __init__(self, ranges: _Optional[_Iterable[int]] = ..., tokens: _Optional[bytes] = ..., counted: _Optional[bytes] = ...) -> None: ...
+
+class SyncSettings(_message.Message):
+    __slots__ = ("quant_bits", "topk_ratio", "quant_bucket_size", "quant_stochastic", "sync_steps", "outer_lr", "outer_momentum", "error_decay", "sync_fragments", "sync_delay")
+    QUANT_BITS_FIELD_NUMBER: _ClassVar[int]
+    TOPK_RATIO_FIELD_NUMBER: _ClassVar[int]
+    QUANT_BUCKET_SIZE_FIELD_NUMBER: _ClassVar[int]
+    QUANT_STOCHASTIC_FIELD_NUMBER: _ClassVar[int]
+    SYNC_STEPS_FIELD_NUMBER: _ClassVar[int]
+    OUTER_LR_FIELD_NUMBER: _ClassVar[int]
+    OUTER_MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    ERROR_DECAY_FIELD_NUMBER: _ClassVar[int]
+    SYNC_FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    SYNC_DELAY_FIELD_NUMBER: _ClassVar[int]
+    quant_bits: int
+    topk_ratio: float
+    quant_bucket_size: int
+    quant_stochastic: bool
+    sync_steps: int
+    outer_lr: float
+    outer_momentum: float
+    error_decay: float
+    sync_fragments: int
+    sync_delay: int
+    def __init__(self, quant_bits: _Optional[int] = ..., topk_ratio: _Optional[float] = ..., quant_bucket_size: _Optional[int] = ..., quant_stochastic: _Optional[bool] = ..., sync_steps: _Optional[int] = ..., outer_lr: _Optional[float] = ..., outer_momentum: _Optional[float] = ..., error_decay: _Optional[float] = ..., sync_fragments: _Optional[int] = ..., sync_delay: _Optional[int] = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ("fragment", "id", "kind", "step", "settings")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Turn.Kind]
+        REGULAR: _ClassVar[Turn.Kind]
+        CLOSING: _ClassVar[Turn.Kind]
+    NONE: Turn.Kind
+    REGULAR: Turn.Kind
+    CLOSING: Turn.Kind
+    FRAGMENT_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    fragment: int
+    id: int
+    kind: Turn.Kind
+    step: int
+    settings: SyncSettings
+    def __init__(self, fragment: _Optional[int] = ..., id: _Optional[int] = ..., kind: _Optional[_Union[Turn.Kind, str]] = ..., step: _Optional[int] = ..., settings: _Optional[_Union[SyncSettings, _Mapping]] = ...) -> None: ...
+
+class Contribution(_message.Message):
+    __slots__ = ("site", "fragment", "turn_id", "step", "updates", "tokens", "ranges", "loss", "loss_tokens", "checksum")
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENT_FIELD_NUMBER: _ClassVar[int]
+    TURN_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    site: str
+    fragment: int
+    turn_id: int
+    step: int
+    updates: int
+    tokens: int
+    ranges: _containers.RepeatedScalarFieldContainer[int]
+    loss: float
+    loss_tokens: int
+    checksum: int
+    def __init__(self, site: _Optional[str] = ..., fragment: _Optional[int] = ..., turn_id: _Optional[int] = ..., step: _Optional[int] = ..., updates: _Optional[int] = ..., tokens: _Optional[int] = ..., ranges: _Optional[_Iterable[int]] = ..., loss: _Optional[float] = ..., loss_tokens: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class UploadPiece(_message.Message):
+    __slots__ = ("contribution", "offset", "data")
+    CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    contribution: Contribution
+    offset: int
+    data: bytes
+    def __init__(self, contribution: _Optional[_Union[Contribution, _Mapping]] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("received", "settled")
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
+    received: int
+    settled: bool
+    def __init__(self, received: _Optional[int] = ..., settled: _Optional[bool] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("contribution", "name", "own_data", "weight", "scale", "outcome", "reason", "held_seconds")
+    class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ACCEPTED: _ClassVar[Share.Outcome]
+        CLIPPED: _ClassVar[Share.Outcome]
+        REJECTED: _ClassVar[Share.Outcome]
+    ACCEPTED: Share.Outcome
+    CLIPPED: Share.Outcome
+    REJECTED: Share.Outcome
+    CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OWN_DATA_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    HELD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    contribution: Contribution
+    name: str
+    own_data: bool
+    weight: float
+    scale: float
+    outcome: Share.Outcome
+    reason: str
+    held_seconds: float
+    def __init__(self, contribution: _Optional[_Union[Contribution, _Mapping]] = ..., name: _Optional[str] = ..., own_data: _Optional[bool] = ..., weight: _Optional[float] = ..., scale: _Optional[float] = ..., outcome: _Optional[_Union[Share.Outcome, str]] = ..., reason: _Optional[str] = ..., held_seconds: _Optional[float] = ...) -> None: ...
+
+class Sync(_message.Message):
+    __slots__ = ("turn", "lr", "momentum", "payload_bytes", "checksums")
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    turn: Turn
+    lr: float
+    momentum: float
+    payload_bytes: int
+    checksums: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, turn: _Optional[_Union[Turn, _Mapping]] = ..., lr: _Optional[float] = ..., momentum: _Optional[float] = ..., payload_bytes: _Optional[int] = ..., checksums: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("name", "sequences")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    sequences: int
+    def __init__(self, name: _Optional[str] = ..., sequences: _Optional[int] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("settings_digest", "step", "members", "first_sequence")
+    SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    settings_digest: str
+    step: int
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    first_sequence: int
+    def __init__(self, settings_digest: _Optional[str] = ..., step: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., first_sequence: _Optional[int] = ...) -> None: ...
+
+class Entry(_message.Message):
+    __slots__ = ("number", "step", "plan", "sync", "shares", "turns")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    SYNC_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    step: int
+    plan: Plan
+    sync: Sync
+    shares: _containers.RepeatedCompositeFieldContainer[Share]
+    turns: _containers.RepeatedCompositeFieldContainer[Turn]
+    def __init__(self, number: _Optional[int] = ..., step: _Optional[int] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., sync: _Optional[_Union[Sync, _Mapping]] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ...) -> None: ...
+
+class FollowRequest(_message.Message):
+    __slots__ = ("site", "number", "offset")
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    site: str
+    number: int
+    offset: int
+    def __init__(self, site: _Optional[str] = ..., number: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class LogPiece(_message.Message):
+    __slots__ = ("entry", "data")
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    entry: Entry
+    data: bytes
+    def __init__(self, entry: _Optional[_Union[Entry, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class SiteStatus(_message.Message):
+    __slots__ = ("name", "state", "tokens", "tokens_per_s", "waiting_share", "up_mbit", "down_mbit", "round_trip_ms", "sequences", "note")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_S_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SHARE_FIELD_NUMBER: _ClassVar[int]
+    UP_MBIT_FIELD_NUMBER: _ClassVar[int]
+    DOWN_MBIT_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_MS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    state: str
+    tokens: int
+    tokens_per_s: float
+    waiting_share: float
+    up_mbit: float
+    down_mbit: float
+    round_trip_ms: float
+    sequences: int
+    note: str
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., tokens: _Optional[int] = ..., tokens_per_s: _Optional[float] = ..., waiting_share: _Optional[float] = ..., up_mbit: _Optional[float] = ..., down_mbit: _Optional[float] = ..., round_trip_ms: _Optional[float] = ..., sequences: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
+
+class LossPoint(_message.Message):
+    __slots__ = ("step", "loss")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    loss: float
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("step", "total_steps", "loss", "tokens", "sites", "seconds_left", "pause", "finished", "sync", "losses")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    SYNC_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    total_steps: int
+    loss: float
+    tokens: int
+    sites: _containers.RepeatedCompositeFieldContainer[SiteStatus]
+    seconds_left: float
+    pause: str
+    finished: bool
+    sync: str
+    losses: _containers.RepeatedCompositeFieldContainer[LossPoint]
+    def __init__(self, step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., tokens: _Optional[int] = ..., sites: _Optional[_Iterable[_Union[SiteStatus, _Mapping]]] = ..., seconds_left: _Optional[float] = ..., pause: _Optional[str] = ..., finished: _Optional[bool] = ..., sync: _Optional[str] = ..., losses: _Optional[_Iterable[_Union[LossPoint, _Mapping]]] = ...) -> None: ...
+
+class FragmentRecord(_message.Message):
+    __slots__ = ("covered", "step", "names")
+    COVERED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    covered: _containers.RepeatedScalarFieldContainer[int]
+    step: int
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, covered: _Optional[_Iterable[int]] = ..., step: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LedgerState(_message.Message):
+    __slots__ = ("entries", "step", "plan", "turns", "fragments", "fragment_tokens", "losses", "earlier_tokens")
+    class FragmentTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    entries: int
+    step: int
+    plan: Plan
+    turns: _containers.RepeatedCompositeFieldContainer[Turn]
+    fragments: _containers.RepeatedCompositeFieldContainer[FragmentRecord]
+    fragment_tokens: _containers.ScalarMap[str, int]
+    losses: _containers.RepeatedCompositeFieldContainer[LossPoint]
+    earlier_tokens: int
+    def __init__(self, entries: _Optional[int] = ..., step: _Optional[int] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., fragments: _Optional[_Iterable[_Union[FragmentRecord, _Mapping]]] = ..., fragment_tokens: _Optional[_Mapping[str, int]] = ..., losses: _Optional[_Iterable[_Union[LossPoint, _Mapping]]] = ..., earlier_tokens: _Optional[int] = ...) -> None: ...
+
+class StoredSnapshot(_message.Message):
+    __slots__ = ("snapshot", "ledger", "data_sequence", "data_position")
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    LEDGER_FIELD_NUMBER: _ClassVar[int]
+    DATA_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    DATA_POSITION_FIELD_NUMBER: _ClassVar[int]
+    snapshot: Snapshot
+    ledger: LedgerState
+    data_sequence: int
+    data_position: str
+    def __init__(self, snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., ledger: _Optional[_Union[LedgerState, _Mapping]] = ..., data_sequence: _Optional[int] = ..., data_position: _Optional[str] = ...) -> None: ...
+
+class StoredRun(_message.Message):
+    __slots__ = ("run", "identity", "history")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    run: Run
+    identity: str
+    history: str
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., identity: _Optional[str] = ..., history: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,78 @@
+"""The host's self-signed certificate, and how a site comes to trust it: by the fingerprint in its invite."""
+
+import base64
+import datetime
+import hashlib
+import http.client
+import ssl
+import urllib.parse
+import urllib.request
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from highball.comm.rpc.invite import Invite, as_text
+from highball.common.errors import UsageError
+
+SERVER_NAME = "highball"  # The certificate names no address, so that it stays valid when the host moves.
+
+
+def new_identity() -> tuple[bytes, bytes]:
+    """Return a private key and its certificate, in PEM. It never expires, so no wrong clock can refuse it."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, SERVER_NAME)])
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(datetime.datetime(1970, 1, 2))
+        .not_valid_after(datetime.datetime(9999, 12, 31))
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return private, certificate.public_bytes(pem)
+
+
+def fingerprint_of(certificate: bytes) -> str:
+    return as_text(hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate.decode())).digest())
+
+
+def proxy_for(invite: Invite) -> str | None:
+    """The proxy that HTTPS_PROXY names, unless NO_PROXY exempts the host."""
+    proxy = urllib.request.getproxies().get("https")
+    if not proxy or urllib.request.proxy_bypass(invite.address):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    try:
+        parts = urllib.parse.urlsplit(proxy)
+        if parts.scheme == "http" and parts.hostname:
+            return f"http://{parts.netloc}" + ("" if parts.port else ":80")
+    except ValueError:
+        pass
+    raise UsageError("HTTPS_PROXY must look like http://HOST:PORT. Correct it, or unset it.")
+
+
+def fetch_certificate(invite: Invite, proxy: str | None, timeout: float) -> bytes:
+    """Return the certificate that the invite's address presents, unverified. Nothing is sent but the handshake."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    if proxy:
+        parts = urllib.parse.urlsplit(proxy)
+        connection = http.client.HTTPSConnection(str(parts.hostname), parts.port, timeout=timeout, context=context)
+        login = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}").encode()
+        headers = {"Proxy-Authorization": f"Basic {base64.b64encode(login).decode()}"} if parts.username else {}
+        connection.set_tunnel(invite.host, invite.port, headers)
+    else:
+        connection = http.client.HTTPSConnection(invite.host, invite.port, timeout=timeout, context=context)
+    try:
+        connection.connect()
+        return ssl.DER_cert_to_PEM_cert(connection.sock.getpeercert(binary_form=True)).encode()
+    finally:
+        connection.close()

@@ -1,0 +1,298 @@
+"""The host's life: it opens its run, serves the sites, writes each sync to the log, and ends."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from highball.comm.control.addresses import address_towards
+from highball.comm.control.rendezvous import Rendezvous
+from highball.comm.rpc import sites_pb2 as pb
+from highball.comm.rpc.server import Server
+from highball.common.background import JobThread
+from highball.common.errors import HighballError, NetworkError, Stopped, UsageError
+from highball.common.text import byte_size, counted
+from highball.sites.config import HostConfig
+from highball.sites.host.checkpoints import HostCheckpoints
+from highball.sites.host.evaluator import Evaluator
+from highball.sites.host.folder import Damaged, HostFolder, replace_file
+from highball.sites.host.invites import OWNER_ONLY, Invites
+from highball.sites.host.link_choice import LinkChoice
+from highball.sites.host.protocol import HostProtocol, Rules
+from highball.sites.host.records import HostRecords, inner_rate
+from highball.sites.host.service import HostService
+from highball.sites.host.setup import OpenRun, disk_bytes_needed, open_run
+from highball.sites.host.sync_log import write_snapshot
+from highball.training.checkpoints.saver import Saver
+from highball.training.config.run_config import Config
+from highball.training.hardware import keep_freed_memory
+from highball.training.requests import ECHO_SECONDS, stop_signals
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.05
+_INVITE_POLL_SECONDS = 0.5
+_TELLING_SECONDS = 1.2  # Every site reports within this, beyond the interval that the host asks for.
+_ANY_PUBLIC_ADDRESS = "192.0.2.1"  # Only to ask for the route. Nothing is sent.
+_FINISHED = "finished"  # This file holds the log's length once the last checkpoint and evaluation are done.
+
+
+def run_host(config: Config, settings: HostConfig) -> None:
+    with ExitStack() as cleanup:
+        alone = Rendezvous(config.network, 0, 1)
+        saver = cleanup.enter_context(Saver(config, alone))
+        path = config.checkpoints.checkpoint_path
+        if not path:
+            log.warning("There is no --checkpoint-path, so the model will not be saved, and a restart loses the run.")
+        folder = HostFolder(path or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="highball-host-")))
+        folder.prepare()
+        run = open_run(config, settings, folder, saver, alone)
+        keep_freed_memory()
+        gc.freeze()
+        asyncio.run(Host(run, settings, folder, saver).serve())
+
+
+class Host:
+    """One task writes the log, another keeps the time, and the service answers calls in between.
+
+    All that touches the global model runs on one other thread, so that no call waits for the disk or for arithmetic.
+    """
+
+    def __init__(self, run: OpenRun, settings: HostConfig, folder: HostFolder, saver: Saver) -> None:
+        config = run.config
+        self._run = run
+        self._settings = settings
+        self._folder = folder
+        self._invites = Invites(folder)
+        rules = Rules(
+            run.total_steps,
+            config.data.seq_length,
+            run.description.settings_digest,
+            settings.min_sites,
+            settings.quorum,
+            settings.lockstep,
+            config.elastic.heartbeat_timeout,
+        )
+        given = {name: value for name, value in config.sync_flags.items() if value is not None}
+        choice = LinkChoice(run.layout, given, config.replicas.mbit, is_fixed=settings.lockstep)
+        step = folder.read_number("step")
+        self._protocol = HostProtocol(rules, run.log.ledger, choice, secrets.token_hex(8), step, time.monotonic())
+        self._service = HostService(run, folder, self._protocol, self._invites.valid_hashes())
+        self._checkpoints = HostCheckpoints(run, folder, saver)
+        self._evaluator = Evaluator(run, folder)
+        self._evaluation: asyncio.Future[None] | None = None
+        self._model_thread = JobThread("model")
+        self._signalled_at: float | None = None
+
+    async def serve(self) -> None:
+        protocol = self._protocol
+        if protocol.finished and self._folder.read_number(_FINISHED) == protocol.ledger.entries:
+            log.info("This run has already finished, at step %d. Raise --total-steps to go on.", protocol.step)
+            return
+        invites = self._invites
+        server = Server(self._service, *self._settings.listening, invites.key, invites.certificate)
+        self._records = HostRecords(self._run, protocol)
+        failed = True
+        try:
+            for number in stop_signals():
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+            await server.start()
+            self._invite(server.port)
+            tasks = [asyncio.create_task(self._train()), asyncio.create_task(self._keep_time())]
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+            failed = False
+        finally:
+            await server.stop()
+            self._records.note_changes_of_members()
+            self._records.close(failed)
+
+    def _invite(self, port: int) -> None:
+        run = self._run
+        settings = self._settings
+        address = settings.advertised or (_own_address(settings.listening[0]), port)
+        self._invites.set_address(*address)
+        invite = self._invites.general().text()
+        summary = run.model.summary
+        log.info(
+            "%s: %s, %s of them trained, for %s under %s. The host's files take up to %s.",
+            type(run.model.stage.model).__name__,
+            counted(summary.parameters, "parameter"),
+            f"{summary.trainable:,}" if summary.trainable < summary.parameters else "all",
+            counted(run.total_steps, "step"),
+            run.config.replicas.dp_mode,
+            byte_size(disk_bytes_needed(run.model)),
+        )
+        if described := self._protocol.choice.describe():
+            log.info("Syncing with %s.", described)
+        if not settings.advertised and _is_private(address[0]):
+            log.info("%s is a private address. For other networks, forward port %d, and pass --address.", *address)
+        # It is printed rather than logged, so that it reaches no handler but the terminal.
+        print(f"On each machine, run:\n\n    highball join {invite}\n", flush=True)
+        if settings.invite_file:
+            try:
+                path = Path(settings.invite_file).expanduser()
+                path.parent.mkdir(parents=True, exist_ok=True)
+                replace_file(path, f"{invite}\n".encode(), OWNER_ONLY)
+            except OSError as error:
+                raise UsageError(f"Cannot write --invite-file {settings.invite_file}: {error.strerror}.") from None
+
+    async def _train(self) -> None:
+        protocol = self._protocol
+        changed = self._service.changed
+        while not (protocol.finished or self._signalled_at or self._service.failure):
+            changed.clear()
+            if entry := protocol.next_entry(time.monotonic()):
+                await self._log(entry)
+                await self._do_what_is_due()
+            else:
+                await asyncio.sleep(protocol.report_seconds / 100)  # A look at many sites costs more, so it is rarer.
+                await changed.wait()
+        await (self._finish() if protocol.finished else self._stop())
+
+    async def _keep_time(self) -> None:
+        protocol = self._protocol
+        invites_read_at = 0.0
+        pause = ""
+        while True:
+            now = time.monotonic()
+            if now > invites_read_at + _INVITE_POLL_SECONDS:
+                invites_read_at = now
+                self._read_invites()
+            is_stopping = self._signalled_at or self._service.failure
+            protocol.trouble = "The host has stopped. Waiting for it to return." if is_stopping else self._folder.trouble
+            protocol.review(now)
+            self._records.note_changes_of_members()
+            if protocol.pause not in (pause, protocol.trouble):
+                log.info("%s", protocol.pause)
+            pause = protocol.pause
+            if self._evaluation and self._evaluation.done():
+                self._evaluation.result()
+            self._service.changed.set()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def _read_invites(self) -> None:
+        with suppress(Damaged, OSError):  # The file is being edited by hand. The last good one stands.
+            self._service.valid_invites = self._invites.valid_hashes()
+        self._protocol.expel(self._service.valid_invites)
+
+    async def _log(self, entry: pb.Entry) -> None:
+        sync_log = self._run.log
+        turn = entry.sync.turn
+        uploads = self._service.uploads.paths(turn.fragment)
+        since = sync_log.ledger.fragments[turn.fragment].step
+        steps = (since, min(max(since, self._run.config.optimizer.warmup_steps), entry.step), entry.step)
+        highest_rate = max(inner_rate(self._run.config, step) for step in steps)
+        await self._on_model_thread(lambda: sync_log.model.log(entry, uploads, highest_rate))
+        self._protocol.logged(entry, time.monotonic())
+        sync_log.note(entry)
+        self._service.announce(entry)
+        if entry.HasField("sync"):
+            self._records.synced(entry)
+
+    async def _do_what_is_due(self) -> None:
+        if self._run.log.wants_snapshot:
+            await self._take_snapshot()
+        if self._checkpoints.is_due:
+            await self._save()
+        is_evaluating = self._evaluation and not self._evaluation.done()
+        if self._evaluator.is_due and (self._settings.lockstep or not is_evaluating):
+            await self._start_evaluation()
+
+    async def _take_snapshot(self) -> None:
+        sync_log = self._run.log
+        position = await self._service.data_position()
+        ledger = sync_log.ledger.state()
+        sync_log.add_snapshot(
+            await self._on_model_thread(lambda: write_snapshot(self._folder, sync_log.model.store(), ledger, position))
+        )
+        await self._on_model_thread(lambda: sync_log.remove_unneeded(self._run.fixed_blobs))
+
+    async def _save(self) -> str | None:
+        _, position = await self._service.data_position()
+        return await self._on_model_thread(lambda: self._checkpoints.save(position, self._protocol.finished))
+
+    async def _start_evaluation(self) -> None:
+        if self._evaluation:
+            await self._evaluation
+        step = self._protocol.ledger.step
+        loss = await self._on_model_thread(self._evaluator.start)
+
+        async def record() -> None:
+            self._records.evaluated(step, await asyncio.wrap_future(loss))
+
+        self._evaluation = asyncio.create_task(record())
+
+    async def _finish(self) -> None:
+        protocol = self._protocol
+        deadline = time.monotonic() + self._settings.linger
+        if trouble := await self._save():
+            raise HighballError(f"The run has ended, but {trouble}. The same command writes its checkpoint.")
+        held_out = self._run.data.evaluation
+        if held_out is not None:
+            log.info("Evaluating on %s.", counted(len(held_out.tokens), "sequence"))
+            await self._start_evaluation()
+        while self._evaluation and not self._evaluation.done():
+            if self._signalled_at:
+                raise Stopped("The run has ended and is saved, but a signal has stopped its last evaluation.")
+            await asyncio.sleep(_TICK_SECONDS)
+        if self._evaluation:
+            self._evaluation.result()
+        self._folder.note_number(_FINISHED, protocol.ledger.entries)
+        log.info("The run has ended, after %s.", counted(protocol.ledger.tokens, "token"))
+        while protocol.has_listeners and time.monotonic() < deadline and not self._signalled_at:
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _stop(self) -> None:
+        protocol = self._protocol
+        told_at = time.monotonic() + protocol.report_seconds + _TELLING_SECONDS
+        if self._checkpoints.has_unsaved_progress:
+            await self._save()
+        if protocol.members.sites:
+            await asyncio.sleep(told_at - time.monotonic())
+        if self._service.failure:
+            raise self._service.failure
+        is_kept = self._run.config.checkpoints.checkpoint_path
+        how = "The sites wait, and the same command resumes it." if is_kept else "Nothing was saved."
+        raise Stopped(f"The run was stopped by a signal at step {protocol.step} of {self._run.total_steps}. {how}")
+
+    def _on_signal(self, number: int) -> None:
+        now = time.monotonic()
+        if self._signalled_at is None:
+            self._signalled_at = now
+            log.info("Stopping. A second signal stops at once, and loses no sync.")
+        elif number in (signal.SIGINT, signal.SIGTERM) and now - self._signalled_at > ECHO_SECONDS:
+            os.write(2, b"Stopped at once by a second signal.\n")
+            os._exit(1)
+
+    async def _on_model_thread(self, job: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._model_thread.submit(job))
+
+
+def _own_address(listening: str) -> str:
+    if listening not in ("::", "0.0.0.0"):
+        return listening
+    try:
+        return address_towards(_ANY_PUBLIC_ADDRESS)
+    except (OSError, NetworkError):  # This machine has no default route.
+        return socket.gethostname()
+
+
+def _is_private(address: str) -> bool:
+    try:
+        parsed = ipaddress.ip_address(address)
+    except ValueError:
+        return False
+    return not (parsed.is_global or parsed.is_loopback)

@@ -1,0 +1,91 @@
+"""A host's key, and the invites that it accepts. Only hashes of the tokens are stored."""
+
+import hmac
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from filelock import FileLock
+
+from highball.comm.rpc import tls
+from highball.comm.rpc.invite import KEY_BYTES, Invite, as_text
+from highball.comm.rpc.server import hash_of
+from highball.common.errors import UsageError
+from highball.common.text import abbreviated_list
+from highball.sites.host.folder import Damaged, HostFolder
+
+GENERAL = "general"  # The name of the invite that the host prints.
+OWNER_ONLY = 0o600
+
+
+class Invites:
+    """`highball invite` changes the file while the host runs, and the host reads it again and again."""
+
+    def __init__(self, folder: HostFolder) -> None:
+        self._folder = folder
+        self._path = folder.root / "invites.json"
+        identity = folder.root / "identity.pem"
+        if not identity.exists():
+            folder.write(identity, b"".join(tls.new_identity()), OWNER_ONLY)
+        self.key, marker, rest = identity.read_bytes().partition(b"-----BEGIN CERTIFICATE-----")
+        self.certificate = marker + rest
+        try:
+            self._fingerprint = tls.fingerprint_of(self.certificate)
+        except ValueError:
+            raise Damaged(f"{identity} is cut short or changed. Remove it, and send everyone a new invite.") from None
+
+    def set_address(self, host: str, port: int) -> None:
+        with self._editing() as record:
+            record["address"] = [host, port]
+
+    def general(self) -> Invite:
+        """Its token derives from the host's key, so that every start prints the same one without storing it."""
+        record = self._read()
+        key = hmac.digest(self.key, f"invite {record['generation']}".encode(), "sha256")
+        return self._invite(record, as_text(key))
+
+    def add(self, name: str) -> Invite:
+        token = as_text(secrets.token_bytes(KEY_BYTES))
+        with self._editing() as record:
+            if name == GENERAL or name in record["hashes"]:
+                raise UsageError(f"There is already an invite named {name}. Cancel it with --revoke, or use another.")
+            record["hashes"][name] = hash_of(token)
+            return self._invite(record, token)
+
+    def revoke(self, name: str) -> None:
+        """The general invite is replaced by a new one."""
+        with self._editing() as record:
+            if name == GENERAL:
+                record["generation"] += 1
+            elif record["hashes"].pop(name, None) is None:
+                known = abbreviated_list([GENERAL, *record["hashes"]], 20)
+                raise UsageError(f"--revoke is {name}, but the invites are: {known}.")
+
+    def valid_hashes(self) -> set[str]:
+        return {hash_of(self.general().token), *self._read()["hashes"].values()}
+
+    def _invite(self, record: dict[str, Any], token: str) -> Invite:
+        if not record["address"]:
+            raise UsageError("The host has not yet got as far as listening. Start it first.")
+        host, port = record["address"]
+        return Invite(host, port, self._fingerprint, token)
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            record = json.loads(self._path.read_bytes())
+            return {"address": record["address"], "generation": record["generation"], "hashes": dict(record["hashes"])}
+        except FileNotFoundError:
+            return {"address": None, "generation": 0, "hashes": {}}
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{self._path} is cut short or changed. Restore it, or remove it and invite anew.") from None
+
+    @contextmanager
+    def _editing(self) -> Iterator[dict[str, Any]]:
+        with FileLock(self._folder.root / ".invites.lock", mode=OWNER_ONLY):
+            record = self._read()
+            before = json.dumps(record)
+            yield record
+            if json.dumps(record) != before:
+                self._folder.write(self._path, json.dumps(record).encode(), OWNER_ONLY)

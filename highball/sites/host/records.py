@@ -1,0 +1,106 @@
+"""The host's records, for its terminal, its metrics file and the one wandb run of all sites."""
+
+import logging
+import math
+import time
+from collections import deque
+from typing import Any
+
+from highball.comm.rpc import sites_pb2 as pb
+from highball.common.text import counted
+from highball.optimizer.schedule import rate_factor
+from highball.sites.host.ledger import loss_of, used_shares
+from highball.sites.host.protocol import HostProtocol
+from highball.sites.host.setup import OpenRun
+from highball.training.config.run_config import Config
+from highball.training.metrics.reporter import Sink, perplexity, sink_makers
+
+log = logging.getLogger(__name__)
+
+_RATE_WINDOW_SECONDS = 60.0
+_RATE_WINDOW_ROUNDS = 2
+
+
+def inner_rate(config: Config, step: int) -> float:
+    """The sites' learning rate in the update that follows this step."""
+    settings = config.optimizer
+    length = settings.total_scheduler_steps or config.batch.total_steps or 0
+    return settings.lr * rate_factor(settings.scheduler, step, settings.warmup_steps, length)
+
+
+class HostRecords:
+    def __init__(self, run: OpenRun, protocol: HostProtocol) -> None:
+        self._config = run.config
+        self._protocol = protocol
+        self._outcomes: dict[str, int] = {}  # By name, for the sites whose last contribution was not accepted as it was.
+        self._recent: deque[tuple[float, int]] = deque()  # The time and size of the latest syncs.
+        self._kept_syncs = _RATE_WINDOW_ROUNDS * len(run.layout.fragments)
+        makers = sink_makers(run.config, run.history.run_id, run.total_steps, 1, resumed=protocol.ledger.entries > 0)
+        self._sinks: list[Sink] = [make() for make in makers.values()]
+        settings = {name: value for name, value in run.config.public_values().items() if value is not None}
+        self._record("start", protocol.step, run=run.history.run_id, config=settings)
+
+    def close(self, failed: bool) -> None:
+        for sink in reversed(self._sinks):
+            sink.close(failed)
+
+    def note_changes_of_members(self) -> None:
+        changes = self._protocol.members.changes
+        for change in changes:
+            if change.event == "join":
+                log.info("%s has joined. The run has %s.", change.name, counted(change.sites, "site"))
+            elif change.reason:
+                log.info("%s has left: %s. The run has %s.", change.name, change.reason, counted(change.sites, "site"))
+            self._record(change.event, self._protocol.step, site=change.name, reason=change.reason, replicas=change.sites)
+        changes.clear()
+
+    def synced(self, entry: pb.Entry) -> None:
+        protocol = self._protocol
+        self._measure_log(entry)
+        self._warn_of_screening(entry)
+        loss = loss_of(entry)
+        training = [site for site in protocol.members.sites.values() if site.is_training]
+        self._record(
+            "train",
+            entry.step,
+            loss=math.nan if loss is None else loss,
+            lr=inner_rate(self._config, max(0, entry.step - 1)),
+            tokens=protocol.ledger.tokens,
+            replicas=len(used_shares(entry)),
+            sites=protocol.ledger.tokens_by_site,
+            step_s=protocol.step_seconds,
+            tokens_per_s=sum(site.sequences_per_second for site in training) * protocol.rules.seq_length,
+            sync_bytes=entry.sync.payload_bytes,
+            sync_steps=entry.sync.turn.settings.sync_steps,
+            outer_lr=entry.sync.lr,
+        )
+
+    def evaluated(self, step: int, loss: float) -> None:
+        self._record("valid", step, **{"valid.loss": loss, "valid.perplexity": perplexity(loss)})
+
+    def _record(self, event: str, step: int, **values: Any) -> None:
+        for sink in self._sinks:
+            sink.record({"event": event, "step": step, **values})
+
+    def _measure_log(self, entry: pb.Entry) -> None:
+        """Sites compare the log's growth with their links, to tell whether they can ever catch up."""
+        if entry.sync.turn.kind != pb.Turn.REGULAR:
+            return
+        now = time.monotonic()
+        recent = self._recent
+        recent.append((now, entry.sync.payload_bytes))
+        while len(recent) > self._kept_syncs and recent[0][0] < now - _RATE_WINDOW_SECONDS:
+            recent.popleft()
+        if len(recent) > self._kept_syncs / 2:
+            self._protocol.log_bytes_per_second = (sum(size for _, size in recent) - recent[0][1]) / (now - recent[0][0])
+
+    def _warn_of_screening(self, entry: pb.Entry) -> None:
+        for share in entry.shares:
+            before = self._outcomes.pop(share.name, pb.Share.ACCEPTED)
+            if share.outcome != pb.Share.ACCEPTED:
+                self._outcomes[share.name] = max(before, share.outcome)
+            if share.outcome > before:
+                verb = "rejected" if share.outcome == pb.Share.REJECTED else "clipped"
+                log.warning("The contribution of %s is %s, for %s.", share.name, verb, share.reason)
+            elif before == pb.Share.REJECTED and share.outcome == pb.Share.ACCEPTED:
+                log.info("The contributions of %s are accepted again.", share.name)

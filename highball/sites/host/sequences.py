@@ -1,0 +1,69 @@
+"""The host's training data, by sequence number."""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from highball.comm.rpc import sites_pb2 as pb
+from highball.data.mixture import Mixture
+from highball.data.packing import Packed, joined
+from highball.sites.host.sync_log import DataPosition
+from highball.sites.ranges import RangeSet
+
+_BLOCK_TOKENS = 1 << 15
+_CACHED_TOKENS = 1 << 23
+
+
+class SequenceReader:
+    """A mixture can only be read in order, so this reads blocks, and notes its position at the start of each.
+
+    One thread at a time may use it.
+    """
+
+    def __init__(self, mixture: Mixture, seq_length: int, vocabulary: int, start: DataPosition) -> None:
+        self._mixture = mixture
+        self._rows = max(1, _BLOCK_TOKENS // seq_length)
+        self._max_blocks = max(2, _CACHED_TOKENS // (self._rows * seq_length))
+        self._dtype = "<u2" if vocabulary <= 1 << 16 else "<u4"
+        self._first, position = start
+        self._positions: dict[int, dict[str, Any]] = {0: position}  # By block.
+        self._blocks: OrderedDict[int, Packed] = OrderedDict()
+        self._next_block: int | None = None  # Where the mixture stands.
+
+    def read(self, ranges: RangeSet) -> pb.Sequences:
+        parts = []
+        for numbers in ranges.ranges():
+            start, stop = numbers.start - self._first, numbers.stop - self._first
+            for block in range(start // self._rows, (stop - 1) // self._rows + 1):
+                rows = slice(max(0, start - block * self._rows), stop - block * self._rows)
+                parts.append(Packed(*(array[rows] for array in self._block(block))))
+        tokens, counted = joined(parts)
+        bits = b"" if counted.all() else np.packbits(counted).tobytes()
+        return pb.Sequences(ranges=ranges.edges, tokens=tokens.astype(self._dtype).tobytes(), counted=bits)
+
+    @property
+    def first_readable(self) -> int:
+        return self._first + min(self._positions) * self._rows
+
+    def forget_before(self, sequence: int) -> DataPosition:
+        """Return the last known position that is not after this sequence, and forget the earlier ones."""
+        earlier = [block for block in self._positions if self._first + block * self._rows <= sequence]
+        kept = max(earlier, default=min(self._positions))
+        self._positions = {block: position for block, position in self._positions.items() if block >= kept}
+        return self._first + kept * self._rows, self._positions[kept]
+
+    def _block(self, wanted: int) -> Packed:
+        if wanted not in self._blocks:
+            known = wanted if wanted in self._positions else max(self._positions)
+            for block in range(known, wanted + 1):
+                if block != self._next_block:
+                    self._mixture.seek(self._positions[block])
+                self._next_block = None
+                self._blocks[block] = self._mixture.take(self._rows)
+                self._positions[block + 1] = self._mixture.position()
+                self._next_block = block + 1
+                if len(self._blocks) > self._max_blocks:
+                    self._blocks.popitem(last=False)
+        self._blocks.move_to_end(wanted)
+        return self._blocks[wanted]

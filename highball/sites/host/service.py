@@ -1,0 +1,169 @@
+"""The host's answers to the calls of sites.proto. All of this runs on one event loop, and so needs no locks."""
+
+import asyncio
+import functools
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from highball.comm.rpc import sites_pb2 as pb
+from highball.comm.rpc import wire
+from highball.comm.rpc.wire import NoLongerKept, TryAgain, require
+from highball.common.background import JobThread
+from highball.common.errors import HighballError
+from highball.sites.host.folder import HostFolder, read_record
+from highball.sites.host.protocol import HostProtocol
+from highball.sites.host.sequences import SequenceReader
+from highball.sites.host.setup import OpenRun
+from highball.sites.host.status import status_of
+from highball.sites.host.sync_log import DataPosition
+from highball.sites.host.uploads import Uploads
+
+_CACHED_ENTRIES = 16
+
+
+class HostService:
+    def __init__(self, run: OpenRun, folder: HostFolder, protocol: HostProtocol, valid_invites: set[str]) -> None:
+        self.valid_invites = valid_invites
+        self.uploads = Uploads(folder)
+        self.changed = asyncio.Event()  # Set when a sync may have become ready to close.
+        self.failure: HighballError | None = None  # Of reading the data, which ends the host.
+        self.handlers: dict[str, Callable[[Any, str], Any]] = {
+            "Describe": self.describe,
+            "Download": self.download,
+            "Probe": self.probe,
+            "Report": self.report,
+            "Lease": self.lease,
+            "Upload": self.upload,
+            "Follow": self.follow,
+            "GetStatus": self.status,
+        }
+        self._run = run
+        self._folder = folder
+        self._protocol = protocol
+        self._noted_step = protocol.step
+        self._new_entry = asyncio.Event()
+        self._read_entry = functools.lru_cache(_CACHED_ENTRIES)(self._read_entry_from_disk)
+        seq_length = run.config.data.seq_length
+        self._max_lease = max(1, wire.MAX_LEASE_TOKENS // seq_length)
+        self._sequences = SequenceReader(run.data.train, seq_length, run.model.tokenizer.size, run.log.data_position)
+        self._data_thread = JobThread("data")
+        protocol.first_readable = self._sequences.first_readable
+
+    def announce(self, entry: pb.Entry) -> None:
+        """Send a logged entry to the sites that follow the log."""
+        for turn in entry.turns:
+            self.uploads.remove(turn.fragment)
+        self._new_entry.set()
+        self._new_entry = asyncio.Event()
+
+    async def data_position(self) -> DataPosition:
+        """A position from which all the sequences that may still be leased can be read."""
+        first = self._protocol.first_readable = self._protocol.first_needed_sequence()
+        return await asyncio.wrap_future(self._data_thread.submit(lambda: self._sequences.forget_before(first)))
+
+    async def describe(self, request: pb.Empty, invite: str) -> pb.Description:
+        description = pb.Description(snapshots=self._run.log.offered_snapshots(), finished=self._protocol.finished)
+        description.MergeFrom(self._run.description)
+        return description
+
+    async def download(self, request: pb.DownloadRequest, invite: str) -> AsyncIterator[pb.Piece]:
+        require(wire.is_digest(request.digest), "digest")
+        with _opened(self._folder.blob(pb.Blob(digest=request.digest))) as file:
+            require(request.offset <= file.seek(0, 2), "offset")
+            file.seek(request.offset)
+            while data := file.read(wire.PIECE_BYTES):
+                yield pb.Piece(data=data)
+
+    async def probe(self, request: pb.ProbeRequest, invite: str) -> pb.Piece:
+        require(request.reply_bytes <= wire.MAX_PROBE_BYTES, "probe size")
+        return pb.Piece(data=bytes(request.reply_bytes))
+
+    async def report(self, report: pb.SiteReport, invite: str) -> pb.Directive:
+        directive = self._protocol.report(report, invite, time.monotonic())
+        self._note_step()
+        return directive
+
+    async def lease(self, request: pb.LeaseRequest, invite: str) -> pb.Sequences:
+        request.count = min(request.count, self._max_lease)
+        ranges = self._protocol.lease(request, invite, time.monotonic())
+        if ranges.edges[0] < self._protocol.first_readable:  # A repeated request, for sequences that are long used.
+            return pb.Sequences()
+        try:
+            return await asyncio.wrap_future(self._data_thread.submit(lambda: self._sequences.read(ranges)))
+        except HighballError as error:
+            self.failure = error
+            raise TryAgain("The host cannot read its data.") from None
+
+    async def upload(self, pieces: AsyncIterator[pb.UploadPiece], invite: str) -> pb.Receipt:
+        contribution = None
+        received = 0
+        async for piece in pieces:
+            contribution = contribution or piece.contribution
+            turn = self._protocol.wanted_turn(contribution, invite)  # It may close at any time.
+            if turn is None:
+                return pb.Receipt(settled=True)
+            upload = self.uploads.find(contribution, sum(self._run.layout.payload_sizes(turn)))
+            if piece.offset != upload.received:
+                return pb.Receipt(received=upload.received)
+            self.uploads.append(upload, piece.data)
+            received = upload.received
+            if received == upload.size:
+                self._protocol.contribute(contribution, invite, time.monotonic())
+                self._note_step()
+                self.changed.set()
+                return pb.Receipt(received=received, settled=True)
+        return pb.Receipt(received=received)
+
+    async def follow(self, request: pb.FollowRequest, invite: str) -> AsyncIterator[pb.LogPiece]:
+        ledger = self._protocol.ledger
+        if not 0 < request.number <= ledger.entries + 1:
+            raise NoLongerKept("The host's log does not have that entry.")
+        number = request.number
+        offset = request.offset
+        while True:
+            while number > ledger.entries:
+                await self._new_entry.wait()
+            with _opened(self._folder.entry(number)) as file:
+                entry, shares = self._read_entry(number)
+                require(offset <= entry.sync.payload_bytes, "offset")
+                file.seek(offset)
+                sizes = _piece_sizes(entry.sync.payload_bytes - offset)
+                first = pb.LogPiece(entry=entry, data=file.read(sizes[0]))
+                if share := shares.get(request.site):
+                    first.entry.shares.append(share)
+                yield first
+                for size in sizes[1:]:
+                    yield pb.LogPiece(data=file.read(size))
+            number += 1
+            offset = 0
+
+    async def status(self, request: pb.Empty, invite: str) -> pb.Status:
+        return status_of(self._protocol)
+
+    def _note_step(self) -> None:
+        """The step reaches the disk before any site hears of it, so that it does not fall at a restart."""
+        if self._protocol.step > self._noted_step:
+            self._noted_step = self._protocol.step
+            self._folder.note_number("step", self._noted_step)
+            self.changed.set()
+
+    def _read_entry_from_disk(self, number: int) -> tuple[pb.Entry, dict[str, pb.Share]]:
+        """Return the entry without its shares, and those by site id."""
+        entry = read_record(self._folder.entry(number), pb.Entry)
+        shares = {share.contribution.site: share for share in entry.shares}
+        del entry.shares[:]
+        return entry, shares
+
+
+def _opened(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        raise NoLongerKept("The host has removed that file, since it has newer ones.") from None
+
+
+def _piece_sizes(size: int) -> list[int]:
+    """There is always a first piece, which carries the entry itself."""
+    return [min(wire.PIECE_BYTES, size - start) for start in range(0, size, wire.PIECE_BYTES)] or [0]
