@@ -55,6 +55,7 @@ class OptimizerStep:
         self.schedule_length = config.total_scheduler_steps or total_updates
         self.failures = 0  # Updates in a row that were not finite, and that a lower loss scale cannot mend.
         self.diverged = False  # The loss itself has not been finite, and more than once.
+        self.last_loss = math.nan
         self._config = config
         self._groups = groups
         self._shards = [shard for chunk in chunks for shard in chunk.own]
@@ -91,6 +92,7 @@ class OptimizerStep:
             self._keep_copies_equal()
         self._count_failure(skipped, total_loss, alone=replicas is None)
         self.loss_scale.record(overflowed=skipped)
+        self.last_loss = total_loss
         return StepResult(total_loss, self.rate(update), norm, scale if self.loss_scale.enabled else None, skipped)
 
     def rate(self, update: int) -> float:

@@ -21,6 +21,7 @@ from highball.training.requests import RELAYED, stop_signals
 
 if TYPE_CHECKING:
     from highball.data.supplied import Batches
+    from highball.training.replica_group import GroupFactory
 
 # A rank sends these progress messages to its launcher. Its only other message is a `Failure`.
 _TRAINING = "training"
@@ -42,6 +43,7 @@ class Job(NamedTuple):
     config: Config
     batches: "Batches | None" = None
     prepare: Callable[[], None] | None = None  # This runs in the new process, before the rank starts.
+    group: "GroupFactory | None" = None  # For a job that is neither fixed nor elastic.
 
 
 class Child:
@@ -144,7 +146,7 @@ def _run_rank(job: Job, pipe: Connection) -> None:
     try:
         if job.prepare:
             job.prepare()
-        one_rank.run(job.config, supervisor, job.batches)
+        one_rank.run(job.config, supervisor, job.batches, job.group)
     except BaseException as error:
         supervisor.exit(error)
 

@@ -60,7 +60,9 @@ def launch(job: Job, ranks: Sequence[int], method: str | None = None) -> None:
             raise UsageError(failure.message)
         if failure.orderly:
             raise Stopped(failure.message)
-        raise HighballError(failure.message)
+        error = HighballError(failure.message)
+        error.exit_status = failure.exit_status
+        raise error
 
 
 def start_method(config: Config) -> str:

@@ -10,6 +10,10 @@ from highball.cli.process import exit_status_of, quiet_libraries
 from highball.common.errors import UsageError
 
 COMMANDS = {
+    "host": "Hold a run that sites join from anywhere. It needs one open port, and no GPU.",
+    "join": "Train as one site of a host's run.",
+    "status": "Show a host's run and its sites, in the terminal or as a live page.",
+    "invite": "Make or revoke a personal invite to a host's run.",
     "train": "Start and supervise this machine's ranks.",
     "demo": "Train a small model over 2 stages × 2 replicas, with nothing to download.",
     "plan": "Estimate each rank's memory and traffic, or find a layout that fits.",

@@ -46,7 +46,7 @@ def main(arguments: Sequence[str], description: str) -> None:
     if machines.devices and not config.memory.device_memory:
         raise UsageError("To find a layout for --devices, give each one's --device-memory, such as 24GB.")
     print_logs(results_on_stdout=True)
-    model_sizes = _model_sizes(config)
+    model_sizes = model_sizes_of(config)
     flags = None
     if machines.devices:
         config, flags = _search(model_sizes, config, machines, parsed)
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str], description: str) -> None:
     print(json.dumps(figures) if as_json else _report(model_sizes, config, machines, figures))
 
 
-def _model_sizes(config: Config) -> "ModelSizes":
+def model_sizes_of(config: Config) -> "ModelSizes":
     import torch
 
     from highball.modules.architecture import has_own_files, load_architecture

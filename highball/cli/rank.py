@@ -16,6 +16,7 @@ from highball.training.config.run_config import Config
 
 if TYPE_CHECKING:
     from highball.data.supplied import Batches
+    from highball.training.replica_group import GroupFactory
     from highball.training.shutdown import Supervisor
 
 
@@ -31,7 +32,7 @@ def check_required(config: Config, has_batches: bool = False) -> None:
         raise UsageError("task_name and `batches` both give the training data. Leave one out.")
 
 
-def run(config: Config, supervisor: "Supervisor", batches: "Batches | None" = None) -> NoReturn:
+def run(config: Config, supervisor: "Supervisor", batches: "Batches | None" = None, group: "GroupFactory | None" = None) -> NoReturn:
     quiet_libraries()
     rank = config.layout.rank or 0
     first_launched = min(config.environment.launched or [rank if config.elastic.elastic else 0])
@@ -39,7 +40,7 @@ def run(config: Config, supervisor: "Supervisor", batches: "Batches | None" = No
     import_trainer()
     from highball.training.startup import run_rank
 
-    run_rank(config, supervisor, batches)
+    run_rank(config, supervisor, batches, group)
 
 
 class _SelfSupervisor:

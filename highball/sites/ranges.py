@@ -24,6 +24,10 @@ class RangeSet:
         return cls([start, stop] if start < stop else [])
 
     @classmethod
+    def of_numbers(cls, numbers: NDArray[np.int64]) -> "RangeSet":
+        return cls(np.setxor1d(numbers, numbers + 1))
+
+    @classmethod
     def from_message(cls, edges: Sequence[int]) -> "RangeSet":
         require(len(edges) % 2 == 0 and len(edges) <= MAX_EDGES, "number of ranges")
         require(max(edges, default=0) <= ENDLESS, "sequence number")

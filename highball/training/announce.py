@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 def announce(state: RunState, topology: Topology, groups: Groups, hardware: Hardware, first_batch: Packed) -> None:
     config = state.config
     summary = state.model.summary
-    progress = state.progress
     trainable = f", {summary.trainable:,} of them trained" if summary.trainable < summary.parameters else ""
     log.info("%s: %s%s.", type(state.model.stage.model).__name__, counted(summary.parameters, "parameter"), trainable)
     log.info("%s, in %s on %s.", _describe_layout(state), hardware.precision, hardware.device.type)
@@ -29,10 +28,6 @@ def announce(state: RunState, topology: Topology, groups: Groups, hardware: Hard
         )
     if (groups.heterogeneous_replicas and config.replicas.dp_mode == "allreduce") or groups.heterogeneous_ends:
         log.info("The ranks' devices round differently, so copies of a weight are made equal after each step.")
-    updates = progress.total_updates
-    each = config.sequences_per_update * config.data.seq_length
-    total = progress.tokens + (updates - progress.update) * each
-    log.info("%s of %s: %s in all.", counted(updates, "update"), counted(each, "token"), counted(total, "token"))
     machines = topology.ranks_by_machine()
     if len(machines) > 1 and not config.elastic.elastic:
         log.info("In the run: %s.", "; ".join(f"{named_ranks(ranks)} on {m.name}" for m, ranks in machines.items()))
@@ -44,6 +39,14 @@ def announce(state: RunState, topology: Topology, groups: Groups, hardware: Hard
     if config.data.show_data:
         for number, tokens in enumerate(first_batch.tokens[: config.batch.batch_size]):
             log.info("--- sequence %d ---\n%s", number, state.model.tokenizer.decode(tokens))
+
+
+def announce_length(state: RunState) -> None:
+    progress = state.progress
+    updates = progress.total_updates
+    each = state.config.sequences_per_update * state.config.data.seq_length
+    total = progress.tokens + (updates - progress.update) * each
+    log.info("%s of %s: %s in all.", counted(updates, "update"), counted(each, "token"), counted(total, "token"))
 
 
 def _describe_layout(state: RunState) -> str:

@@ -1,6 +1,7 @@
 """The replicas that a rank starts with. Every kind of job has one start-up path, and differs only in this object."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from highball.comm.membership.messages import StartingPoint
 from highball.comm.membership.transactions import Transactions
 from highball.comm.transport.groups import Groups
 from highball.common.logs import set_logging_rank
+from highball.data.data import Data
+from highball.training.model.part import ModelPart
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.saver import Saver
 from highball.training.config.run_config import Config
@@ -21,17 +24,18 @@ from highball.training.metrics.reporter import Reporter
 from highball.training.metrics.throughput import TotalsExchange
 from highball.training.requests import Requests
 from highball.training.shutdown import Shutdown
-from highball.training.state import RunState
+from highball.training.state import RunHistory, RunState
 
 
 class ReplicaGroup:
-    """The replicas of a fixed job: all its ranks start together, and stay to the end. `ElasticGroup` extends it.
+    """The replicas of a fixed job: all its ranks start together, and stay to the end. 
 
-    The start-up calls these methods in the order in which they stand.
+    `ElasticGroup` and `SiteGroup` extend it. The start-up calls these methods in the order in which they stand.
     """
 
     job: str | None = None  # Set where several launches may share a checkpoint folder.
     saves_one_replica = False
+    owns_the_run = True  # False at a site: its host counts the run's steps, and saves it.
 
     def __init__(self, config: Config, shutdown: Shutdown) -> None:
         self._config = config
@@ -50,6 +54,14 @@ class ReplicaGroup:
 
     def live_run(self, saver: Saver) -> StartingPoint | None:
         """Where the run started, if it is already under way and this replica is to join it."""
+        return None
+
+    def training_data(self, data: Data) -> Data:
+        """Return what the trainer reads, given the data that the flags name."""
+        return data
+
+    def fill(self, model: ModelPart) -> RunHistory | None:
+        """Load the first weights, if they come from neither the flags nor a checkpoint."""
         return None
 
     def transactions(self, groups: Groups, device: torch.device) -> Transactions:
@@ -88,3 +100,6 @@ class ReplicaGroup:
         if topology.rank == min(launched) if launched else topology.is_first_on_machine:
             outputs.add("terminal")
         return outputs
+
+
+GroupFactory = Callable[[Config, Shutdown], ReplicaGroup]

@@ -50,7 +50,8 @@ class Requests:
     """Collects the ranks' requests. The training thread asks `before_update` which of them are due.
 
     `seconds_without_store` tells how long an elastic job has lacked its store, without which it cannot regroup.
-    `emergency_save` is given a name for the occasion that is the same on all ranks.
+    `emergency_save` is given a name for the occasion that is the same on all ranks. Without it there is
+    nothing to save, and a signal stops the ranks at once.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class Requests:
         save_seconds: float | None,
         heartbeat_timeout: float,
         seconds_without_store: Callable[[], float],
-        emergency_save: Callable[[str], object],
+        emergency_save: Callable[[str], object] | None,
     ) -> None:
         self._rendezvous = rendezvous
         self._save_seconds = save_seconds if rendezvous.rank == 0 else None
@@ -121,6 +122,8 @@ class Requests:
     def _own_request(self) -> Request | None:
         without_store = self._seconds_without_store()
         waited = STATE_LOCK.seconds_released
+        if self._emergency_save is None:
+            return Request.STOP_NOW if self._signalled else None
         if self._signalled and Request.STOP not in self._due:
             return Request.STOP
         if Request.STOP in self._due and min(without_store, waited) > _STALL_SECONDS:
@@ -156,6 +159,8 @@ class Requests:
             if Request.SAVE in requests:
                 self._due[Request.SAVE] = max(begun)
                 self.note_save()
+        if self._emergency_save is None:
+            raise Stopped("Stopped by a signal.")
         if Request.STOP_NOW in requests:
             raise Stopped("The run was stopped by a signal while it waited for the store.")
         if Request.SAVE_NOW in requests:

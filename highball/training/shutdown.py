@@ -48,7 +48,7 @@ class Shutdown:
     def add_membership(self, membership: Membership) -> None:
         self._membership = membership
 
-    def training_begins(self, emergency_save: Callable[[str], object]) -> None:
+    def training_begins(self, emergency_save: Callable[[str], object] | None) -> None:
         self._emergency_save = emergency_save
         self.supervisor.training()
 

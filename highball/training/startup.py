@@ -24,7 +24,7 @@ from highball.optimizer.offload import Offload
 from highball.optimizer.step import OptimizerStep
 from highball.pipeline_parallel.executor import Executor
 from highball.pipeline_parallel.schedules import SCHEDULES
-from highball.training.announce import announce, announce_checkpoints
+from highball.training.announce import announce, announce_checkpoints, announce_length
 from highball.training.batches import iterations, replica_share
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.resume import ResumePlan
@@ -41,7 +41,7 @@ from highball.training.model.compiling import compile_if_wanted
 from highball.training.model.dropout import keep_dropout_alike
 from highball.training.model.part import ModelPart, open_model, share_of
 from highball.training.plan.warning import warn_unless_it_fits
-from highball.training.replica_group import ReplicaGroup
+from highball.training.replica_group import GroupFactory, ReplicaGroup
 from highball.training.requests import Requests
 from highball.training.shutdown import Shutdown, Supervisor
 from highball.training.state import RunHistory, RunState, TrainState
@@ -50,11 +50,12 @@ from highball.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def run_rank(config: Config, supervisor: Supervisor, batches: Batches | None = None) -> NoReturn:
+def run_rank(config: Config, supervisor: Supervisor, batches: Batches | None = None, make_group: GroupFactory | None = None) -> NoReturn:
     shutdown = Shutdown(supervisor, config.network.timeout)
     set_failure_handler(shutdown.end)
     try:
-        group = (ElasticGroup if config.elastic.elastic else ReplicaGroup)(config, shutdown)
+        make_group = make_group or (ElasticGroup if config.elastic.elastic else ReplicaGroup)
+        group = make_group(config, shutdown)
         with ExitStack() as while_training:
             if trainer := Startup(config, group, shutdown, while_training).build_trainer(batches):
                 trainer.train()
@@ -85,9 +86,10 @@ class Startup:
         hardware = self._hardware
         resume = ResumePlan(config, self._rendezvous, self._saver, self._group.live_run(self._saver))
         model = self._open_model(resume)
-        data = open_data(config, model.tokenizer, batches)
+        data = self._group.training_data(open_data(config, model.tokenizer, batches))
         self._agree_on_contents(model, data)
-        progress = TrainState(total_steps(config, data), config.batch.gradient_accumulate_step)
+        owns_the_run = self._group.owns_the_run
+        progress = TrainState(total_steps(config, data), config.batch.gradient_accumulate_step if owns_the_run else 1)
         resume.set_position(progress, data, config.sequences_per_update)
         if progress.done and resume.finished:
             log.info("This run has already finished, at step %d. Raise --total-steps to go on.", progress.step)
@@ -98,7 +100,8 @@ class Startup:
             )
 
         groups = self._connect(model)
-        history = resume.fill(model.allocate(), groups, new_id=self._rendezvous.gather("run", secrets.token_hex(6))[0])
+        new_id = self._rendezvous.gather("run", secrets.token_hex(6))[0]
+        history = self._group.fill(model.allocate()) or resume.fill(model, groups, new_id)
         history.trained = data.trained_after(history.trained)
         if config.model.lora_rank:
             self._agreed["the base model"] = sorted(history.origin.items())
@@ -116,7 +119,8 @@ class Startup:
         checkpointer = Checkpointer(state, self._saver, hardware.device, self._group.saves_one_replica)
         self._warm_up_and_enter(state, executor, groups, checkpointer)
 
-        emergency_save = partial(checkpointer.emergency_save, on_progress=self._shutdown.supervisor.saving)
+        save = partial(checkpointer.emergency_save, on_progress=self._shutdown.supervisor.saving)
+        emergency_save = save if owns_the_run else None
         requests = self._start_listening(emergency_save)
         reporter = self._start_reporting(state, groups)
         data_parallel.prepare(progress.update)
@@ -188,7 +192,9 @@ class Startup:
         if self._saver.enabled:
             model.prepare_files()
         announce(state, self._topology, groups, self._hardware, first_share)
-        announce_checkpoints(state, self._saver, checkpointer)
+        if self._group.owns_the_run:
+            announce_length(state)
+            announce_checkpoints(state, self._saver, checkpointer)
         compiled = compile_if_wanted(state, executor, self._hardware, first_batches[0])
         if config.layout.tensor_group_size > 1:
             keep_dropout_alike(config, model, groups.tensor, self._rendezvous, self._hardware, compiled)
@@ -204,7 +210,7 @@ class Startup:
         if link_message:
             log.info("%s", link_message)
 
-    def _start_listening(self, emergency_save: Callable[[str], object]) -> Requests:
+    def _start_listening(self, emergency_save: Callable[[str], object] | None) -> Requests:
         """From here on, signals and timers are heard, and a rank that falls silent is noticed."""
         timeout = self._config.elastic.heartbeat_timeout
         save_seconds = self._config.checkpoints.seconds_between_saves

@@ -27,6 +27,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, prog: str, description: str) -> None:
         super().__init__(prog, "%(prog)s [FLAGS]", description, allow_abbrev=False)
+        self._refusals: dict[str, str] = {}
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message.removeprefix('argument ')}. See {self.prog} --help.")
@@ -36,9 +37,14 @@ class Parser(argparse.ArgumentParser):
         for section in sections().values():
             self.add_section(section, names)
         if names is None:
-            self.add_argument(
-                "--config", metavar="FILE", help="A YAML file of any of these flags. The command line wins."
-            )
+            self.add_config_file()
+
+    def add_config_file(self) -> None:
+        self.add_argument("--config", metavar="FILE", help="A YAML file of any of these flags. The command line wins.")
+
+    def refuse(self, names: Collection[str], reason: str) -> None:
+        """These fields' flags belong to another command. `reason` continues a sentence that begins with the flag."""
+        self._refusals |= {flag_name(name): reason for name in names}
 
     def add_section(self, section: type[Settings], names: Collection[str] | None = None) -> None:
         group = self.add_argument_group(section.__doc__)
@@ -54,6 +60,8 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = self.parse_known_args(arguments)
         if unknown:
             name = unknown[0].partition("=")[0]
+            if name in self._refusals:
+                raise UsageError(f"{name} {self._refusals[name]}.")
             meant = suggestion(name, self._option_string_actions)
             self.error(f"{name} is not a flag" + (f". Did you mean {meant}" if meant else ""))
         if path := getattr(parsed, "config", None):

@@ -103,6 +103,11 @@ class Reporter:
         if groups.tensor.size > 1:
             self._sent["tp_bytes"] = groups.tensor.bytes_sent - tensor_bytes_before
 
+    def restart_clock(self) -> None:
+        """The time so far does not belong to the next update."""
+        self._time = time.perf_counter()
+        TIMELINE.take_split(0)
+
     def count_bytes(self, size: int) -> None:
         """Add bytes that were sent between updates to the next update's `dp_bytes`."""
         self._other_bytes += size

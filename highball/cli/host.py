@@ -1,0 +1,36 @@
+"""`highball host` holds a run that sites join."""
+
+import traceback
+from collections.abc import Sequence
+
+from highball.cli.process import exit_now, exit_status_of, import_trainer
+from highball.cli.rank import check_required
+from highball.common.errors import UsageError
+from highball.common.logs import print_logs
+from highball.sites.config import HOST_FLAGS, HOST_MODES, SITE_FLAGS, HostConfig
+from highball.training.config.flags import Parser, build_config, build_section
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball host", description)
+    parser.add_section(HostConfig)
+    parser.add_settings(HOST_FLAGS)
+    parser.add_config_file()
+    parser.refuse(SITE_FLAGS - HOST_FLAGS, "is for each site to choose, so give it to `highball join`")
+    parsed = parser.parse(arguments)
+    parsed.dp_mode = parsed.dp_mode or HOST_MODES[0]
+    if parsed.dp_mode.lower() not in HOST_MODES:
+        raise UsageError(f"--dp-mode is {parsed.dp_mode}, but a host takes {', '.join(HOST_MODES)}.")
+    settings = build_section(HostConfig, parsed)
+    config = build_config(parsed)
+    check_required(config)
+    print_logs(0, is_logging_rank=True)
+    import_trainer()
+    from highball.sites.host.host import run_host
+
+    try:
+        status = exit_status_of(lambda: run_host(config, settings))
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    exit_now(status)

@@ -1,0 +1,30 @@
+"""`highball invite` makes and revokes the invites of a host's run, also while it is live."""
+
+from collections.abc import Sequence
+
+from highball.common.errors import UsageError
+from highball.sites.config import check_name
+from highball.sites.host.folder import HostFolder
+from highball.sites.host.invites import Invites
+from highball.training.config.flags import Parser
+
+
+def main(arguments: Sequence[str], description: str) -> None:
+    parser = Parser("highball invite", description)
+    parser.add_argument("--checkpoint-path", metavar="DIR", required=True, help="The host's folder.")
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--name", help="Print an invite for this person. Without it, print the general invite.")
+    action.add_argument("--revoke", metavar="NAME", help="Cancel this person's invite, and remove their sites.")
+    parsed = parser.parse(arguments)
+    folder = HostFolder(parsed.checkpoint_path)
+    if not folder.exists:
+        raise UsageError(f"--checkpoint-path {parsed.checkpoint_path} holds no host's run. Start `highball host` first.")
+    invites = Invites(folder)
+    if parsed.revoke is not None:
+        invites.revoke(parsed.revoke)
+        print(f"The invite of {parsed.revoke} is revoked.")
+    elif parsed.name is not None:
+        check_name("--name", parsed.name)
+        print(invites.add(parsed.name).text)
+    else:
+        print(invites.general().text)

@@ -1,0 +1,104 @@
+"""What `highball join` does before it starts its ranks: it fetches the run's description, and claims a name."""
+
+import itertools
+import multiprocessing
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from highball.comm.rpc import sites_pb2 as pb
+from highball.comm.rpc.client import HostClient
+from highball.comm.rpc.invite import Invite
+from highball.comm.rpc.wire import MAX_NAME_LENGTH, NoLongerKept
+from highball.common.background import Task
+from highball.common.digests import digest_of_json
+from highball.common.errors import HighballError
+from highball.common.logs import print_logs
+from highball.sites.layout import Layout
+from highball.sites.model_files import write_model_files
+from highball.sites.site.description import describe, model_files_in
+from highball.sites.site.downloads import Downloads, run_folder
+
+
+def fetch_description(invite: Invite, give_up_after: float, cache: Path, model_folder: Path) -> pb.Description:
+    """Also download the frozen weights, and write the config and the tokenizer to `model_folder`.
+
+    A child process does this, since the caller forks its ranks afterwards, and gRPC does not survive a fork.
+    """
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=_fetch, args=(invite, give_up_after, cache, model_folder, writer))  # type: ignore[attr-defined]
+    child.start()
+    writer.close()
+    try:
+        result = reader.recv()
+    except EOFError:
+        raise HighballError("The process that fetches the run's description has ended early.") from None
+    finally:
+        child.kill()
+        child.join()
+        reader.close()
+    if isinstance(result, HighballError):
+        raise result
+    return pb.Description.FromString(result)
+
+
+def _fetch(invite: Invite, give_up_after: float, cache: Path, model_folder: Path, pipe: Connection) -> None:
+    def exit_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Task("parent watchdog", exit_with_parent)
+    print_logs(0, is_logging_rank=True)
+    try:
+        client = HostClient(invite, give_up_after)
+        description = describe(client)
+        if not description.finished:
+            _download(client, description, Downloads(run_folder(cache, description.run)), model_folder)
+        pipe.send(description.SerializeToString())
+    except NoLongerKept:
+        pipe.send(HighballError("The host lacks a file of its own run. It may have been set up anew: try again."))
+    except HighballError as error:
+        pipe.send(error)
+
+
+def _download(client: HostClient, description: pb.Description, downloads: Downloads, model_folder: Path) -> None:
+    Layout(description.run)  # This checks the sizes.
+    files = model_files_in(description)
+    downloads.fetch(client, files.values(), "the model's config and tokenizer")
+    write_model_files({name: downloads.path(blob).read_bytes() for name, blob in files.items()}, model_folder)
+    downloads.fetch(client, [tensor.blob for tensor in description.run.constants], "the frozen weights")
+
+
+@contextmanager
+def claimed_name(folder: Path, wanted: str) -> Iterator[str]:
+    """Yield a name that no other running site with this cache has. A site that restarts gets the same one again."""
+    numbered = (f"{wanted[: MAX_NAME_LENGTH - 4]}-{number}" for number in itertools.count(2))
+    for name in itertools.chain([wanted], numbered):
+        lock = FileLock(folder / f"name-{digest_of_json(name)[:16]}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            continue
+        try:
+            yield name
+        finally:
+            lock.release()
+        return
+
+
+def machine_token(folder: Path) -> str:
+    """A random id of this cache. With it, the host tells a site that has restarted from another of the same name."""
+    path = folder / "machine"
+    with FileLock(folder / "machine.lock"):
+        if not path.exists() or not path.stat().st_size:
+            path.write_text(secrets.token_hex(8))
+        return path.read_text()[:16]

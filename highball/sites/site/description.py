@@ -1,0 +1,53 @@
+"""What a host tells a site about its run, and the settings that the site takes from it."""
+
+import argparse
+from collections.abc import Iterator
+
+from highball.comm.rpc import sites_pb2 as pb
+from highball.comm.rpc.client import HostClient
+from highball.comm.rpc.wire import BadMessage, require
+from highball.common.errors import UsageError
+from highball.common.settings import flag_name
+from highball.sites.config import DEFAULT_FLAGS, MAX_SEQ_LENGTH, RUN_FLAGS
+from highball.sites.model_files import MAX_FILE_BYTES
+from highball.training.config.flags import build_config
+
+_PRECISION_FLAGS = {"precision", "fp16"}
+
+
+def describe(client: HostClient) -> pb.Description:
+    description: pb.Description = client.patiently(lambda: client.call("Describe", pb.Empty(), seconds=60))
+    return description
+
+
+def model_files_in(description: pb.Description) -> dict[str, pb.Blob]:
+    files = {name: getattr(description, name) for name in MAX_FILE_BYTES if description.HasField(name)}  # type: ignore[arg-type]
+    require("config" in files, "description")
+    for name, blob in files.items():
+        require(blob.size <= MAX_FILE_BYTES[name], f"size of the {name}")
+    return files
+
+
+def blobs_in(description: pb.Description) -> Iterator[pb.Blob]:
+    yield from model_files_in(description).values()
+    yield from (tensor.blob for tensor in description.run.constants)
+    yield from (tensor.blob for snapshot in description.snapshots for tensor in snapshot.tensors)
+
+
+def with_host_settings(own: argparse.Namespace, description: pb.Description) -> argparse.Namespace:
+    """Add the host's settings to the flags that the site was given."""
+    settings = dict(description.settings)
+    if unknown := sorted(settings.keys() - RUN_FLAGS - DEFAULT_FLAGS):
+        raise UsageError(
+            f"The host uses {flag_name(unknown[0][:60])}, which a site of this version does not accept. "
+            "Install the version of Highball that the host has."
+        )
+    try:
+        run = build_config(argparse.Namespace(**settings), {})
+    except UsageError as error:
+        raise BadMessage(f"The host's settings are invalid: {error}") from None
+    require(run.batch.total_steps and run.data.seq_length <= MAX_SEQ_LENGTH, "run length")
+    given = {name: value for name, value in vars(own).items() if value is not None}
+    if given.keys() & _PRECISION_FLAGS:
+        settings = {name: value for name, value in settings.items() if name not in _PRECISION_FLAGS}
+    return argparse.Namespace(**vars(own) | settings | given)

@@ -1,0 +1,131 @@
+"""The files that a site has downloaded from its host. They are kept for the next start, and resume after a break."""
+
+import hashlib
+import logging
+import shutil
+import time
+from collections.abc import Collection, Iterable
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock
+
+from highball.comm.rpc import sites_pb2 as pb
+from highball.comm.rpc.client import HostClient, HostUnavailable
+from highball.comm.rpc.wire import BadMessage, is_digest, require
+from highball.common.errors import HighballError
+from highball.common.text import byte_size, duration
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 5.0
+_UNUSED_SECONDS = 600.0  # Another site on this machine may still be reading a file that the host no longer offers.
+
+
+def run_folder(cache: Path, run: pb.Run) -> Path:
+    """The host chooses the run's id, so it never becomes part of a path as it is."""
+    return cache / "sites" / hashlib.sha256(run.id.encode()).hexdigest()[:16]
+
+
+class Downloads:
+    """Several processes may share the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "downloads"
+
+    def path(self, blob: pb.Blob) -> Path:
+        require(is_digest(blob.digest), "digest")
+        return self._folder / blob.digest
+
+    def missing_bytes(self, blobs: Iterable[pb.Blob]) -> int:
+        sizes = {blob.digest: blob.size - self._bytes_present(blob) for blob in blobs}
+        return sum(sizes.values())
+
+    def fetch(self, client: HostClient, blobs: Collection[pb.Blob], what: str) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            missing = self.missing_bytes(blobs)
+            if missing > (free := shutil.disk_usage(self._folder).free):
+                raise OSError(None, f"it needs {byte_size(missing)}, and {byte_size(free)} is free")
+            progress = _Progress(what, missing)
+            for blob in blobs:
+                with FileLock(self.path(blob).with_suffix(".lock")):
+                    if not self._is_intact(blob):
+                        client.patiently(partial(self._continue, client, blob, progress))
+                        self._complete(blob)
+        except OSError as error:
+            raise HighballError(
+                f"Cannot keep {what} in {self._folder}: {error.strerror}. Make room, or give another --cache-dir."
+            ) from None
+
+    def keep_only(self, blobs: Iterable[pb.Blob]) -> None:
+        """Remove the files of old snapshots."""
+        wanted = {blob.digest for blob in blobs}
+        for path in self._folder.glob("*"):
+            try:
+                if path.stem not in wanted and time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+                    path.unlink()
+            except FileNotFoundError:
+                continue
+
+    def _partial(self, blob: pb.Blob) -> Path:
+        return self.path(blob).with_suffix(".part")
+
+    def _bytes_present(self, blob: pb.Blob) -> int:
+        for path in (self.path(blob), self._partial(blob)):
+            try:
+                return min(blob.size, path.stat().st_size)
+            except FileNotFoundError:
+                continue
+        return 0
+
+    def _is_intact(self, blob: pb.Blob) -> bool:
+        path = self.path(blob)
+        if path.exists() and _digest_of(path) == blob.digest:
+            path.touch()
+            return True
+        path.unlink(missing_ok=True)
+        return False
+
+    def _continue(self, client: HostClient, blob: pb.Blob, progress: "_Progress") -> None:
+        with self._partial(blob).open("ab") as file:
+            if file.tell() >= blob.size:
+                return
+            for piece in client.stream("Download", pb.DownloadRequest(digest=blob.digest, offset=file.tell())):
+                require(file.tell() + len(piece.data) <= blob.size, "file size")
+                file.write(piece.data)
+                progress.add(len(piece.data))
+            if file.tell() < blob.size:
+                raise HostUnavailable("A download from the host ended early.")
+
+    def _complete(self, blob: pb.Blob) -> None:
+        partial_file = self._partial(blob)
+        if _digest_of(partial_file) != blob.digest:
+            partial_file.unlink()
+            raise BadMessage("A download from the host was damaged, and has been removed. Run the command again.")
+        partial_file.replace(self.path(blob))
+
+
+def _digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class _Progress:
+    def __init__(self, what: str, total: int) -> None:
+        self._what = what
+        self._total = total
+        self._received = 0
+        self._started = self._shown = time.monotonic()
+        if total:
+            log.info("Downloading %s: %s.", what, byte_size(total))
+
+    def add(self, size: int) -> None:
+        self._received += size
+        now = time.monotonic()
+        if now - self._shown >= _PROGRESS_SECONDS and 0 < self._received < self._total:
+            self._shown = now
+            speed = self._received / (now - self._started)
+            left = duration((self._total - self._received) / speed)
+            share = self._received / self._total
+            log.info("Downloading %s: %.0f%% at %.1f Mbit/s, %s left.", self._what, 100 * share, speed * 8e-6, left)

@@ -1,0 +1,41 @@
+"""How many sequences a site takes in an update. A slower site learns more from smaller batches than from fewer."""
+
+import statistics
+from collections import deque
+
+_NEARLY_FULL = 0.85
+_LEAST_CHANGE = 0.15
+_MEASURED_UPDATES = 5
+
+
+class BatchPacer:
+    """`micro_batch` is given where the model is compiled, since each new shape would be compiled again."""
+
+    def __init__(self, full: int, replicas: int, micro_batch: int | None = None) -> None:
+        self.full = full
+        self.sequences = full
+        self.update_seconds = 0.0  # At the current size. Zero until one has been measured.
+        self._replicas = replicas
+        self._micro_batch = micro_batch
+        self._measured: deque[float] = deque(maxlen=_MEASURED_UPDATES)
+
+    def note_update(self, seconds: float) -> None:
+        self._measured.append(seconds)
+        self.update_seconds = statistics.median_low(self._measured)
+
+    def aim_for(self, seconds: float) -> None:
+        """Choose the size at which an update takes this long. Zero asks for the full size."""
+        if seconds and len(self._measured) < _MEASURED_UPDATES // 2 + 1:
+            return
+        wanted = self.sequences * seconds / self.update_seconds if seconds else self.full
+        size = self.full if wanted >= _NEARLY_FULL * self.full else self._rounded(wanted)
+        if size != self.sequences and (size == self.full or abs(wanted / self.sequences - 1) > _LEAST_CHANGE):
+            self.update_seconds *= size / self.sequences
+            self.sequences = size
+            self._measured.clear()
+
+    def _rounded(self, wanted: float) -> int:
+        share = max(1, round(wanted / self._replicas))
+        if micro_batch := self._micro_batch:
+            share = share // micro_batch * micro_batch or 1 << (share.bit_length() - 1)
+        return share * self._replicas
