@@ -11,6 +11,7 @@ from highball.common.errors import UsageError
 from highball.common.text import decoded
 
 VARIABLE = "HIGHBALL_INVITE"
+INVITE_HELP = f"The invite that the host printed, or a file that holds it. Variable: {VARIABLE}."
 SCHEME = "highball://"
 KEY_BYTES = 20  # Of a fingerprint and of a token.
 _INVITE = re.compile(rf"{SCHEME}([\w.:-]{{1,253}}):(\d{{1,5}})/([a-z2-7]{{32}})/([a-z2-7]{{32}})", re.ASCII)

@@ -271,7 +271,7 @@ class SyncSettings(_message.Message):
     def __init__(self, quant_bits: _Optional[int] = ..., topk_ratio: _Optional[float] = ..., quant_bucket_size: _Optional[int] = ..., quant_stochastic: _Optional[bool] = ..., sync_steps: _Optional[int] = ..., outer_lr: _Optional[float] = ..., outer_momentum: _Optional[float] = ..., error_decay: _Optional[float] = ..., sync_fragments: _Optional[int] = ..., sync_delay: _Optional[int] = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ("fragment", "id", "kind", "step", "settings")
+    __slots__ = ("fragment", "id", "kind", "step", "settings", "round")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Turn.Kind]
@@ -285,12 +285,14 @@ class Turn(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
     fragment: int
     id: int
     kind: Turn.Kind
     step: int
     settings: SyncSettings
-    def __init__(self, fragment: _Optional[int] = ..., id: _Optional[int] = ..., kind: _Optional[_Union[Turn.Kind, str]] = ..., step: _Optional[int] = ..., settings: _Optional[_Union[SyncSettings, _Mapping]] = ...) -> None: ...
+    round: int
+    def __init__(self, fragment: _Optional[int] = ..., id: _Optional[int] = ..., kind: _Optional[_Union[Turn.Kind, str]] = ..., step: _Optional[int] = ..., settings: _Optional[_Union[SyncSettings, _Mapping]] = ..., round: _Optional[int] = ...) -> None: ...
 
 class Contribution(_message.Message):
     __slots__ = ("site", "fragment", "turn_id", "step", "updates", "tokens", "ranges", "loss", "loss_tokens", "checksum")
@@ -487,14 +489,16 @@ class Status(_message.Message):
     def __init__(self, step: _Optional[int] = ..., total_steps: _Optional[int] = ..., loss: _Optional[float] = ..., tokens: _Optional[int] = ..., sites: _Optional[_Iterable[_Union[SiteStatus, _Mapping]]] = ..., seconds_left: _Optional[float] = ..., pause: _Optional[str] = ..., finished: _Optional[bool] = ..., sync: _Optional[str] = ..., losses: _Optional[_Iterable[_Union[LossPoint, _Mapping]]] = ...) -> None: ...
 
 class FragmentRecord(_message.Message):
-    __slots__ = ("covered", "step", "names")
+    __slots__ = ("covered", "step", "names", "syncs")
     COVERED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    SYNCS_FIELD_NUMBER: _ClassVar[int]
     covered: _containers.RepeatedScalarFieldContainer[int]
     step: int
     names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, covered: _Optional[_Iterable[int]] = ..., step: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+    syncs: int
+    def __init__(self, covered: _Optional[_Iterable[int]] = ..., step: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., syncs: _Optional[int] = ...) -> None: ...
 
 class LedgerState(_message.Message):
     __slots__ = ("entries", "step", "plan", "turns", "fragments", "fragment_tokens", "losses", "earlier_tokens")

@@ -1,15 +1,26 @@
 """`highball demo` trains a tiny model on text that ships with Python, so that it needs no download."""
 
+import argparse
 import json
+import os
+import signal
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from highball.cli.child import Job
 from highball.cli.launcher import launch
+from highball.common.errors import HighballError, UsageError
 from highball.common.logs import escape_control_characters
+from highball.common.settings import flag_name
 from highball.common.text import byte_size
+from highball.sites.config import HOST_FLAGS
 from highball.training.config.flags import Parser, build_config
 
 _MODEL = {
@@ -26,9 +37,11 @@ _MODEL = {
     "bos_token_id": 256,
     "eos_token_id": 256,
 }
-_FLAGS = """--load-pretrained-model false --tokenizer-name bytes --pipeline-group-size 2 --data-group-size 2
-    --dp-mode cocktail_sgd --optimizer muon --lr 1e-2 --adam-beta2 0.95 --warmup-steps 20 --total-steps 400
-    --seq-length 64 --batch-size 16 --micro-batch-size 8 --compile false --use-cuda false"""
+_FLAGS = """--load-pretrained-model false --tokenizer-name bytes --optimizer muon --lr 1e-2 --adam-beta2 0.95
+    --warmup-steps 20 --total-steps 400 --seq-length 64 --batch-size 16 --micro-batch-size 8 --compile false"""
+_JOB_FLAGS = "--pipeline-group-size 2 --data-group-size 2 --dp-mode cocktail_sgd --use-cuda false"
+_HOST_FLAGS = "--dp-mode diloco"
+_SITES = ("attic", "kitchen")
 _PROMPT = "The value of "
 
 
@@ -43,7 +56,8 @@ def write_python_manual(path: Path) -> None:
 
 def main(arguments: Sequence[str], description: str) -> None:
     parser = Parser("highball demo", f"{description} Any flag of `highball train` overrides the demo's own.")
-    parser.add_settings()
+    parser.add_argument("--sites", action="store_true", help="Run a host and two sites. Give it the host's flags.")
+    parser.add_settings(HOST_FLAGS if "--sites" in arguments else None)
     with tempfile.TemporaryDirectory(prefix="highball-demo-") as name:
         folder = Path(name)
         text = folder / "python-manual.jsonl"
@@ -52,17 +66,50 @@ def main(arguments: Sequence[str], description: str) -> None:
         paths = {"model-name": folder, "task-name": text, "evaluation-data": text, "cache-dir": folder}
         paths |= {"checkpoint-path": folder / "run", "metrics-file": folder / "metrics.jsonl"}
         parsed = parser.parse(arguments)
-        defaults = parser.parse([*_FLAGS.split(), *(f"--{flag}={path}" for flag, path in paths.items())])
+        own_flags = f"{_FLAGS} {_HOST_FLAGS if parsed.sites else _JOB_FLAGS}"
+        defaults = parser.parse([*own_flags.split(), *(f"--{flag}={path}" for flag, path in paths.items())])
         for setting, value in vars(defaults).items():
             if getattr(parsed, setting) is None:
                 setattr(parsed, setting, value)
         config = build_config(parsed, {})
-        launch(Job(config), range(config.layout.ranks))
-        _show_results(
-            str(config.checkpoints.checkpoint_path),
-            Path(str(config.tracking.metrics_file)),
-            config.layout.data_group_size,
-        )
+        if parsed.sites:
+            _run_sites(parsed, folder)
+        else:
+            launch(Job(config), range(config.layout.ranks))
+        replicas = 0 if parsed.sites else config.layout.data_group_size
+        _show_results(str(config.checkpoints.checkpoint_path), Path(str(config.tracking.metrics_file)), replicas)
+
+
+def _run_sites(parsed: argparse.Namespace, folder: Path) -> None:
+    """Run the very commands that users would, on loopback. The host has the terminal."""
+    invite = folder / "invite"
+    given = [f"{flag_name(name)}={value}" for name, value in vars(parsed).items() if name in HOST_FLAGS and value]
+    given += ["--listen=127.0.0.1:0", f"--min-sites={len(_SITES)}", f"--invite-file={invite}"]
+    command = [sys.executable, "-m", "highball"]
+    environment = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // len(_SITES))), **os.environ}
+    with ExitStack() as cleanup:
+
+        def start(*arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
+            process = cleanup.enter_context(subprocess.Popen([*command, *arguments], env=environment, **streams))
+            cleanup.callback(process.terminate)
+            return process
+
+        cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        host = start("host", *given)
+        while not invite.exists() and host.poll() is None:
+            time.sleep(0.1)
+        sites = {}
+        for name in _SITES if invite.exists() else ():
+            output = cleanup.enter_context((folder / f"{name}.log").open("wb"))
+            flags = [f"--name={name}", "--use-cuda=false", f"--cache-dir={folder}"]
+            sites[name] = start("join", str(invite), *flags, stdout=output, stderr=output)
+        while host.poll() is None:
+            for name, site in sites.items():
+                if site.poll():
+                    raise HighballError(f"The site {name} has failed:\n{(folder / f'{name}.log').read_text()[-2000:]}")
+            time.sleep(0.1)
+    if host.returncode:
+        raise (UsageError if host.returncode == UsageError.exit_status else HighballError)("The host has failed.")
 
 
 def _show_results(checkpoints: str, metrics: Path, replicas: int) -> None:
@@ -79,7 +126,7 @@ def _show_results(checkpoints: str, metrics: Path, replicas: int) -> None:
     updates = [record for record in records if record["event"] == "train"]
     held_out = [record["valid.loss"] for record in records if record["event"] == "valid"][-1]
     print(f"\nLoss: {updates[0]['loss']:.2f} at the start, {held_out:.2f} on held-out text at the end.")
-    if sent := statistics.mean(record["dp_bytes"] for record in updates):
+    if replicas and (sent := statistics.mean(record["dp_bytes"] for record in updates)):
         parameters = next(record["stage_parameters"] for record in records if record["event"] == "start")
         ring = 2 * (replicas - 1) / replicas * 2 * parameters  # Bytes that a ring all-reduce sends at 16 bits.
         print(

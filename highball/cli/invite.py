@@ -18,13 +18,15 @@ def main(arguments: Sequence[str], description: str) -> None:
     parsed = parser.parse(arguments)
     folder = HostFolder(parsed.checkpoint_path)
     if not folder.exists:
-        raise UsageError(f"--checkpoint-path {parsed.checkpoint_path} holds no host's run. Start `highball host` first.")
+        raise UsageError(
+            f"--checkpoint-path {parsed.checkpoint_path} holds no host's run. Start `highball host` first."
+        )
     invites = Invites(folder)
     if parsed.revoke is not None:
         invites.revoke(parsed.revoke)
         print(f"The invite of {parsed.revoke} is revoked.")
     elif parsed.name is not None:
         check_name("--name", parsed.name)
-        print(invites.add(parsed.name).text)
+        print(invites.add(parsed.name).text())
     else:
-        print(invites.general().text)
+        print(invites.general().text())

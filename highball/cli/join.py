@@ -92,7 +92,7 @@ def _site_config(parsed: argparse.Namespace, description: pb.Description, model_
     settings = with_host_settings(parsed, description)
     vars(settings).update(model_name=model_folder, load_pretrained_model="false")
     if not has_tokenizer:
-        if parsed.task_name and not description.uses_bytes:
+        if parsed.task_name:
             raise UsageError("--task-name needs the run's tokenizer, but the host's has no tokenizer.json to send.")
         settings.tokenizer_name = "bytes"
     config = build_config(settings, os.environ)
@@ -113,12 +113,16 @@ def _on_all_gpus(config: Config, parsed: argparse.Namespace) -> Config:
     if not gpus:
         return config
     memory = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus))
-    limited = config if parsed.gpu_memory_limit else config.replace(gpu_memory_limit=_USABLE_MEMORY * memory / 2**30)
+    limited = (
+        config if parsed.device_memory else config.replace(device_memory=f"{int(_USABLE_MEMORY * memory / 1e6)}MB")
+    )
     sizes = model_sizes_of(limited)
     if fits(sizes, limited.replace(data_group_size=gpus)):
         return config.replace(data_group_size=gpus)
     given = {name for name, value in vars(parsed).items() if value is not None}
     layout = best_layout(sizes, limited, PlanConfig(devices=gpus), given)
     if layout is None:
-        raise UsageError("The model does not fit this machine's GPUs in any layout. Pass --use-cuda false to use its CPU.")
+        raise UsageError(
+            "The model does not fit this machine's GPUs in any layout. Pass --use-cuda false to use its CPU."
+        )
     return config.replace(**layout)

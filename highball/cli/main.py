@@ -15,7 +15,7 @@ COMMANDS = {
     "status": "Show a host's run and its sites, in the terminal or as a live page.",
     "invite": "Make or revoke a personal invite to a host's run.",
     "train": "Start and supervise this machine's ranks.",
-    "demo": "Train a small model over 2 stages × 2 replicas, with nothing to download.",
+    "demo": "Train a small model over 2 stages × 2 replicas, or with --sites, with nothing to download.",
     "plan": "Estimate each rank's memory and traffic, or find a layout that fits.",
     "export": "Write a checkpoint as a folder that transformers loads.",
     "eval": "Print the loss and perplexity of a checkpoint or a model.",

@@ -32,7 +32,9 @@ def check_required(config: Config, has_batches: bool = False) -> None:
         raise UsageError("task_name and `batches` both give the training data. Leave one out.")
 
 
-def run(config: Config, supervisor: "Supervisor", batches: "Batches | None" = None, group: "GroupFactory | None" = None) -> NoReturn:
+def run(
+    config: Config, supervisor: "Supervisor", batches: "Batches | None" = None, group: "GroupFactory | None" = None
+) -> NoReturn:
     quiet_libraries()
     rank = config.layout.rank or 0
     first_launched = min(config.environment.launched or [rank if config.elastic.elastic else 0])

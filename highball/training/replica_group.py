@@ -15,20 +15,20 @@ from highball.comm.membership.transactions import Transactions
 from highball.comm.transport.groups import Groups
 from highball.common.logs import set_logging_rank
 from highball.data.data import Data
-from highball.training.model.part import ModelPart
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.saver import Saver
 from highball.training.config.run_config import Config
 from highball.training.coordinator import Coordinator
 from highball.training.metrics.reporter import Reporter
 from highball.training.metrics.throughput import TotalsExchange
+from highball.training.model.part import ModelPart
 from highball.training.requests import Requests
 from highball.training.shutdown import Shutdown
 from highball.training.state import RunHistory, RunState
 
 
 class ReplicaGroup:
-    """The replicas of a fixed job: all its ranks start together, and stay to the end. 
+    """The replicas of a fixed job: all its ranks start together, and stay to the end.
 
     `ElasticGroup` and `SiteGroup` extend it. The start-up calls these methods in the order in which they stand.
     """

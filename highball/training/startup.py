@@ -50,7 +50,9 @@ from highball.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def run_rank(config: Config, supervisor: Supervisor, batches: Batches | None = None, make_group: GroupFactory | None = None) -> NoReturn:
+def run_rank(
+    config: Config, supervisor: Supervisor, batches: Batches | None = None, make_group: GroupFactory | None = None
+) -> NoReturn:
     shutdown = Shutdown(supervisor, config.network.timeout)
     set_failure_handler(shutdown.end)
     try:

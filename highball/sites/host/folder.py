@@ -191,4 +191,6 @@ class HostFolder:
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{path} is cut short or changed.") from None
         if version > VERSION:
-            raise UsageError(f"{path} has format version {version}, but this Highball reads up to {VERSION}. Upgrade it.")
+            raise UsageError(
+                f"{path} has format version {version}, but this Highball reads up to {VERSION}. Upgrade it."
+            )

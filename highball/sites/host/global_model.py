@@ -137,9 +137,7 @@ class GlobalModel:
             sync.payload_bytes += len(mean)
             sync.checksums.append(self._step(sync, span, mean))
 
-    def _mean(
-        self, turn: pb.Turn, span: Span, read: "_PartReader", terms: Sequence[tuple[float, Path]]
-    ) -> Tensor:
+    def _mean(self, turn: pb.Turn, span: Span, read: "_PartReader", terms: Sequence[tuple[float, Path]]) -> Tensor:
         total = self.read(ERROR, span.segment)
         mean = torch.empty(read.size, dtype=torch.uint8)
         aggregate(self._layout.codec(turn), span, ((weight, read(path)) for weight, path in terms), total, mean)

@@ -22,7 +22,7 @@ from highball.comm.rpc.server import Server
 from highball.common.background import JobThread
 from highball.common.errors import HighballError, NetworkError, Stopped, UsageError
 from highball.common.text import byte_size, counted
-from highball.sites.config import HostConfig
+from highball.sites.config import MAX_SEQ_LENGTH, HostConfig
 from highball.sites.host.checkpoints import HostCheckpoints
 from highball.sites.host.evaluator import Evaluator
 from highball.sites.host.folder import Damaged, HostFolder, replace_file
@@ -50,6 +50,7 @@ _FINISHED = "finished"  # This file holds the log's length once the last checkpo
 
 
 def run_host(config: Config, settings: HostConfig) -> None:
+    _check_before_loading(config, settings)
     with ExitStack() as cleanup:
         alone = Rendezvous(config.network, 0, 1)
         saver = cleanup.enter_context(Saver(config, alone))
@@ -62,6 +63,21 @@ def run_host(config: Config, settings: HostConfig) -> None:
         keep_freed_memory()
         gc.freeze()
         asyncio.run(Host(run, settings, folder, saver).serve())
+
+
+def _check_before_loading(config: Config, settings: HostConfig) -> None:
+    """Loading a model may take minutes, so these faults are found first."""
+    if "://" in (config.checkpoints.checkpoint_path or ""):
+        raise UsageError("--checkpoint-path is a URL, but a host needs a folder on its own disk for its log.")
+    if config.data.seq_length > MAX_SEQ_LENGTH:
+        raise UsageError(f"--seq-length is {config.data.seq_length:,}, but a host's limit is {MAX_SEQ_LENGTH:,}.")
+    host, port = settings.listening
+    try:
+        family = socket.AF_INET6 if ":" in host and host != "::" else socket.AF_INET
+        socket.create_server(("" if host == "::" else host, port), family=family).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "the name is unknown"
+        raise UsageError(f"Cannot listen on port {port} of {host}: {reason}. Give another --listen.") from None
 
 
 class Host:
@@ -172,7 +188,9 @@ class Host:
                 invites_read_at = now
                 self._read_invites()
             is_stopping = self._signalled_at or self._service.failure
-            protocol.trouble = "The host has stopped. Waiting for it to return." if is_stopping else self._folder.trouble
+            protocol.trouble = (
+                "The host has stopped. Waiting for it to return." if is_stopping else self._folder.trouble
+            )
             protocol.review(now)
             self._records.note_changes_of_members()
             if protocol.pause not in (pause, protocol.trouble):

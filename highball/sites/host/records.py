@@ -32,7 +32,9 @@ class HostRecords:
     def __init__(self, run: OpenRun, protocol: HostProtocol) -> None:
         self._config = run.config
         self._protocol = protocol
-        self._outcomes: dict[str, int] = {}  # By name, for the sites whose last contribution was not accepted as it was.
+        self._outcomes: dict[
+            str, int
+        ] = {}  # By name, for the sites whose last contribution was not accepted as it was.
         self._recent: deque[tuple[float, int]] = deque()  # The time and size of the latest syncs.
         self._kept_syncs = _RATE_WINDOW_ROUNDS * len(run.layout.fragments)
         makers = sink_makers(run.config, run.history.run_id, run.total_steps, 1, resumed=protocol.ledger.entries > 0)
@@ -51,7 +53,9 @@ class HostRecords:
                 log.info("%s has joined. The run has %s.", change.name, counted(change.sites, "site"))
             elif change.reason:
                 log.info("%s has left: %s. The run has %s.", change.name, change.reason, counted(change.sites, "site"))
-            self._record(change.event, self._protocol.step, site=change.name, reason=change.reason, replicas=change.sites)
+            self._record(
+                change.event, self._protocol.step, site=change.name, reason=change.reason, replicas=change.sites
+            )
         changes.clear()
 
     def synced(self, entry: pb.Entry) -> None:
@@ -92,7 +96,9 @@ class HostRecords:
         while len(recent) > self._kept_syncs and recent[0][0] < now - _RATE_WINDOW_SECONDS:
             recent.popleft()
         if len(recent) > self._kept_syncs / 2:
-            self._protocol.log_bytes_per_second = (sum(size for _, size in recent) - recent[0][1]) / (now - recent[0][0])
+            self._protocol.log_bytes_per_second = (sum(size for _, size in recent) - recent[0][1]) / (
+                now - recent[0][0]
+            )
 
     def _warn_of_screening(self, entry: pb.Entry) -> None:
         for share in entry.shares:

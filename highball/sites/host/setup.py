@@ -85,7 +85,9 @@ def open_run(config: Config, host: HostConfig, folder: HostFolder, saver: Saver,
     history = RunHistory(**json.loads(stored.history))
     if not is_new:
         _check_checkpoints(saver, history, sync_log.ledger.step)
-        log.info("Resuming from step %d, after %s.", sync_log.ledger.step, counted(sync_log.ledger.entries, "log record"))
+        log.info(
+            "Resuming from step %d, after %s.", sync_log.ledger.step, counted(sync_log.ledger.entries, "log record")
+        )
     description = _describe(config, host, folder, model, stored.run)
     return OpenRun(config, model, data, history, layout, sync_log, description)
 

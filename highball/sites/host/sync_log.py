@@ -75,7 +75,9 @@ class SyncLog:
 
     def add_snapshot(self, stored: pb.StoredSnapshot) -> None:
         self.snapshots = [*self.snapshots, stored][-_SNAPSHOTS_KEPT:]
-        self._sizes = {number: size for number, size in self._sizes.items() if number > self.snapshots[0].ledger.entries}
+        self._sizes = {
+            number: size for number, size in self._sizes.items() if number > self.snapshots[0].ledger.entries
+        }
         self._since_snapshot = 0
 
     def remove_unneeded(self, other_blobs: Iterable[pb.Blob]) -> None:

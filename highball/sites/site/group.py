@@ -64,11 +64,14 @@ class SiteGroup(ReplicaGroup):
         config = self._config
         admission = self._admission
         seq_length = config.data.seq_length
-        data: LeasedSequences | OwnSequences = LeasedSequences(seq_length, state.model.vocabulary)
+        data: LeasedSequences | OwnSequences = LeasedSequences(
+            seq_length, state.model.stage.model.config.get_text_config().vocab_size
+        )
         if config.data.task_name:
             identity = digest_of_json([admission.name, self._own_data.digests(), self._own_data.train.position()])
             data = OwnSequences(self._own_data.train, admission.folder / f"position-{identity[:16]}.json")
-        micro_batch = config.batch.micro_batch_size if state.history.compiled or config.precision.compile == "true" else None
+        is_compiled = {"auto": state.history.compiled, "true": True, "false": False}[config.precision.compile]
+        micro_batch = config.batch.micro_batch_size if is_compiled else None
         pacer = BatchPacer(config.sequences_per_update, config.layout.data_group_size, micro_batch)
         session = Session(admission, self._layout, self._uses_cpu)
         leader = Leader(session, self._ranks, pacer, data, state.progress.total_steps, seq_length)

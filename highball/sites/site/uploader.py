@@ -59,8 +59,12 @@ class Uploader:
             require(receipt.received < len(payload), "receipt")
             offset, stop = receipt.received, len(payload)
 
-    def _pieces(self, contribution: Contribution, payload: memoryview, start: int, stop: int) -> Iterator[pb.UploadPiece]:
+    def _pieces(
+        self, contribution: Contribution, payload: memoryview, start: int, stop: int
+    ) -> Iterator[pb.UploadPiece]:
         for offset in range(start, max(stop, start + 1), PIECE_BYTES):
             data = bytes(payload[offset : min(stop, offset + PIECE_BYTES)])
             self._session.bytes_sent += len(data)
-            yield pb.UploadPiece(contribution=contribution.header if offset == start else None, offset=offset, data=data)
+            yield pb.UploadPiece(
+                contribution=contribution.header if offset == start else None, offset=offset, data=data
+            )

@@ -258,7 +258,14 @@ class Saver:
             return len(ranks) == self._topology.world_size
         return len(set(map(self._topology.position_of, ranks))) == self._topology.replica_size
 
-    def _save(self, step: int, writer: PartWriter | None, manifest: format.Manifest, doubtful: bool, on_progress: Callable[[], None]) -> str | None:
+    def _save(
+        self,
+        step: int,
+        writer: PartWriter | None,
+        manifest: format.Manifest,
+        doubtful: bool,
+        on_progress: Callable[[], None],
+    ) -> str | None:
         assert self.storage is not None
         name = format.checkpoint_name(step, self._launch)
         trouble = None

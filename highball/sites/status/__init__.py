@@ -1,0 +1,1 @@
+"""`highball status`: a host's run as JSON, as a table, and as a live page."""
