@@ -92,7 +92,7 @@ class Screen(Generic[Key]):
         return verdicts
 
     def _history(self, key: Key) -> _History:
-        self._histories[key] = self._histories.pop(key, None) or _History()  # The most recent goes last.
+        self._histories[key] = self._histories.pop(key, _History())  # The most recent goes last.
         if len(self._histories) > _MOST_REMEMBERED:
             del self._histories[next(iter(self._histories))]
         return self._histories[key]

@@ -73,6 +73,6 @@ def fetch_certificate(invite: Invite, proxy: str | None, timeout: float) -> byte
         connection = http.client.HTTPSConnection(invite.host, invite.port, timeout=timeout, context=context)
     try:
         connection.connect()
-        return ssl.DER_cert_to_PEM_cert(connection.sock.getpeercert(binary_form=True)).encode()
+        return ssl.DER_cert_to_PEM_cert(connection.sock.getpeercert(binary_form=True) or b"").encode()
     finally:
         connection.close()

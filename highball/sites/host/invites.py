@@ -41,10 +41,8 @@ class Invites:
             record["address"] = [host, port]
 
     def general(self) -> Invite:
-        """Its token derives from the host's key, so that every start prints the same one without storing it."""
         record = self._read()
-        key = hmac.digest(self.key, f"invite {record['generation']}".encode(), "sha256")
-        return self._invite(record, as_text(key))
+        return self._invite(record, self._general_token(record))
 
     def add(self, name: str) -> Invite:
         token = as_text(secrets.token_bytes(KEY_BYTES))
@@ -64,7 +62,12 @@ class Invites:
                 raise UsageError(f"--revoke is {name}, but the invites are: {known}.")
 
     def valid_hashes(self) -> set[str]:
-        return {hash_of(self.general().token), *self._read()["hashes"].values()}
+        record = self._read()
+        return {hash_of(self._general_token(record)), *record["hashes"].values()}
+
+    def _general_token(self, record: dict[str, Any]) -> str:
+        """It derives from the host's key, so that every start prints the same one without storing it."""
+        return as_text(hmac.digest(self.key, f"invite {record['generation']}".encode(), "sha256"))
 
     def _invite(self, record: dict[str, Any], token: str) -> Invite:
         if not record["address"]:

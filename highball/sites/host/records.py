@@ -32,9 +32,7 @@ class HostRecords:
     def __init__(self, run: OpenRun, protocol: HostProtocol) -> None:
         self._config = run.config
         self._protocol = protocol
-        self._outcomes: dict[
-            str, int
-        ] = {}  # By name, for the sites whose last contribution was not accepted as it was.
+        self._outcomes: dict[str, int] = {}  # By name, where the last contribution was clipped or rejected.
         self._recent: deque[tuple[float, int]] = deque()  # The time and size of the latest syncs.
         self._kept_syncs = _RATE_WINDOW_ROUNDS * len(run.layout.fragments)
         makers = sink_makers(run.config, run.history.run_id, run.total_steps, 1, resumed=protocol.ledger.entries > 0)

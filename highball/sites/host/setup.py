@@ -21,7 +21,7 @@ from highball.common.text import byte_size, counted
 from highball.data.data import Data
 from highball.data_parallel.outer.vectors import Segment
 from highball.optimizer.stateful import CONSTANT, WEIGHTS, TensorShard
-from highball.sites.config import DEFAULT_FLAGS, MAX_SEQ_LENGTH, RUN_FLAGS, HostConfig
+from highball.sites.config import DEFAULT_FLAGS, RUN_FLAGS, HostConfig
 from highball.sites.host.folder import Damaged, HostFolder, read_record, with_trailer
 from highball.sites.host.global_model import store_tensor
 from highball.sites.host.sync_log import SyncLog, write_snapshot
@@ -53,13 +53,11 @@ class OpenRun:
 
     @property
     def fixed_blobs(self) -> list[pb.Blob]:
-        files = [getattr(self.description, name) for name in MAX_FILE_BYTES if self.description.HasField(name)]  # type: ignore[arg-type]
+        files = [getattr(self.description, name) for name in MAX_FILE_BYTES if self.description.HasField(name)]
         return files + [tensor.blob for tensor in self.layout.run.constants]
 
 
 def open_run(config: Config, host: HostConfig, folder: HostFolder, saver: Saver, alone: Rendezvous) -> OpenRun:
-    if config.data.seq_length > MAX_SEQ_LENGTH:
-        raise UsageError(f"--seq-length is {config.data.seq_length:,}, but a host's limit is {MAX_SEQ_LENGTH:,}.")
     model = ModelPart(*open_model(config.model), config.model, config.data.seq_length)
     data = open_data(config, model.tokenizer)
     sequences = config.replace(data_group_size=host.min_sites)  # By default, the first sites make one pass together.

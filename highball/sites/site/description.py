@@ -21,7 +21,7 @@ def describe(client: HostClient) -> pb.Description:
 
 
 def model_files_in(description: pb.Description) -> dict[str, pb.Blob]:
-    files = {name: getattr(description, name) for name in MAX_FILE_BYTES if description.HasField(name)}  # type: ignore[arg-type]
+    files = {name: getattr(description, name) for name in MAX_FILE_BYTES if description.HasField(name)}
     require("config" in files, "description")
     for name, blob in files.items():
         require(blob.size <= MAX_FILE_BYTES[name], f"size of the {name}")

@@ -113,7 +113,7 @@ class SiteRanks:
 
     def _own_values(self) -> dict[WeightRange, Tensor]:
         """Views of the master weights. They do not last, since offloading may move a chunk."""
-        views = {}
+        views: dict[WeightRange, Tensor] = {}
         for segment, master in master_weights(self._state.model.weights.chunks).items():
             views |= zip(segment.weights, master.split([weight.length for weight in segment.weights]), strict=True)
         return views

@@ -52,7 +52,7 @@ class StatusServer(ThreadingHTTPServer):
 
     def accepts(self, host_header: str) -> bool:
         """On loopback, refuse other names: a web page could point one of its own at this machine."""
-        if not ipaddress.ip_address(self.server_address[0]).is_loopback:
+        if not ipaddress.ip_address(str(self.server_address[0])).is_loopback:
             return True
         try:
             name = urlsplit(f"//{host_header}").hostname or ""
