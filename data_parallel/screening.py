@@ -151,6 +151,21 @@ class Screen(Generic[Key]):
             history.fault = "updates that are unrelated to the others', as noise is" if is_unrelated else ""
 
 
+class PeerScreen:
+    """The screen of one elastic replica, which judges the part of each sync that it aggregates."""
+
+    def __init__(self, inner_lr: float) -> None:
+        self.inner_lr = inner_lr
+        self._screen = Screen[int]()
+        self._judged: tuple[int, dict[int, Verdict]] = (-1, {})
+
+    def verdicts(self, sync: int, part: Hashable, updates: Mapping[int, Update]) -> dict[int, Verdict]:
+        """By rank. A sync that is run again keeps its verdicts, so that it counts once in each history."""
+        if self._judged[0] != sync:
+            self._judged = (sync, self._screen.judge(part, updates, self.inner_lr))
+        return self._judged[1]
+
+
 def _size(sample: Tensor) -> float:
     """The root mean square."""
     return float(torch.linalg.vector_norm(sample, dtype=torch.float64)) / math.sqrt(max(1, len(sample)))

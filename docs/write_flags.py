@@ -12,11 +12,13 @@ These are the flags of `highball train` and `dist_lm_train.py`; `make docs` writ
 - A flag wins over [`--config`](launching.md#flags-in-a-file), and that over a variable.
 - Steps are iterations of `--batch-size` sequences, unless a flag says updates. A count that falls inside an
   accumulation rounds up.
-- Flags marked \\* may differ between ranks. All others are compared before training.
+- Flags marked \\* may differ between ranks. Those marked † may differ between replicas, except under `zero2` and
+  `zero3`. All others are compared before training.
 - The exit status is 0 when done, 2 for bad flags or input, and 1 otherwise, also after a stop by a signal.""")
 for section in sections().values():
     print(f"\n## {section.__doc__}\n\n| flag | meaning |\n| --- | --- |")
     for item, kind in typed_fields(section):
         value = placeholder(item, kind).replace("|", "\\|")
-        mark = " \\*" if item.metadata["flag"].per_rank else ""
+        details = item.metadata["flag"]
+        mark = " \\*" if details.per_rank else " †" if details.per_replica else ""
         print(f"| `{flag_name(item.name)} {value}`{mark} | {describe(item)} |")

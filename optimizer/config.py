@@ -73,16 +73,23 @@ class PrecisionConfig(Settings):
 class MemoryConfig(Settings):
     """Memory"""
 
-    activation_checkpointing: bool = flag(False, "Keep only each block's input, and run it again in backward.")
+    activation_checkpointing: bool = flag(
+        False, "Keep only each block's input, and run it again in backward.", per_replica=True
+    )
     placement: str | None = flag(
         None,
         "Where master weights and optimizer state are kept and stepped. auto measures the first update, and then "
         "keeps on the device what fits. Default: cuda, which means the device.",
         choices=("cuda", "cpu", "auto"),
+        per_replica=True,
     )
-    use_offload: bool = flag(False, "The same as --placement cpu.")
+    use_offload: bool = flag(False, "The same as --placement cpu.", per_replica=True)
     gpu_margin_mem_ratio: float = flag(
-        0.8, "Under auto, the share of spare device memory that optimizer state may take.", at_least=0, at_most=1
+        0.8,
+        "Under auto, the share of spare device memory that optimizer state may take.",
+        at_least=0,
+        at_most=1,
+        per_rank=True,
     )
     device_memory: str | None = flag(
         None, "This rank's budget on its device, such as 24GB or 22GiB. Default: what is free.", per_rank=True

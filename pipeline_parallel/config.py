@@ -12,7 +12,9 @@ _DEFAULT_FIXPOINT_BITS = 8
 class PipelineConfig(Settings):
     """Pipeline"""
 
-    pp_mode: str = flag("gpipe", "The order of forward and backward passes.", choices=("gpipe", "1f1b", "zero_bubble"))
+    pp_mode: str = flag(
+        "gpipe", "The order of forward and backward passes.", choices=("gpipe", "1f1b", "zero_bubble"), per_replica=True
+    )
     forward_bits: int | None = flag(
         None, "Bits for each activation between stages. Default: uncompressed.", at_least=2, at_most=8
     )

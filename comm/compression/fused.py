@@ -87,6 +87,21 @@ def _locate(mask: Positions, first: int, offsets: Array, number: int, where: Arr
 
 
 @kernel
+def _is_whole(mask: Positions) -> bool:
+    """Whether the mask keeps every position, in order. The loops that need no `_locate` are many times faster."""
+    length, count, key, half_bits = mask
+    return count == length and not key and not half_bits
+
+
+@kernel
+def _subtract(x: Array, base: Array, values: Array) -> None:
+    for i in range(len(x)):
+        values[i] = x[i]
+    for i in range(len(base)):
+        values[i] -= base[i]
+
+
+@kernel
 def _top_k(magnitudes: Array, length: int, kept: int, chosen: Array) -> None:
     """Write to `chosen` the indices of the `kept` largest magnitudes, in ascending order."""
     # The threshold is built bit by bit, because counting has no branches, unlike a quickselect.
@@ -149,9 +164,17 @@ def _quantize(values: Array, kept: int, max_bits: int, bits: int, noise: Array, 
 
 @kernel
 def _pack(numbers: Array, count: int, width: int, payload: Array, offset: int) -> None:
+    whole_bytes = count // 8 if width == 1 else 0  # Signs are the common case, and this loop vectorizes.
+    packed = payload[offset : offset + whole_bytes]
+    for j in range(whole_bytes):
+        byte = 0
+        for k in range(8):
+            byte |= numbers[8 * j + k] << k
+        packed[j] = byte
+    offset += whole_bytes
     pending = 0
     filled = 0  # The number of bits in `pending`.
-    for i in range(count):
+    for i in range(8 * whole_bytes, count):
         pending |= numbers[i] << filled
         filled += width
         while filled >= 8:
@@ -192,7 +215,7 @@ def _encode(
     capacity = (full_block.length if full_blocks else last_block.length) + 1
     offsets = np.arange(capacity)
     where = np.empty(capacity, np.int64)
-    chosen = np.empty(capacity, np.int64)
+    largest = np.empty(capacity, np.int64)
     codes = np.empty(capacity, np.int64)
     values = np.empty(capacity, np.float32)
     noise = np.empty(capacity, np.float32)
@@ -202,17 +225,22 @@ def _encode(
     for number in range(full_blocks + (last_block.length > 0)):
         block = full_block if number < full_blocks else last_block
         first = number * full_block.length
-        _locate(mask, first, offsets, block.length, where)
+        if _is_whole(mask):
+            _subtract(x[first : first + block.length], base[first : first + block.length], values)
+        else:
+            _locate(mask, first, offsets, block.length, where)
+            for i in range(block.length):
+                position = np.uint64(where[i])
+                values[i] = x[position] - base[position] if len(base) else x[position]
+        max_bits = np.int32(0)  # The largest value is always kept.
         for i in range(block.length):
-            position = np.uint64(where[i])
-            values[i] = x[position] - base[position] if len(base) else x[position]
-        for i in range(block.length):
-            magnitudes[i] = min(value_bits[i] & 0x7FFFFFFF, INFINITY_BITS)
-        _top_k(magnitudes, block.length, block.kept, chosen)
-        max_bits = 0
-        for i in range(block.kept):
-            values[i] = values[chosen[i]]
-            max_bits = max(max_bits, magnitudes[chosen[i]])
+            magnitudes[i] = min(np.int32(value_bits[i] & 0x7FFFFFFF), np.int32(INFINITY_BITS))
+            max_bits = max(max_bits, magnitudes[i])
+        if block.kept < block.length:
+            _top_k(magnitudes, block.length, block.kept, largest)
+            for i in range(block.kept):
+                values[i] = values[largest[i]]
+        chosen = largest if block.kept < block.length else offsets
         if key >= 0:
             for i in range(block.kept):
                 noise[i] = np.float32(_mix(_mix(first + chosen[i]) ^ key) >> 8) / np.float32(FRACTION)
@@ -251,6 +279,15 @@ def _read_positions(payload: Array, offset: int, block: Block, chosen: Array) ->
 
 
 @kernel
+def _add_signs(signs: Array, value: np.float32, target: Array) -> None:
+    """Add `value` to `target` where a bit of `signs` is 0, and subtract it where it is 1."""
+    for j in range(len(signs)):
+        byte = np.int32(signs[j])
+        for k in range(8):
+            target[8 * j + k] += -value if byte & np.int32(1 << k) else value
+
+
+@kernel
 def _add_decoded(
     payload: Array,
     mask: Positions,
@@ -273,6 +310,14 @@ def _add_decoded(
     offset = 0
     for number in range(full_blocks + (last_block.length > 0)):
         block = full_block if number < full_blocks else last_block
+        if bits == 1 and _is_whole(mask) and block.kept == block.length and block.length % 8 == 0:
+            value_bits[0] = (int(payload[offset]) | int(payload[offset + 1]) << 8) << 16
+            signs = payload[offset + block.scale_bytes : offset + block.scale_bytes + block.code_bytes]
+            _add_signs(signs, values[0] * weight, target[number * full_block.length :])
+            if len(second):
+                _add_signs(signs, values[0] * weight, second[number * full_block.length :])
+            offset += block.scale_bytes + block.code_bytes
+            continue
         if not _read_positions(payload, offset + block.scale_bytes, block, chosen):
             return False
         _locate(mask, number * full_block.length, chosen, block.kept, where)

@@ -135,12 +135,14 @@ class Rendezvous:
         """Like `gather`, but only the first rank waits and gets the values."""
         return self.gather(topic, value, reads=self.rank == 0)
 
-    def agree(self, topic: str, settings: dict[str, Any]) -> None:
-        """Refuse to go on unless every rank has the same settings."""
-        first, *others = self.gather(topic, settings)
-        for rank, theirs in enumerate(others, start=1):
+    def agree(self, topic: str, settings: dict[str, Any], among: int | None = None) -> None:
+        """Refuse to go on unless every rank has the same settings, or every run of `among` consecutive ranks does."""
+        gathered = self.gather(topic, settings)
+        for rank, theirs in enumerate(gathered):
+            first_rank = rank - rank % (among or self.size)
+            first = gathered[first_rank]
             if any(first.get(name) != theirs.get(name) for name in {**first, **theirs}):
-                raise differences(first, self.first, theirs, self.first + rank)
+                raise differences(first, self.first + first_rank, theirs, self.first + rank)
 
     def listeners(self) -> dict[int, Endpoint]:
         """Every rank's listener for liveness probes. All ranks must make their first call together."""

@@ -34,7 +34,7 @@ from highball.data_parallel.outer.aggregation import (
 )
 from highball.data_parallel.outer.settings import SyncSettings
 from highball.data_parallel.outer.vectors import Codec, CompressedVector, Segment, Span, Vector, payload_bytes
-from highball.data_parallel.screening import faults_among
+from highball.data_parallel.screening import PeerScreen, Update, Verdict, faults_among
 from highball.optimizer.stateful import ERROR, TensorShard
 
 _HEADER = struct.Struct("<IQdfff")  # The sync's number, the message's length, and SyncStats.
@@ -120,16 +120,15 @@ class _Exchange:
         error_feedback: ErrorFeedback,
         codec: Codec,
         device: torch.device,
-        usual_size: float | None,
+        screen: PeerScreen | None,
     ) -> None:
-        """If `usual_size` is given, messages are screened for implausible values."""
         self._group = group
         self._members = members
         self._contribution = contribution
         self._error_feedback = error_feedback
         self._codec = codec
         self._device = device
-        self._usual_size = usual_size
+        self._screen = screen
         self._messages = _Messages(contribution.settings, contribution.segments, len(members), contribution.number)
         self._difference = contribution.pseudo_gradient()
         self._new_error_feedback: ErrorFeedback = {}
@@ -194,9 +193,10 @@ class _Exchange:
     def _aggregate(self, own: int, received: Mapping[int, Tensor]) -> Tensor:
         stats = self._check({member: (own, message) for member, message in sorted(received.items())})
         stats.setdefault(self._group.index, self._contribution.stats)
+        payloads = {member: dict(self._messages.payloads(own, message)) for member, message in received.items()}
+        scales = self._screened(own, payloads, stats)
         usable = sorted(stats)
         weights = dict(zip(usable, normalized([stats[member].weight for member in usable]), strict=True))
-        payloads = {member: dict(self._messages.payloads(own, message)) for member, message in received.items()}
         minuend, subtrahend = self._difference
 
         def values_of(member: int, span: Span) -> Tensor:
@@ -206,10 +206,39 @@ class _Exchange:
         for span, payload in self._messages.payloads(own, mean):
             held_span, error = self._error_feedback.get(span.segment, (None, None))
             total = error.clone() if error is not None and held_span == span else torch.zeros_like(span.of(minuend))
-            terms = ((weight, values_of(member, span)) for member, weight in weights.items() if weight)
+            terms = (
+                (weight * scales.get(member, 1), values_of(member, span))
+                for member, weight in weights.items()
+                if weight
+            )
             aggregate(self._codec, span, terms, total, payload)
             self._new_error_feedback[span.segment] = (span, total)
         return mean
+
+    def _screened(
+        self, own: int, payloads: Mapping[int, Mapping[Span, Tensor]], stats: Mapping[int, SyncStats]
+    ) -> dict[int, float]:
+        """Compare the members' contributions to this worker's span, and return the factor for each."""
+        contribution = self._contribution
+        steps = contribution.settings.sync_steps
+        if self._screen is None or steps == 1 or len(stats) < 2:  # One step's update is too noisy to compare.
+            return {}
+        if self._group.index not in payloads:  # It is compressed only so that it is like the others.
+            payloads = {**payloads, self._group.index: dict(self._messages.payloads(own, self._compress(own, own)))}
+        heaviest = max(each.weight for each in stats.values()) or 1
+        updates = {}
+        for member, each in stats.items():
+            sent = CompressedVector(self._codec, list(payloads[member].items()))
+            updates[self._group.ranks[member]] = Update(
+                sent.sample(), sent.largest_value(), steps * each.weight / heaviest, each.weight
+            )
+        verdicts = self._screen.verdicts(contribution.number, contribution.segments, updates)
+        scales = {}
+        for member in stats:
+            scales[member], reason = verdicts.get(self._group.ranks[member], Verdict())
+            if not scales[member]:
+                self._faults.setdefault(member, reason)
+        return scales
 
     def _check(self, messages: Mapping[int, tuple[int, Tensor]]) -> dict[int, SyncStats]:
         """Given each member's message and the aggregator that it is for, return the stats of the sound ones."""
@@ -219,10 +248,11 @@ class _Exchange:
         headers = dict(zip(messages, map(_HEADER.unpack, rows), strict=True))
         stats = {member: SyncStats(*header[2:]) for member, header in headers.items()}
         faults = {}
-        if self._usual_size is not None:
+        if self._screen is not None:
             sizes = {member: self._largest_value(*messages[member]) for member in messages}
             sizes |= {member: math.nan for member in messages if not all(0 <= n < math.inf for n in stats[member])}
-            faults = faults_among(sizes, self._usual_size)
+            # An optimizer moves a weight by about the learning rate in each update.
+            faults = faults_among(sizes, self._screen.inner_lr * self._contribution.settings.sync_steps)
         for member, (number, length, *_) in headers.items():
             due = (self._messages.number, len(messages[member][1]))
             if (number, length) != due:
@@ -250,7 +280,7 @@ class PeerAggregator(Aggregator):
         self._transactions = transactions
         self._seed = seed
         self._device = device
-        self._inner_lr = inner_lr
+        self._screen = PeerScreen(inner_lr) if self.workers_change else None
         self._thread = JobThread("sync")
         self._stream = SideStream(device)
         self._in_flight: Committed[_PeerResult] | None = None
@@ -269,14 +299,12 @@ class PeerAggregator(Aggregator):
     def start(self, contribution: Contribution) -> Future[SyncResult]:
         stepped = StreamEvent(self._device)
         codec = Codec(contribution.settings, self._seed, contribution.number, self._device)
-        # An optimizer moves a weight by about the learning rate in each update.
-        usual_size = self._inner_lr * contribution.settings.sync_steps if self.workers_change else None
 
         def attempt(group: Group, left_out: frozenset[int]) -> Attempt[_PeerResult]:
             members = [member for member in range(group.size) if member not in left_out]
             with timed("sync"), self._stream.after(stepped):  # It ends by reading headers, so the stream is then idle.
                 return _Exchange(
-                    group, members, contribution, self.error_feedback, codec, self._device, usual_size
+                    group, members, contribution, self.error_feedback, codec, self._device, self._screen
                 ).run()
 
         def sync() -> SyncResult:

@@ -22,6 +22,7 @@ class Flag:
     below: float | None = None
     variable: str | None = None  # Read from the environment when the flag is not given.
     per_rank: bool = False  # May differ between the ranks of a job.
+    per_replica: bool = False  # May differ between replicas, unless ZeRO 2 or 3 makes them exchange in every pass.
 
 
 def flag(default: Any, help: str, **details: Any) -> Any:

@@ -77,6 +77,7 @@ class Startup:
         self._while_training = while_training
         self._agreed = {"Highball's version": highball.__version__, **config.shared_values()}
         self._rendezvous.agree("flags", self._agreed)
+        self._rendezvous.agree("replica's flags", config.replica_values(), among=config.topology.replica_size)
         self._topology = group.find_machines()
         self._hardware = settle_hardware(config, self._rendezvous)
         check_reachable(self._rendezvous)

@@ -29,7 +29,9 @@ class BatchConfig(Settings):
     """Batch"""
 
     batch_size: int = flag(32, "Sequences for each replica and iteration.", at_least=1)
-    micro_batch_size: int = flag(8, "Sequences in one forward pass; it need not divide the batch.", at_least=1)
+    micro_batch_size: int = flag(
+        8, "Sequences in one forward pass; it need not divide the batch.", at_least=1, per_replica=True
+    )
     gradient_accumulate_step: int = flag(1, "Iterations in one update.", at_least=1)
     total_steps: int | None = flag(None, "Iterations in the run. Default: one pass over local data.", at_least=1)
 
@@ -246,9 +248,15 @@ class Config:
             for _, item, value in self.flags()
         }
 
+    def replica_values(self) -> dict[str, Any]:
+        """What must be the same within a replica."""
+        return {flag_name(item.name): value for _, item, value in self.flags() if item.metadata["flag"].per_replica}
+
     def shared_values(self) -> dict[str, Any]:
         """What must be the same on every rank. Paths may differ, so what they hold is compared instead."""
         values = {flag_name(item.name): value for _, item, value in self.flags() if not item.metadata["flag"].per_rank}
+        if self.mode.zero_level < 2:
+            values = {name: value for name, value in values.items() if name not in self.replica_values()}
         optional_paths = {
             "--checkpoint-path": self.checkpoints.checkpoint_path,
             "--evaluation-data": self.data.evaluation_data,
