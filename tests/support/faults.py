@@ -373,3 +373,15 @@ class Averaged(OuterSync):
 def add_outer_mode(name):
     diloco.Averaged = Averaged
     MODES[name] = ModeSpec(outer="diloco:Averaged", defaults={"sync_steps": 2})
+
+
+def reverse_updates(rank):
+    original = OuterSync.take_snapshot
+
+    def begin(trainer):
+        def take_snapshot(outer, segments):
+            return {s: 2 * outer.global_weights[s] - values for s, values in original(outer, segments).items()}
+
+        OuterSync.take_snapshot = take_snapshot
+
+    _before_update(begin, rank, [0])

@@ -166,6 +166,18 @@ def test_a_faulty_peer_is_left_out_and_named(job, mode, how, message):
     assert torch.tensor(job.column("loss")).isfinite().all()
 
 
+def test_reversed_updates_are_left_out_and_healthy_ones_are_untouched(job):
+    flags = ["--total-steps", 24, "--sync-steps", 4, "--sync-fragments", 1, "--sync-delay", 0, "--quant-bits", 8]
+    faulty = job.variant("faulty")
+    result = Fleet(faulty, 1, 3, "diloco", *flags, fault=partial(faults.reverse_updates, 1)).start().wait().ok()
+    assert "Rank 1 sent updates that keep pointing against" in result.stderr
+    assert {record["replica"] for record in faulty.records("left_out")} == {1}
+    Fleet(job, 1, 3, "diloco", *flags).start().wait().ok()
+    fixed = job.variant("fixed", "--data-group-size", 3, "--dp-mode", "diloco", "--lr", 1e-3, *flags)
+    fixed.run().ok()
+    assert not job.records("left_out") and job.column("loss") == fixed.column("loss")
+
+
 def test_one_replicas_easy_batch_makes_no_other_absurd(job):
     Fleet(job, 1, 2, "allreduce", "--total-steps", 4, fault=partial(faults.easy_batch, 0, 2)).start().wait().ok()
     assert job.column("replicas") == [2] * 4 and not job.records("left_out")
