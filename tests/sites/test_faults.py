@@ -46,7 +46,7 @@ def test_sites_come_and_go(job):
     run.wait_for_work("steady", "killed", "frozen")
 
     os.killpg(steady.process.pid, signal.SIGINT)
-    steady.wait(10).fails(1, "stopped")
+    steady.wait(10).fails(1, "Stopped by a signal")
     assert run.site("steady")["state"] == "gone" and run.site("steady")["note"] == "it was stopped"
     end(run, killed=restarted, frozen=frozen)
     assert "The host has stopped" in frozen.output() and "This run has already finished" not in frozen.output()

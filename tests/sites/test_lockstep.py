@@ -67,7 +67,7 @@ def test_uncompressed_streaming_diloco_with_lora_equals_that_between_peers(tmp_p
     run = run_in_lockstep(job.variant("sites"), {"a": [], "b": [*layout(1, 2, "zero1"), "--batch-size", 2]})
     peers = job.variant("peers", "--data-group-size", 2)
     peers.run().ok()
-    plain.assert_same_weights(run.job.exported_model("--merge-lora"), peers.exported_model("--merge-lora"))
+    plain.assert_same_weights(run.job.exported_model(), peers.exported_model())
 
 
 def test_a_compressed_run_repeats_bit_for_bit_from_a_config(job):

@@ -103,9 +103,18 @@ class SimulatedSite:
         works = [*self.unsent, *(work for _, work in self.pending.values())]
         held = self.unused.union(*(numbers for work in works for numbers in work.values()))
         yield pb.SiteReport(
-            site=self.id, name=self.name, machine=self.name, serial=self.serial, step=self.step,
-            state="TRAINING", sequences=BATCH, full_sequences=BATCH, update_seconds=TICK,
-            held=edges_of(held), leases=self.leases, settings_digest="settings",
+            site=self.id,
+            name=self.name,
+            machine=self.name,
+            serial=self.serial,
+            step=self.step,
+            state="TRAINING",
+            sequences=BATCH,
+            full_sequences=BATCH,
+            update_seconds=TICK,
+            held=edges_of(held),
+            leases=self.leases,
+            settings_digest="settings",
         )
         yield pb.FollowRequest(number=len(self.seen) + 1)
         if len(self.unused) < 8 * BATCH:

@@ -43,7 +43,8 @@ def test_a_stored_folder_gives_its_global_model_and_the_run_goes_on(tmp_path):
         run.start_host()
         for process in (run.join("a"), run.host):
             process.wait().ok()
-        assert run.job.records()[-1]["tokens"] == 12 * 4 * 16
+        # One of the two fragments never got the steps 5 and 6.
+        assert run.job.records()[-1]["tokens"] == (12 + 10) * 4 * 16 // 2
         assert "already finished" in Running("host", *run.flags).wait().ok().stdout
 
 

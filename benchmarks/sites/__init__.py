@@ -1,0 +1,1 @@
+"""A host and its sites, each in its own home behind NAT."""

@@ -1,0 +1,41 @@
+"""A host and its sites: speed, learning, faults, the host's limits, and the README's job."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import common
+from benchmarks.sites import capacity, learning, readme, soak, speed
+
+
+def main() -> None:
+    parts = ["speed", "learning", "soak", "scale", "memory", "readme"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=3, help="Of the speed part.")
+    parser.add_argument("--seeds", type=int, default=2, help="Of the learning part.")
+    parser.add_argument("--minutes", type=float, default=60, help="Of the soak.")
+    common.add_corpus_flag(parser)
+    common.add_results_flag(parser)
+    flags = parser.parse_args()
+    for part in flags.parts:
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
+            corpus = common.corpus_or_default(flags.corpus, scratch)
+            match part:
+                case "speed":
+                    speed.measure(corpus, scratch, flags.rounds)
+                case "learning":
+                    learning.measure(corpus, scratch, flags.seeds, common.Results(flags.results))
+                case "soak":
+                    soak.measure(corpus, scratch, flags.minutes)
+                case "scale":
+                    capacity.measure_scale(corpus, scratch)
+                case "memory":
+                    capacity.measure_memory(corpus, scratch)
+                case "readme":
+                    readme.measure(corpus, scratch)
+
+
+if __name__ == "__main__":
+    main()
