@@ -164,8 +164,7 @@ def hosts(
             cleanup.callback(signal.signal, stop, signal.signal(stop, lambda *_: sys.exit(1)))
         switch = create("switch", "")
         switch.ip("link add name bridge0 up type bridge")
-        if round_trip_ms:
-            _start_relay(switch, count - 1, round_trip_ms / 2e3, cleanup)
+        relay = _start_relay(switch, count - 1, round_trip_ms / 2e3, cleanup) if round_trip_ms else None
         made = []
         for number in range(count):
             host = create(number, f"10.77.0.{number + 1}")
@@ -180,6 +179,8 @@ def hosts(
             if number in behind_nat:
                 host = _put_behind(host, create(f"{number}-home", "192.168.1.2", host), mbit, offload)
             made.append(host)
+        if relay:
+            cleanup.callback(relay.kill)  # Before its devices vanish.
         yield made
 
 
@@ -200,12 +201,13 @@ def _put_behind(router: Host, machine: Host, mbit: float | None, offload: bool) 
     return machine
 
 
-def _start_relay(switch: Host, cables: int, delay: float, cleanup: contextlib.ExitStack) -> None:
+def _start_relay(switch: Host, cables: int, delay: float, cleanup: contextlib.ExitStack) -> subprocess.Popen[bytes]:
     command = switch.command("nice", "-n", "-5", sys.executable, Path(__file__).with_name("relay.py"), cables, delay)
     relay = cleanup.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
     cleanup.callback(relay.kill)
     if not (relay.stdout and relay.stdout.readline()):
         sys.exit("A delay needs /dev/net/tun.")
+    return relay
 
 
 def bytes_sent(pid: int) -> int:

@@ -95,7 +95,8 @@ def _syncs(host: psutil.Process, invite: Invite, count: int) -> Iterator[SyncCos
             cleanup.callback(site.client.close)
             site.report()
         pool = cleanup.enter_context(ThreadPoolExecutor(_THREADS))
-        turns = {turn.fragment: turn for turn in [site.next_entry()[0] for site in sites][0].turns}
+        plans = [site.next_entry()[0] for site in sites]
+        turns = {turn.fragment: turn for turn in plans[0].turns}
         while open_turns := [turn for turn in turns.values() if turn.kind != pb.Turn.NONE]:
             turn = min(open_turns, key=lambda turn: turn.step)
             payload = _random_payload(layout, turn)

@@ -5,6 +5,7 @@ Site 1 is spared, and site 2 is never killed. Updates are paced, to make the run
 
 import itertools
 import random
+import statistics
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -110,10 +111,17 @@ def _check_history(run: SiteRun) -> None:
 
 def _share_that_arrived(run: SiteRun, sites: list[int], events: list[Event], start: float, stop: float) -> float:
     """Of the updates that fit into the time for which these sites' machines were neither frozen nor off."""
-    halts = [event for event in events if event.victim in sites and event.kind in (Fault.FREEZE, *_DEADLY)]
-    seconds = len(sites) * (stop - start) - sum(event.mended - event.struck for event in halts)
+    possible = 0.0
+    for site in sites:
+        halts = [event for event in events if event.victim == site and event.kind in (Fault.FREEZE, *_DEADLY)]
+        undisturbed = [
+            update["time"] - update["started"]
+            for update in run.notes(site, "update")
+            if not any(update["started"] < halt.mended and halt.struck < update["time"] for halt in halts)
+        ]
+        possible += (stop - start - sum(halt.mended - halt.struck for halt in halts)) / statistics.mean(undisturbed)
     arrived = sum(note["updates"] for site in sites for note in run.notes(site, "sync") if start < note["time"] < stop)
-    return float(arrived / (seconds / _UPDATE_SECONDS))
+    return float(arrived / possible)
 
 
 def measure(corpus: Path, scratch: Path, minutes: float) -> None:
@@ -131,9 +139,8 @@ def measure(corpus: Path, scratch: Path, minutes: float) -> None:
         run.wait_until(lambda: all(run.notes(site, "sync")[-1]["time"] > ending for site in _SITES), "all sites", 120)
         stop = time.time()
     events = soak.events
-    print(
-        f"\n{len(events)} faults in {(stop - start) / 60:.1f} min, over {common.records(run.metrics)[-1]['step']} steps."
-    )
+    steps = common.records(run.metrics)[-1]["step"]
+    print(f"\n{len(events)} faults in {(stop - start) / 60:.1f} min, over {steps} steps.")
     _check_history(run)
     updates = run.notes(_SPARED, "update")
     waits = defaultdict(list)

@@ -10,10 +10,12 @@ from benchmarks import common
 from benchmarks.sites.run import HOST, site_run, waiting_share
 from benchmarks.turns import HIGHBALL, SPEED_WORKLOAD, WARM_UP, Case, started
 
-_WARM_UP_UPDATES = 60  # The host's choice settles in these.
-_UPDATES = 100
-_TWINS = Case(f"{HIGHBALL} {SPEED_WORKLOAD} --compile true", 10, steps=_UPDATES // 2, alone=True)
-_FLAGS = f"{SPEED_WORKLOAD} --load-pretrained-model false --tokenizer-name bytes --precision bf16 --compile true"
+_WARM_UP_UPDATES = 30  # The host's choice settles in these.
+_UPDATES = 60
+_PRECISION = "bf16" if "bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
+_WORKLOAD = f"{SPEED_WORKLOAD} --compile true --precision {_PRECISION}"
+_TWINS = Case(f"{HIGHBALL} {_WORKLOAD}", 10, steps=_UPDATES // 2, alone=True)
+_FLAGS = f"{_WORKLOAD} --load-pretrained-model false --tokenizer-name bytes"
 
 
 def _sites_turn(corpus: Path, folder: Path) -> tuple[float, float, str]:

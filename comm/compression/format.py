@@ -12,6 +12,7 @@ Fields are packed from the lowest bit of the first byte. With L = 2^(bits − 1)
 or infinity gets a NaN scale, so that the fault is passed on and not hidden.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -75,13 +76,19 @@ class Format:
 
     def blocks(self, count: int) -> tuple[Block, int, Block]:
         """Split `count` values. Return a full block's layout, the number of full blocks, and the remainder's layout."""
-        full, rest = divmod(count, self.block_length)
-        return self.block(self.block_length), full, self.block(rest)
+        return _blocks(self, count)
 
     def size(self, count: int) -> int:
         """Return the bytes of the payload for `count` masked values."""
         block, full, rest = self.blocks(count)
         return full * block.bytes + rest.bytes
+
+
+@functools.lru_cache(4096)
+def _blocks(format: Format, count: int) -> tuple[Block, int, Block]:
+    """A host asks this several times for each contribution."""
+    full, rest = divmod(count, format.block_length)
+    return format.block(format.block_length), full, format.block(rest)
 
 
 def check_sizes(mask: Mask, format: Format, payload: Tensor, *vectors: Tensor) -> None:

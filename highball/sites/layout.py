@@ -62,7 +62,7 @@ def read_values(path: Path, dtype: str, target: Tensor, start: int = 0) -> None:
     stored = _DTYPES[dtype]
     with path.open("rb") as file:
         file.seek(start * stored.itemsize)
-        for part in target.split(_ELEMENTS_AT_ONCE):
+        for part in target.split(_ELEMENTS_AT_ONCE) if len(target) > _ELEMENTS_AT_ONCE else [target]:
             buffer = part if part.dtype == stored else torch.empty(len(part), dtype=stored)
             if file.readinto(bytes_of(buffer)) != buffer.nbytes:
                 raise HighballError(f"{path} is cut short.")

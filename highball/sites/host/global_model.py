@@ -6,6 +6,7 @@ Its working files are only a cache of "the snapshot, plus the log after it". One
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from highball.comm.rpc import sites_pb2 as pb
 from highball.data_parallel.outer.aggregation import aggregate, normalized
-from highball.data_parallel.outer.vectors import CompressedVector, Segment, Span
+from highball.data_parallel.outer.vectors import Codec, CompressedVector, Segment, Span
 from highball.data_parallel.screening import Screen, Update, Verdict
 from highball.optimizer.stateful import ERROR, WEIGHTS
 from highball.sites.host.folder import Damaged, HostFolder, publish, with_trailer, write_at
@@ -90,7 +91,8 @@ class GlobalModel:
 
     def _judge(self, entry: pb.Entry, uploads: Mapping[str, Path], inner_lr: float) -> None:
         turn = entry.sync.turn
-        updates = {share.name: self._measure(turn, share, uploads[share.contribution.site]) for share in entry.shares}
+        measure = partial(_measure, self._layout.codec(turn), list(self._parts(turn)), turn.settings.topk_ratio < 1)
+        updates = {share.name: measure(share, uploads[share.contribution.site]) for share in entry.shares}
         sound = {name: update for name, update in updates.items() if update}
         verdicts = self._screen.judge(turn.fragment, sound, inner_lr)
         for share in entry.shares:
@@ -99,26 +101,6 @@ class GlobalModel:
             share.reason = verdict.reason
             if verdict.reason:
                 share.outcome = pb.Share.CLIPPED if verdict.scale else pb.Share.REJECTED
-
-    def _measure(self, turn: pb.Turn, share: pb.Share, upload: Path) -> Update | None:
-        """Returns None for a payload that would fail half-way through the aggregation."""
-        codec = self._layout.codec(turn)
-        length = sum(segment.length for segment in self._layout.fragments[turn.fragment])
-        samples = [torch.zeros(0)]
-        largest = [0.0]
-        try:
-            for span, read in self._parts(turn):
-                payload = read(upload)
-                part = CompressedVector(codec, [(span, payload)])
-                if turn.settings.topk_ratio < 1:  # Only positions can be invalid.
-                    part.dense()
-                samples.append(part.sample(share_of_all=span.length / length))
-                largest.append(part.largest_value())
-        except ValueError:
-            return None
-        contribution = share.contribution
-        peak = max(largest) if all(map(math.isfinite, largest)) else math.nan
-        return Update(torch.cat(samples), peak, contribution.updates, contribution.tokens, share.own_data)
 
     def _aggregate(self, entry: pb.Entry, uploads: Mapping[str, Path], draft: Path) -> None:
         sync = entry.sync
@@ -182,3 +164,24 @@ class _PartReader:
         part = torch.empty(self.size, dtype=torch.uint8)
         read_values(path, "uint8", part, self._offset)
         return part
+
+
+def _measure(
+    codec: Codec, parts: Sequence[tuple[Span, _PartReader]], has_positions: bool, share: pb.Share, upload: Path
+) -> Update | None:
+    """Returns None for a payload that would fail half-way through the aggregation."""
+    length = sum(span.length for span, _ in parts)
+    samples = [torch.zeros(0)]
+    largest = [0.0]
+    try:
+        for span, read in parts:
+            part = CompressedVector(codec, [(span, read(upload))])
+            if has_positions:  # Nothing else can be invalid.
+                part.dense()
+            samples.append(part.sample(share_of_all=span.length / length))
+            largest.append(part.largest_value())
+    except ValueError:
+        return None
+    contribution = share.contribution
+    peak = max(largest) if all(map(math.isfinite, largest)) else math.nan
+    return Update(torch.cat(samples), peak, contribution.updates, contribution.tokens, share.own_data)

@@ -41,10 +41,13 @@ class Display:
             )
         if record["event"] != "train":
             return
+        is_first_of_last_step = record["step"] >= self._total and not (
+            self._recent and self._recent[-1]["step"] == record["step"]
+        )
         self._recent.append(record)
         if self._bar:
             self._bar.update(self._task, completed=record["step"], description=self._status_line())
-        elif time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES or record["step"] >= self._total:
+        elif time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES or is_first_of_last_step:
             self._printed_at = time.monotonic()
             log.info("%s", self._status_line())
 
