@@ -20,6 +20,10 @@ MODELS = ROOT / "benchmarks" / "models"
 HIGHBALL = [sys.executable, "-m", "highball"]
 
 
+def cpu_has_bf16() -> bool:
+    return "bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def add_corpus_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--corpus", type=Path, help="A folder with train.jsonl and valid.jsonl. Default: Python's source."

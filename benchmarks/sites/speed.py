@@ -12,7 +12,7 @@ from benchmarks.turns import HIGHBALL, SPEED_WORKLOAD, WARM_UP, Case, started
 
 _WARM_UP_UPDATES = 30  # The host's choice settles in these.
 _UPDATES = 60
-_PRECISION = "bf16" if "bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
+_PRECISION = "bf16" if common.cpu_has_bf16() else "fp32"
 _WORKLOAD = f"{SPEED_WORKLOAD} --compile true --precision {_PRECISION}"
 _TWINS = Case(f"{HIGHBALL} {_WORKLOAD}", 10, steps=_UPDATES // 2, alone=True)
 _FLAGS = f"{_WORKLOAD} --load-pretrained-model false --tokenizer-name bytes"
