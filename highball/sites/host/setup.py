@@ -14,6 +14,7 @@ from torch import Tensor
 
 from highball.comm.control.rendezvous import Rendezvous
 from highball.comm.rpc import sites_pb2 as pb
+from highball.comm.rpc.wire import MAX_MESSAGE_BYTES
 from highball.common.digests import digest_of_json
 from highball.common.errors import UsageError
 from highball.common.settings import flag_name
@@ -35,6 +36,8 @@ from highball.training.startup import open_data, total_steps
 from highball.training.state import RunHistory, TrainState
 
 log = logging.getLogger(__name__)
+
+_LISTED_TENSOR_BYTES = 200  # More than a `StoredTensor` and a `Turn` take.
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ def open_run(config: Config, host: HostConfig, folder: HostFolder, saver: Saver,
             "Resuming from step %d, after %s.", sync_log.ledger.step, counted(sync_log.ledger.entries, "log record")
         )
     description = _describe(config, host, folder, model, stored.run)
+    _check_description_fits(description, layout)
     return OpenRun(config, model, data, history, layout, sync_log, description)
 
 
@@ -200,6 +204,13 @@ class _StartingWeights:
         (self.tensors if kind == WEIGHTS else self._run.constants).append(stored)
         listed = [pb.Parameter(name=key, length=len(values)) for key, values in flat.items()]
         segments.add(name=name, place=place, parameters=listed)
+
+
+def _check_description_fits(description: pb.Description, layout: Layout) -> None:
+    """It travels as one message, together with two snapshots."""
+    tensors = 2 * len(layout.segments) * (1 + len(layout.global_kinds))
+    if description.ByteSize() + _LISTED_TENSOR_BYTES * tensors > MAX_MESSAGE_BYTES:
+        raise UsageError(f"--model-name has too many tensors: their list must fit in {byte_size(MAX_MESSAGE_BYTES)}.")
 
 
 def _describe(config: Config, host: HostConfig, folder: HostFolder, model: ModelPart, run: pb.Run) -> pb.Description:
