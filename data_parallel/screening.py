@@ -20,6 +20,7 @@ _CLIP_ABOVE = 4  # Times the usual size.
 _REJECT_ABOVE = 20
 _CLIPS_IN_A_ROW = 3  # The next is rejected, so that the worker starts again from the global model.
 _OUTLIER_ALLOWANCE = 8  # An update's largest value varies this much more than its size does.
+_ERROR_DECAY = 0.8  # The slowest of the modes' defaults.
 _RECENT_SYNCS = 5
 _REVERSED_SYNCS = 3  # In a row, before an update counts as reversed.
 _UNRELATED_SYNCS = 8  # Over which an update must agree with nobody, before it counts as noise.
@@ -68,6 +69,12 @@ class _History:
         self.clips = 0
         self.agreements: deque[_Agreement] = deque(maxlen=_UNRELATED_SYNCS)
         self.fault = ""  # Of its direction. It stands until the worker agrees with the others again.
+        self._steps: dict[Hashable, float] = {}  # By part.
+
+    def with_earlier_steps(self, part: Hashable, update: Update) -> Update:
+        """What compression lost of a long update comes with the next ones, and makes them larger."""
+        self._steps[part] = max(update.steps, _ERROR_DECAY * self._steps.get(part, 0))
+        return update._replace(steps=self._steps[part])
 
 
 class Screen(Generic[Key]):
@@ -79,6 +86,7 @@ class Screen(Generic[Key]):
 
     def judge(self, part: Hashable, updates: Mapping[Key, Update], inner_lr: float) -> dict[Key, Verdict]:
         """`part` names the weights, since sizes are comparable only for the same ones."""
+        updates = {key: self._history(key).with_earlier_steps(part, update) for key, update in updates.items()}
         sizes = {key: _size(update.sample) for key, update in updates.items()}
         finite = {key: update for key, update in updates.items() if math.isfinite(sizes[key] + update.largest)}
         verdicts = {key: Verdict(0, "NaN or infinity") for key in updates}

@@ -88,7 +88,7 @@ def _random_payload(layout: Layout, turn: pb.Turn) -> bytes:
 def _syncs(host: psutil.Process, invite: Invite, count: int) -> Iterator[SyncCost]:
     """Take part in every sync, until the run ends."""
     with ExitStack() as cleanup:
-        description = cleanup.enter_context(closing(HostClient(invite))).call("Describe", pb.Empty())
+        description = cleanup.enter_context(closing(HostClient(invite))).call("Describe", pb.DescribeRequest())
         layout = Layout(description.run)
         sites = [SimulatedSite(f"site-{number}", invite, description.settings_digest) for number in range(count)]
         for site in sites:
@@ -163,7 +163,7 @@ def measure_memory(corpus: Path, scratch: Path) -> None:
     (scratch / "config.json").write_text(json.dumps(config))
     with _host(scratch, corpus, scratch / "host", sites=8, steps=40) as (host, invite):
         with closing(HostClient(invite)) as client:
-            layout = Layout(client.call("Describe", pb.Empty()).run)
+            layout = Layout(client.call("Describe", pb.DescribeRequest()).run)
         costs = list(_syncs(host, invite, 8))
         while not (scratch / "host" / "run" / "host" / "finished").exists():
             time.sleep(0.5)

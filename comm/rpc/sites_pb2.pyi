@@ -81,6 +81,12 @@ class Snapshot(_message.Message):
     log_bytes: int
     def __init__(self, entries: _Optional[int] = ..., step: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[StoredTensor, _Mapping]]] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., log_bytes: _Optional[int] = ...) -> None: ...
 
+class DescribeRequest(_message.Message):
+    __slots__ = ("starting",)
+    STARTING_FIELD_NUMBER: _ClassVar[int]
+    starting: bool
+    def __init__(self, starting: _Optional[bool] = ...) -> None: ...
+
 class Description(_message.Message):
     __slots__ = ("run", "settings", "settings_digest", "lockstep", "config", "tokenizer", "tokenizer_config", "chat_template", "snapshots", "finished")
     class SettingsEntry(_message.Message):
@@ -540,11 +546,15 @@ class StoredSnapshot(_message.Message):
     def __init__(self, snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., ledger: _Optional[_Union[LedgerState, _Mapping]] = ..., data_sequence: _Optional[int] = ..., data_position: _Optional[str] = ...) -> None: ...
 
 class StoredRun(_message.Message):
-    __slots__ = ("run", "identity", "history")
+    __slots__ = ("run", "identity", "history", "total_steps", "model_name")
     RUN_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     run: Run
     identity: str
     history: str
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., identity: _Optional[str] = ..., history: _Optional[str] = ...) -> None: ...
+    total_steps: int
+    model_name: str
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., identity: _Optional[str] = ..., history: _Optional[str] = ..., total_steps: _Optional[int] = ..., model_name: _Optional[str] = ...) -> None: ...

@@ -47,7 +47,8 @@ def main(arguments: Sequence[str], description: str) -> None:
             "The host chooses how the sites sync."
         )
     config = build_config(parsed)
-    if len(own_ranks(parsed.ranks, config.layout)) < config.layout.ranks and not site.name:
+    ranks = own_ranks(parsed.ranks, config.layout)
+    if len(ranks) < config.layout.ranks and not site.name:
         raise UsageError("--name is missing. A site on several machines needs the same one on each.")
     invite = read_invite(parsed.invite)
     print_logs(0, is_logging_rank=True)
@@ -56,21 +57,21 @@ def main(arguments: Sequence[str], description: str) -> None:
 
     while True:
         try:
-            return _join(parsed, site, invite, config.cache_folder)
+            return _join(parsed, site, invite, config.cache_folder, has_leader=0 in ranks)
         except HighballError as error:
             if error.exit_status != SettingsChanged.exit_status:
                 raise
         log.info("The host's settings have changed, so this site starts again.")
 
 
-def _join(parsed: argparse.Namespace, site: SiteConfig, invite: Invite, cache: Path) -> None:
+def _join(parsed: argparse.Namespace, site: SiteConfig, invite: Invite, cache: Path, has_leader: bool) -> None:
     from highball.sites.site.admission import claimed_name, fetch_description, machine_token
     from highball.sites.site.downloads import run_folder
     from highball.sites.site.group import SiteGroup
     from highball.sites.site.session import Admission
 
     with tempfile.TemporaryDirectory(prefix="highball-site-") as model_folder:
-        description = fetch_description(invite, site.give_up_after, cache, Path(model_folder))
+        description = fetch_description(invite, site.give_up_after, cache, Path(model_folder), has_leader)
         if description.finished:
             log.info("This run has already finished.")
             return

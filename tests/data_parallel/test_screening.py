@@ -52,3 +52,11 @@ def test_a_large_update_is_first_scaled_down_to_the_usual_size():
 def test_a_worker_with_its_own_data_may_be_unrelated_but_not_reversed():
     assert {verdicts[0] for verdicts in syncs(lambda values: values.roll(1), own_data=True, count=50)} == {Verdict()}
     assert list(syncs(torch.neg, own_data=True))[-1][0].scale == 0
+
+
+def test_the_compression_error_of_a_long_update_is_no_fault():
+    torch.manual_seed(0)
+    screen = Screen()
+    for steps, size in [(4, 1)] * 5 + [(180, 20), (4, 8), (4, 3), (4, 1)]:
+        sample = 1e-3 * size * torch.randn(SIZE)
+        assert screen.judge(0, {0: Update(sample, float(sample.abs().max()), steps)}, 1e-3) == {0: Verdict()}

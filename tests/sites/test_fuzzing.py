@@ -71,7 +71,7 @@ def live(job):
     run.join("honest", pace=0.02)
     run.wait_for_work("honest")
     with closing(HostClient(read_invite(run.invite))) as client:
-        yield run, client, client.call("Describe", pb.Empty())
+        yield run, client, client.call("Describe", pb.DescribeRequest())
 
 
 def newest_turn(client, description):

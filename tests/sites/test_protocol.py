@@ -263,6 +263,64 @@ def test_syncs_go_on_exactly_while_a_quorum_lives(quorum, silent, goes_on):
     assert [share.name for share in world.syncs[-1].shares] == list("abcd")
 
 
+def test_work_done_while_the_host_was_away_counts_in_full_and_a_missed_rounds_does_not():
+    world = World(0)
+    world.run(50, stormy=False)
+    world.silent_until["a"] = world.now + 1.5
+    for site in world.sites.values():
+        for work in site.unsent:
+            work |= {-number: set() for number in range(1, 100)}
+    world.run(60, stormy=False)
+    long = [share for entry in world.syncs for share in entry.shares if share.contribution.updates > 99]
+    assert {share.scale for share in long if share.name != "a"} == {1}
+    assert any(share.scale < 0.5 for share in long if share.name == "a")
+
+
+@pytest.mark.parametrize("quorum", [None, 2])
+def test_sites_that_report_but_never_contribute_cannot_keep_the_run_from_ending(quorum):
+    world = World(0, quorum=quorum)
+    for site in (world.sites[name] for name in "abc"):
+        site.requests = lambda requests=site.requests: (r for r in requests() if not isinstance(r, pb.Contribution))
+    world.run(300, stormy=False)
+    assert bool(world.syncs) == (quorum is None)
+    world.host.protocol.trouble = "The disk is full."
+    world.host.protocol.step = TOTAL_STEPS
+    before = len(world.syncs)
+    world.run(400, stormy=False)
+    assert len(world.syncs) == before
+    world.host.protocol.trouble = ""
+    world.run(600, stormy=False)
+    assert world.host.protocol.finished and [share.name for share in world.syncs[-1].shares] == ["d"]
+
+
+def test_the_run_pauses_when_every_site_keeps_being_rejected():
+    world = World(0)
+    protocol = world.host.protocol
+    logged = protocol.logged
+
+    def reject(entry, now):
+        for share in entry.shares:
+            share.outcome, share.reason = pb.Share.REJECTED, "NaN or infinity"
+        logged(entry, now)
+
+    protocol.logged = reject
+    world.run(300, stormy=False)
+    assert "rejected, last for NaN" in protocol.pause and protocol.step < 100
+    protocol.logged = logged
+    world.sites["a"] = SimulatedSite("a", world.sent_work)
+    world.run(100, stormy=False)
+    assert not protocol.pause and protocol.step > 100
+
+
+def test_the_host_lingers_for_a_site_that_is_still_starting():
+    host = SimulatedHost(Rules(TOTAL_STEPS, SEQ_LENGTH, "settings"))
+    host.protocol.note_starting_site()
+    assert host.protocol.has_listeners
+    for serial, state in ((1, "JOINING"), (2, "LEAVING")):
+        host.answer(pb.SiteReport(site="1", name="late", serial=serial, state=state, settings_digest="settings"), 0)
+    assert not host.protocol.has_listeners
+
+
 def test_a_site_past_the_limit_is_refused():
     host = SimulatedHost(Rules(TOTAL_STEPS, SEQ_LENGTH, "settings"))
     reports = (pb.SiteReport(site=str(n), name="site", machine=str(n), settings_digest="settings") for n in range(513))

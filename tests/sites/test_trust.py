@@ -17,6 +17,7 @@ from highball.comm.rpc import wire
 from highball.comm.rpc.client import HostClient
 from highball.comm.rpc.invite import Invite, read_invite
 from highball.common.errors import UsageError
+from tests.support import plain, samples
 from tests.support.jobs import Running, highball, wait_until
 from tests.support.sites import Run, free_port
 from tests.support.wandb_files import read_run, wandb_env
@@ -121,6 +122,20 @@ def test_flags_are_refused_where_they_do_not_belong(job, tmp_path):
     Running("host", *run.flags, "--listen", "127.0.0.1:0").wait().fails(2, "--checkpoint-path")
     run.host.kill()
     Running("host", *run.flags, "--seq-length", 8).wait().fails(2, "--seq-length: 16 there, but 8 here")
+
+
+def test_a_resume_keeps_the_runs_length_and_refuses_other_weights(job, tmp_path):
+    run = Run(job)
+    at = run.flags.index("--total-steps")
+    del run.flags[at : at + 2]
+    run.start_host("--min-sites", 3)
+    length = run.status()["total_steps"]
+    run.host.kill()
+    for seed in (0, 1):
+        samples.tiny_model("gpt2", seed).save_pretrained(tmp_path / f"moved-{seed}")
+    Running("host", *run.flags, "--model-name", tmp_path / "moved-1").wait().fails(2, "--model-name has other weights")
+    run.start_host("--min-sites", 2, "--model-name", tmp_path / "moved-0")
+    assert run.status()["total_steps"] == length == len(plain.byte_sequences(job.data)) // (3 * 4)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

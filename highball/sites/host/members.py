@@ -27,6 +27,7 @@ class Site:
     lease: RangeSet = field(default_factory=RangeSet)
     outcome: int = pb.Share.ACCEPTED  # Of its latest contribution,
     reason: str = ""  # and why.
+    rejections: int = 0  # In a row.
     has_joined: bool = False  # It has been ready to train.
 
     @property

@@ -28,6 +28,9 @@ _REPORTS_PER_SECOND = 200  # From all sites together.
 _QUIET_SECONDS = 2.0  # A sync does not wait for a site that has been silent for this long.
 _GRACE_SHARE = 0.5  # Of the time that is left until the fragment's next turn.
 _CLOSING_GRACE_SECONDS = 15.0
+_DEADLINE = 8  # In grace periods.
+_CLOSING_DEADLINE = 2
+_HOPELESS_ROUNDS = 5  # When every site has been rejected for this long, the run pauses.
 _MAX_TOKENS = 1 << 40  # In one contribution.
 
 
@@ -72,6 +75,7 @@ class HostProtocol:
         # After a restart, the sites that were in the run hold sequences that this process does not know of.
         self._awaited_names = ledger.recent_names
         self._awaited_until = now + rules.silence_seconds
+        self._starting = 0
         self._active: list[Site] = []
         self._pace_setter: Site | None = None
         self._shortage = ""
@@ -97,7 +101,12 @@ class HostProtocol:
     def has_listeners(self) -> bool:
         """Whether any site may still need to hear that the run has ended."""
         members = self.members
-        return bool(members.sites or self._awaited_names or any(gone.may_return for gone in members.gone.values()))
+        is_absent = self._awaited_names or self._starting or any(gone.may_return for gone in members.gone.values())
+        return bool(members.sites or is_absent)
+
+    def note_starting_site(self) -> None:
+        """A site has asked for the description. It may download and build its model for long before it reports."""
+        self._starting += not self.finished
 
     def report(self, report: pb.SiteReport, invite: str, now: float) -> pb.Directive:
         check_report(report)
@@ -111,6 +120,7 @@ class HostProtocol:
             return directive
         site = self.members.hear(report, invite, self.ledger.committed, now)
         self._awaited_names.discard(site.name)
+        self._starting = max(0, self._starting - (report.serial == 1))
         self._check_membership_of_lockstep(site)
         if site.report is report and site.is_training:
             self._follow(site, report.step)
@@ -180,6 +190,9 @@ class HostProtocol:
         for site in list(self.members.sites.values()):
             if now - site.heard_at > rules.silence_seconds + 2 * self.report_seconds:
                 self.members.remove(site, f"it has been silent for {rules.silence_seconds:g} s", may_return=True)
+        for sync in self._syncs.values() if self.trouble else ():  # Nobody can upload meanwhile.
+            sync.opened_at = math.inf
+            sync.quorum_at = None
         ready = [site for site in self.members.sites.values() if site.has_joined]
         quiet = _QUIET_SECONDS + 2 * self.report_seconds
         self._active = [s for s in ready if s.is_training and now - s.heard_at < quiet + 4 * s.report.round_trip]
@@ -215,6 +228,7 @@ class HostProtocol:
             if site := self.members.sites.get(share.contribution.site):
                 site.outcome = share.outcome
                 site.reason = share.reason
+                site.rejections = site.rejections + 1 if site.is_rejected else 0
         self.review(now)
 
     def _follow(self, site: Site, step: int) -> None:
@@ -232,6 +246,11 @@ class HostProtocol:
 
     def _describe_shortage(self, ready: list[Site], now: float) -> str:
         rules = self.rules
+        if ready and all(site.rejections >= _HOPELESS_ROUNDS * len(self.ledger.fragments) for site in ready):
+            return (
+                f"Every site's contributions keep being rejected, last for {ready[0].reason}. "
+                "Start a site anew, or restart the host with a lower --lr."
+            )
         if rules.lockstep and self.is_planned:
             missing = {member.name for member in self.ledger.plan.members} - {site.name for site in ready}
             is_short = missing and not self._is_awaiting(now)
@@ -282,7 +301,9 @@ class HostProtocol:
         is_closing = turn.kind == pb.Turn.CLOSING
         expected = [site for site in self.members.sites.values() if site.has_joined] if is_closing else self._active
         grace = self._grace_seconds(turn, expected)
-        if is_closing and now > sync.opened_at + 2 * grace:  # The deadline.
+        # A site may go on reporting while it sends nothing, so the wait for a quorum has a deadline too.
+        may_do_without = self.step >= self.rules.total_steps or (sync.shares and not self.rules.quorum)
+        if may_do_without and now > sync.opened_at + grace * (_CLOSING_DEADLINE if is_closing else _DEADLINE):
             return True
         if not self._has_quorum(sync, expected):
             return False
@@ -316,10 +337,11 @@ class HostProtocol:
         sync.is_closed = True
         ledger = self.ledger
         step = turn.step if self.rules.lockstep else self.step
-        steps_since = max(turn.settings.sync_steps, step - ledger.fragments[turn.fragment].step)
+        last = ledger.fragments[turn.fragment]
+        steps_since = max(turn.settings.sync_steps, step - last.step)
         for key, share in sync.shares.items():
             share.held_seconds = now - sync.arrived_at[key]
-            self._weigh(share, steps_since)
+            self._weigh(share, steps_since, has_missed=bool(last.names) and share.name not in last.names)
         return pb.Entry(
             number=ledger.entries + 1,
             step=step,
@@ -328,13 +350,13 @@ class HostProtocol:
             turns=[self._schedule.turn_after(ledger, turn, step, self._settings(now) or settings_from(turn.settings))],
         )
 
-    def _weigh(self, share: pb.Share, steps_since: int) -> None:
-        """A contribution weighs as its tokens do. One that spans several rounds is already larger, so it counts as one.
+    def _weigh(self, share: pb.Share, steps_since: int, has_missed: bool) -> None:
+        """A contribution weighs as its tokens do. One that missed syncs is already larger, so it counts as one.
 
         The others have made much of its progress in the meantime, so it is also shortened to the length of one round's.
         """
         contribution = share.contribution
-        rounds = max(1.0, contribution.updates / steps_since)
+        rounds = max(1.0, contribution.updates / steps_since) if has_missed else 1.0
         share.weight = 1.0 if self.rules.lockstep else max(1.0, contribution.tokens / rounds)
         if rounds > 1.5 and not self.rules.lockstep:
             share.scale = rounds**-0.5

@@ -60,6 +60,10 @@ class HostRecords:
         protocol = self._protocol
         self._measure_log(entry)
         self._warn_of_screening(entry)
+        if entry.sync.turn.kind == pb.Turn.CLOSING and not used_shares(entry):
+            log.warning(
+                "No site took part in the closing sync, so fragment %d lacks its last round.", entry.sync.turn.fragment
+            )
         loss = loss_of(entry)
         training = [site for site in protocol.members.sites.values() if site.is_training]
         self._record(

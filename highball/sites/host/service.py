@@ -63,7 +63,9 @@ class HostService:
         first = self._protocol.first_readable = self._protocol.first_needed_sequence()
         return await asyncio.wrap_future(self._data_thread.submit(lambda: self._sequences.forget_before(first)))
 
-    async def describe(self, request: pb.Empty, invite: str) -> pb.Description:
+    async def describe(self, request: pb.DescribeRequest, invite: str) -> pb.Description:
+        if request.starting:
+            self._protocol.note_starting_site()
         description = pb.Description(snapshots=self._run.log.offered_snapshots(), finished=self._protocol.finished)
         description.MergeFrom(self._run.description)
         return description

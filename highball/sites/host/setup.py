@@ -64,7 +64,8 @@ def open_run(config: Config, host: HostConfig, folder: HostFolder, saver: Saver,
     model = ModelPart(*open_model(config.model), config.model, config.data.seq_length)
     data = open_data(config, model.tokenizer)
     sequences = config.replace(data_group_size=host.min_sites)  # By default, the first sites make one pass together.
-    steps = config.batch.total_steps or max(1, total_steps(sequences, data) // config.batch.gradient_accumulate_step)
+    given_steps = config.batch.total_steps
+    steps = given_steps or max(1, total_steps(sequences, data) // config.batch.gradient_accumulate_step)
     config = config.replace(total_steps=steps)
     model.prepare_files()
     identity = _identity(config, model, data)
@@ -84,7 +85,9 @@ def open_run(config: Config, host: HostConfig, folder: HostFolder, saver: Saver,
         advice = "Restore it, or go on from the last checkpoint: give this path as --load-checkpoint-path to a new one."
         raise UsageError(f"{damage} {advice}") from None
     history = RunHistory(**json.loads(stored.history))
+    config = config.replace(total_steps=given_steps or stored.total_steps or steps)
     if not is_new:
+        _check_same_weights(config, model, stored, history)
         _check_checkpoints(saver, history, sync_log.ledger.step)
         log.info(
             "Resuming from step %d, after %s.", sync_log.ledger.step, counted(sync_log.ledger.entries, "log record")
@@ -112,6 +115,15 @@ def _check_same_run(config: Config, folder: HostFolder, stored: pb.StoredRun, id
             f"{folder.root} holds a run that differs in what a host cannot change:{lines}\n"
             "To go on from its last checkpoint, give this path as --load-checkpoint-path, with a new --checkpoint-path."
         )
+
+
+def _check_same_weights(config: Config, model: ModelPart, stored: pb.StoredRun, history: RunHistory) -> None:
+    """Reading them takes long, so they are compared only when the name has changed."""
+    if not config.model.load_pretrained_model or stored.model_name == digest_of_json(config.model.model_name):
+        return
+    for parameters in model.first_values(history.seed):
+        if any(history.origin.get(name, digest) != digest for name, digest in base_digests(parameters).items()):
+            raise UsageError("--model-name has other weights than this run began with. Use another --checkpoint-path.")
 
 
 def _check_checkpoints(saver: Saver, history: RunHistory, step: int) -> None:
@@ -146,6 +158,8 @@ def _create_run(
     ledger = pb.LedgerState(step=progress.update, fragments=records, earlier_tokens=progress.tokens)
     write_snapshot(folder, weights.tensors, ledger, (0, data.train.position()))
     stored = pb.StoredRun(run=run, identity=json.dumps(identity), history=json.dumps(dataclasses.asdict(history)))
+    stored.total_steps = config.batch.total_steps or 0
+    stored.model_name = digest_of_json(config.model.model_name)
     folder.write(folder.run, with_trailer(stored))
 
 

@@ -27,14 +27,17 @@ from highball.sites.site.description import describe, model_files_in
 from highball.sites.site.downloads import Downloads, run_folder
 
 
-def fetch_description(invite: Invite, give_up_after: float, cache: Path, model_folder: Path) -> pb.Description:
+def fetch_description(
+    invite: Invite, give_up_after: float, cache: Path, model_folder: Path, has_leader: bool
+) -> pb.Description:
     """Also download the frozen weights, and write the config and the tokenizer to `model_folder`.
 
     A child process does this, since the caller forks its ranks afterwards, and gRPC does not survive a fork.
     """
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_fetch, args=(invite, give_up_after, cache, model_folder, writer))  # type: ignore[attr-defined]
+    arguments = (invite, give_up_after, cache, model_folder, has_leader, writer)
+    child = context.Process(target=_fetch, args=arguments)  # type: ignore[attr-defined]
     child.start()
     writer.close()
     try:
@@ -50,7 +53,9 @@ def fetch_description(invite: Invite, give_up_after: float, cache: Path, model_f
     return pb.Description.FromString(result)
 
 
-def _fetch(invite: Invite, give_up_after: float, cache: Path, model_folder: Path, pipe: Connection) -> None:
+def _fetch(
+    invite: Invite, give_up_after: float, cache: Path, model_folder: Path, has_leader: bool, pipe: Connection
+) -> None:
     def exit_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
@@ -60,7 +65,7 @@ def _fetch(invite: Invite, give_up_after: float, cache: Path, model_folder: Path
     print_logs(0, is_logging_rank=True)
     try:
         client = HostClient(invite, give_up_after)
-        description = describe(client)
+        description = describe(client, starting=has_leader)
         if not description.finished:
             _download(client, description, Downloads(run_folder(cache, description.run)), model_folder)
         pipe.send(description.SerializeToString())

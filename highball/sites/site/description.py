@@ -15,8 +15,9 @@ from highball.training.config.flags import build_config
 _PRECISION_FLAGS = {"precision", "fp16"}
 
 
-def describe(client: HostClient) -> pb.Description:
-    description: pb.Description = client.patiently(lambda: client.call("Describe", pb.Empty(), seconds=60))
+def describe(client: HostClient, starting: bool = False) -> pb.Description:
+    request = pb.DescribeRequest(starting=starting)
+    description: pb.Description = client.patiently(lambda: client.call("Describe", request, seconds=60))
     return description
 
 

@@ -86,7 +86,7 @@ class Leader:
 
     def updated(self, loss: float, loss_tokens: int) -> None:
         assert self._training is not None
-        order, batch, started = self._training
+        (order, batch, started), self._training = self._training, None
         seconds = time.monotonic() - started
         self._pacer.note_update(seconds)
         self._session.meter.note_time(seconds, waiting=False)
@@ -248,10 +248,16 @@ class Leader:
             own_data=isinstance(self._data, OwnSequences),
             held=held.edges,
             leases=leases,
-            update_seconds=self._pacer.update_seconds,
+            update_seconds=self._update_seconds(),
         )
         session.meter.add_to(report)
         return report
+
+    def _update_seconds(self) -> float:
+        """A site whose update hangs must look ever slower, or the host would go on counting on it."""
+        usual = self._pacer.update_seconds
+        training = self._training
+        return max(usual, (time.monotonic() - training[2]) / 2) if training and usual else usual
 
     def _keep_reporting(self) -> None:
         session = self._session
