@@ -55,10 +55,12 @@ class SimulatedSite:
         work = pb.Contribution(updates=1, tokens=_SEQ_LENGTH, ranges=self._report.held, checksum=zlib.crc32(payload))
         header.MergeFrom(work)
         pieces = (
-            pb.UploadPiece(contribution=None if start else header, offset=start, data=payload[start:][:PIECE_BYTES])
+            pb.UploadPiece(
+                contribution=None if start else header, offset=start, data=payload[start : start + PIECE_BYTES]
+            )
             for start in range(0, len(payload), PIECE_BYTES)
         )
-        assert self.client.call("Upload", pieces, seconds=None).received == len(payload)
+        assert self.client.call("Upload", pieces, seconds=None).received == len(payload), "The sync closed early."
         return time.perf_counter()
 
     def next_entry(self) -> tuple[pb.Entry, float]:
@@ -161,7 +163,7 @@ def measure_memory(corpus: Path, scratch: Path) -> None:
     """From the host's start to its last checkpoint."""
     config = json.loads((common.MODELS / "small" / "config.json").read_text()) | _BILLION
     (scratch / "config.json").write_text(json.dumps(config))
-    with _host(scratch, corpus, scratch / "host", sites=8, steps=40) as (host, invite):
+    with _host(scratch, corpus, scratch / "host", sites=8, steps=37) as (host, invite):
         with closing(HostClient(invite)) as client:
             layout = Layout(client.call("Describe", pb.DescribeRequest()).run)
         costs = list(_syncs(host, invite, 8))

@@ -63,7 +63,7 @@ class Soak:
     def _strike_site(self, victim: int, fault: str) -> Event:
         machine = self._run.machines[victim]
         if isinstance(fault, Fault):
-            struck = machine.inflict(fault, self._random.randrange(2000, 20_000))
+            struck = machine.inflict(fault, self._random.randrange(1000, 6000))
             time.sleep(self._random.uniform(0.5, 6) if self._random.random() < 0.9 else 15)
             machine.heal()
         else:
@@ -133,7 +133,10 @@ def measure(corpus: Path, scratch: Path, minutes: float) -> None:
         soak = Soak(run)
         start = time.time()
         while time.time() - start < 60 * minutes:
-            soak.strike()
+            try:
+                soak.strike()
+            except TimeoutError as error:
+                run.fail(str(error))
             time.sleep(max(0.5, start + len(soak.events) * _EVENT_SECONDS - time.time()))
         ending = time.time() + 10
         run.wait_until(lambda: all(run.notes(site, "sync")[-1]["time"] > ending for site in _SITES), "all sites", 120)

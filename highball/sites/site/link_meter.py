@@ -2,7 +2,6 @@
 
 import math
 import os
-import statistics
 import time
 from collections import deque
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from highball.comm.rpc.wire import MAX_PROBE_BYTES
 
 _FIRST_PROBE_BYTES = 1 << 15
 _PROBE_SECONDS = 0.4  # A transfer that takes this long, beyond its round trips, says enough about the link.
-_MEASURED_SYNCS = 5
 _WAITING_MEMORY_SECONDS = 60.0
 
 
@@ -23,11 +21,12 @@ class _Sync(NamedTuple):
 
 
 class LinkMeter:
-    def __init__(self) -> None:
+    def __init__(self, fragments: int) -> None:
         self.round_trip = 0.0
         self.up_mbit = 0.0
         self.down_mbit = 0.0
-        self._syncs: deque[_Sync] = deque(maxlen=_MEASURED_SYNCS)
+        # A fault delays one sync of every fragment, which must not change the median.
+        self._syncs: deque[_Sync] = deque(maxlen=2 * fragments + 3)
         self._costs: dict[tuple[int, str], float] = {}
         self._waited = 0.0
         self._passed = 0.0
@@ -60,8 +59,8 @@ class LinkMeter:
         report.waiting_share = self._waited / self._passed if self._passed else 0.0
         report.round_compute_seconds = sum(self._costs.copy().values())
         if syncs := self._syncs.copy():
-            report.sync_seconds = statistics.fmean(sync.seconds for sync in syncs)
-            report.sync_bytes = statistics.fmean(sync.size for sync in syncs)
+            by_speed = sorted(syncs, key=lambda sync: sync.seconds / max(1, sync.size))
+            report.sync_seconds, report.sync_bytes = by_speed[(len(syncs) - 1) // 2]
 
     def _probed_mbit(self, client: HostClient, upwards: bool) -> float:
         size = _FIRST_PROBE_BYTES

@@ -44,7 +44,7 @@ class Session:
         self.id = secrets.token_hex(12)
         self.client = HostClient(admission.invite, admission.give_up_after)
         self.lockstep = admission.description.lockstep
-        self.meter = LinkMeter()
+        self.meter = LinkMeter(len(layout.fragments))
         self.uses_cpu = uses_cpu  # Then the syncs' arithmetic takes time from training.
         self.fragments = [Fragment(layout, number) for number in range(len(layout.fragments))]
         self.entries: int | None = None  # Of the log, that the global model has. None while it is being loaded.
