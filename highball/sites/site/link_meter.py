@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 import time
 from collections import deque
 from typing import NamedTuple
@@ -59,8 +60,8 @@ class LinkMeter:
         report.waiting_share = self._waited / self._passed if self._passed else 0.0
         report.round_compute_seconds = sum(self._costs.copy().values())
         if syncs := self._syncs.copy():
-            by_speed = sorted(syncs, key=lambda sync: sync.seconds / max(1, sync.size))
-            report.sync_seconds, report.sync_bytes = by_speed[(len(syncs) - 1) // 2]
+            report.sync_seconds = statistics.median(sync.seconds for sync in syncs)
+            report.sync_bytes = statistics.fmean(sync.size for sync in syncs)
 
     def _probed_mbit(self, client: HostClient, upwards: bool) -> float:
         size = _FIRST_PROBE_BYTES
