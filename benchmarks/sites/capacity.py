@@ -34,7 +34,7 @@ class SimulatedSite:
     def __init__(self, name: str, invite: Invite, settings_digest: str) -> None:
         self.client = HostClient(invite, give_up_after=600)
         self._report = pb.SiteReport(site=name, name=name, settings_digest=settings_digest, state="TRAINING")
-        self._report.MergeFrom(pb.SiteReport(sequences=1, full_sequences=1, update_seconds=1))
+        self._report.MergeFrom(pb.SiteReport(sequences=1, full_sequences=1, update_seconds=1, up_mbit=10))
         self._log = self.client.stream("Follow", pb.FollowRequest(site=name, number=1))
         self._ranges: list[int] = []
 

@@ -59,7 +59,8 @@ class LinkMeter:
         report.round_trip, report.up_mbit, report.down_mbit = self.round_trip, self.up_mbit, self.down_mbit
         report.waiting_share = self._waited / self._passed if self._passed else 0.0
         report.round_compute_seconds = sum(self._costs.copy().values())
-        if syncs := self._syncs.copy():
+        syncs = self._syncs.copy()
+        if 2 * len(syncs) > (syncs.maxlen or 0):  # The first ones also load the kernels.
             report.sync_seconds = statistics.median(sync.seconds for sync in syncs)
             report.sync_bytes = statistics.fmean(sync.size for sync in syncs)
 
