@@ -23,7 +23,8 @@ _OUTLIER_ALLOWANCE = 8  # An update's largest value varies this much more than i
 _ERROR_DECAY = 0.8  # The slowest of the modes' defaults.
 _RECENT_SYNCS = 5
 _REVERSED_SYNCS = 3  # In a row, before an update counts as reversed.
-_UNRELATED_SYNCS = 8  # Over which an update must agree with nobody, before it counts as noise.
+_UNRELATED_SYNCS = 8  # Over which an update must agree with nobody, before it counts as noise,
+_UNRELATED_ROUNDS = 5  # or this many syncs of every part, since those of one round come from the same batches.
 _CLEAR_COSINE = 0.03  # Several times the error of a sample's cosine.
 _MOST_REMEMBERED = 4096  # Workers.
 _IMPLAUSIBLE = 1000  # Times the usual size.
@@ -67,7 +68,7 @@ class _Agreement(NamedTuple):
 class _History:
     def __init__(self) -> None:
         self.clips = 0
-        self.agreements: deque[_Agreement] = deque(maxlen=_UNRELATED_SYNCS)
+        self.agreements: deque[_Agreement] = deque()
         self.fault = ""  # Of its direction. It stands until the worker agrees with the others again.
         self._steps: dict[Hashable, float] = {}  # By part.
 
@@ -142,19 +143,21 @@ class Screen(Generic[Key]):
         reason = f"values {excess:.2g} times the usual size"
         return Verdict(0 if excess > _REJECT_ABOVE or history.clips > _CLIPS_IN_A_ROW else 1 / excess, reason)
 
-    @staticmethod
-    def _judge_direction(history: _History, agreement: _Agreement, own_data: bool) -> None:
+    def _judge_direction(self, history: _History, agreement: _Agreement, own_data: bool) -> None:
+        window = max(_UNRELATED_SYNCS, _UNRELATED_ROUNDS * len(self._recent))
         history.agreements.append(agreement)
+        if len(history.agreements) > window:
+            history.agreements.popleft()
         latest = list(history.agreements)[-_REVERSED_SYNCS:]
-        own, expected = map(statistics.mean, zip(*latest, strict=True))
-        long_own, long_expected = map(statistics.mean, zip(*history.agreements, strict=True))
+        own, expected = map(statistics.fmean, zip(*latest, strict=True))
+        long_own, long_expected = map(statistics.fmean, zip(*history.agreements, strict=True))
         is_reversed = len(latest) == _REVERSED_SYNCS and all(each.own < 0 for each in latest)
         if history.fault and own > (0 if own_data else max(expected / 2, _CLEAR_COSINE / 2)):
             history.fault = ""
             history.agreements.clear()
         elif is_reversed and expected > _CLEAR_COSINE and own < -expected * (0.7 if own_data else 0.4):
             history.fault = "updates that keep pointing against the others'"
-        elif len(history.agreements) == _UNRELATED_SYNCS and not own_data and not history.fault:
+        elif len(history.agreements) == window and not own_data and not history.fault:
             is_unrelated = long_expected > 2 * _CLEAR_COSINE and abs(long_own) < long_expected / 8
             history.fault = "updates that are unrelated to the others', as noise is" if is_unrelated else ""
 
