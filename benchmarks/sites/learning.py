@@ -24,11 +24,12 @@ class Case(NamedTuple):
 
 # A peer sends one and a half payloads in a round, and a site sends one. So 24 updates here match 36 there.
 _SAME_BYTES = "--sync-steps 24"
+_FREQUENT = "--sync-steps 4 --sync-fragments 1 --outer-momentum 0 --outer-lr 1.4 --error-decay 0.8"
 SITES = {
     "four sites": Case(_SAME_BYTES, [1] * 4),
     "three sites": Case(_SAME_BYTES, [1] * 3),
     **{f"three sites and {fault}": Case(_SAME_BYTES, [1] * 4, fault) for fault in _FAULTS},
-    "speeds 1, 1/2, 1/4": Case("--sync-steps 4 --sync-fragments 1 --outer-momentum 0", [1, 0.5, 0.25]),
+    "speeds 1, 1/2, 1/4": Case(_FREQUENT, [1, 0.5, 0.25]),
 }
 JOBS = {
     "four peers": convergence.CASES["diloco"],
