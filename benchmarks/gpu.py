@@ -131,7 +131,7 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="Run tiny sizes on the CPU. The figures mean nothing.")
-    dry_run = parser.parse_args().dry_run
+    dry_run = parser.parse_args().rehearse
     if not dry_run and not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
     print("A dry run on the CPU" if dry_run else torch.cuda.get_device_name(0))

@@ -22,7 +22,7 @@ _SPARED = 1
 _SURVIVORS = (1, 2)
 _UPDATE_SECONDS = 0.4
 _EVENT_SECONDS = 10
-_EVENTS_PER_HOST_RESTART = 30
+_HOST_RESTARTS = 12
 _HOST_OUTAGE_SECONDS = 30
 _NEW_ADDRESS = "a new address"
 _DEADLY = (Fault.KILL, Fault.POWER_OFF)
@@ -36,16 +36,17 @@ class Event(NamedTuple):
 
 
 class Soak:
-    def __init__(self, run: SiteRun) -> None:
+    def __init__(self, run: SiteRun, minutes: float) -> None:
         self.events: list[Event] = []
         self.usage: dict[str, list[float]] = defaultdict(list)
         self._run = run
+        self._events_per_restart = max(10, round(60 * minutes / _EVENT_SECONDS / _HOST_RESTARTS))
         self._random = random.Random(0)
         self._addresses = itertools.cycle(range(100, 250))
         self._host_start_seconds = 8.0
 
     def strike(self) -> None:
-        if len(self.events) % _EVENTS_PER_HOST_RESTART == _EVENTS_PER_HOST_RESTART // 2:
+        if len(self.events) % self._events_per_restart == self._events_per_restart // 2:
             self._measure_host()
             self.events.append(self._restart_host())
             return
@@ -130,7 +131,7 @@ def measure(corpus: Path, scratch: Path, minutes: float) -> None:
         for site in _SITES:
             run.join(site, "--pace", _UPDATE_SECONDS / 8, "--digests")
         run.wait_until(lambda: all(run.notes(site, "update") for site in _SITES), "the sites")
-        soak = Soak(run)
+        soak = Soak(run, minutes)
         start = time.time()
         while time.time() - start < 60 * minutes:
             try:

@@ -99,7 +99,8 @@ class JobThread:
         while (item := self._jobs.get()) is not None:
             future, job = item
             try:
-                future.set_result(job())
+                if future.set_running_or_notify_cancel():  # asyncio cancels it when the task that awaits it ends.
+                    future.set_result(job())
             except BaseException as error:
                 future.set_exception(error)
             del item, future, job  # An idle thread must not keep the last job's tensors alive.

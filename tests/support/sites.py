@@ -90,7 +90,10 @@ def _prepare_site(home, pace, faults):
     leave, train = Leader.leave, Executor.train
 
     def save_and_leave(leader):
-        vectors = [item for fragment in leader._session.fragments for item in fragment.global_weights.items()]
+        session = leader._session
+        if session.directive.finished:  # A site need not wait for the last syncs, but this comparison must.
+            wait_until(lambda: session.entries == session.directive.entries, 10)
+        vectors = [item for fragment in session.fragments for item in fragment.global_weights.items()]
         weights = {name: values[span].clone() for segment, values in vectors for name, span in parameters_of(segment)}
         safetensors.torch.save_file(weights, home / "global.safetensors")
         leave(leader)

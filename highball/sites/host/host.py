@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.1
 _INVITE_POLL_SECONDS = 0.5
 _TELLING_SECONDS = 1.2  # Every site reports within this, beyond the interval that the host asks for.
 _ANY_PUBLIC_ADDRESS = "192.0.2.1"  # Only to ask for the route. Nothing is sent.
