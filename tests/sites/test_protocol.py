@@ -312,6 +312,13 @@ def test_the_run_pauses_when_every_site_keeps_being_rejected():
     assert not protocol.pause and protocol.step > 100
 
 
+def test_a_restart_pauses_no_site():
+    world = World(0)
+    world.run(50, stormy=False)
+    world.host.restart(world.now)
+    assert not world.host.answer(next(world.sites["a"].requests()), world.now).pause
+
+
 def test_the_host_lingers_for_a_site_that_is_still_starting():
     host = SimulatedHost(Rules(TOTAL_STEPS, SEQ_LENGTH, "settings"))
     host.protocol.note_starting_site()

@@ -258,7 +258,7 @@ class HostProtocol:
         needed = max(rules.min_sites, rules.quorum or 0)
         if len(ready) >= needed and not rules.lockstep:
             return ""
-        if ready and self.is_planned and self._is_awaiting(now):
+        if self.is_planned and self._is_awaiting(now):  # Sites that trained through a restart must not pause now.
             return ""
         flag = "--min-sites" if needed == rules.min_sites else "--quorum"
         return f"Waiting for {counted(max(1, needed - len(ready)), 'more site')} ({flag} is {needed})."
