@@ -65,7 +65,7 @@ class GradientSync(ABC):
 
 
 class NoGradientSync(GradientSync):
-    """For a replica that takes its inner steps alone."""
+    """For local updates, in which a replica exchanges no gradients."""
 
     pools_tokens = False
 

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.support.browser import browser_page
 from tests.support.jobs import Running, highball, wait_until
 from tests.support.sites import Run
 
@@ -32,17 +33,13 @@ def test_the_status_as_text_and_as_json(run):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_live_page_in_a_browser(run):
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
     server = Running("status", run.invite, "--serve", 0)
     wait_until(lambda: "http://" in server.output())
     url = server.output().split()[-1]
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
-        requests = []
+    with browser_page() as (page, requests):
         errors = []
-        page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", errors.append)
         page.set_viewport_size({"width": 360, "height": 740})
         page.goto(url)

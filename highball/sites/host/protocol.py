@@ -16,6 +16,7 @@ from highball.comm.rpc import sites_pb2 as pb
 from highball.comm.rpc.wire import Refused, TryAgain, require
 from highball.common.text import abbreviated_list, counted
 from highball.data_parallel.outer.settings import SyncSettings
+from highball.sites.host import lockstep
 from highball.sites.host.ledger import Ledger
 from highball.sites.host.link_choice import LinkChoice
 from highball.sites.host.members import Members, Site, check_report
@@ -147,7 +148,9 @@ class HostProtocol:
         site = self.members.find(request.site, invite)
         require(request.count > 0 and request.number > 0, "lease")
         if self.rules.lockstep:
-            ranges = self._lockstep_sequences(site, request)
+            if not self.is_planned:
+                raise TryAgain(self.pause)
+            ranges = lockstep.sequences_for(self.ledger.plan, site.name, request, self.rules.total_steps)
             require(not ranges & RangeSet.of(0, self.first_readable), "first step")
             self.members.add_held(site, ranges)
             site.lease_number, site.lease = request.number, ranges
@@ -364,35 +367,10 @@ class HostProtocol:
     def _check_membership_of_lockstep(self, site: Site) -> None:
         if not (self.rules.lockstep and self.is_planned) or self.finished:
             return
-        sizes = {member.name: member.sequences for member in self.ledger.plan.members}
-        size = 0 if site.report.own_data else site.report.full_sequences
-        if site.name not in sizes:
-            problem = f"the run is in lockstep between {abbreviated_list(sizes)}, and {site.name} is not one of them."
-        elif size != sizes[site.name]:
-            problem = (
-                f"the run is in lockstep, and {site.name} began with {sizes[site.name]} of its sequences an update."
-            )
-        else:
-            return
-        self.members.remove(site, "it is not part of the lockstep", may_return=True)
-        raise Refused(f"{problem} Join with the same --name, batch and data, or restart the host with other flags.")
-
-    def _lockstep_sequences(self, site: Site, request: pb.LeaseRequest) -> RangeSet:
-        """The sites take consecutive parts of each update's sequences, in the order of their names."""
-        plan = self.ledger.plan
-        if not self.is_planned:
-            raise TryAgain(self.pause)
-        size = next(member.sequences for member in plan.members if member.name == site.name)
-        require(size and plan.step <= request.first_step <= self.rules.total_steps, "first step")
-        require(request.received <= size * (self.rules.total_steps - request.first_step), "number of sequences")
-        before = sum(member.sequences for member in plan.members if member.name < site.name)
-        per_update = sum(member.sequences for member in plan.members)
-        first = (request.first_step - plan.step) * size + request.received
-        parts = []
-        for update in range(first // size, (first + request.count - 1) // size + 1):
-            start = plan.first_sequence + update * per_update + before - update * size
-            parts.append(RangeSet.of(start + max(first, update * size), start + (update + 1) * size))
-        return RangeSet.union(parts).first(request.count)
+        if problem := lockstep.why_not_a_member(self.ledger.plan, site.name, site.report):
+            self.members.remove(site, "it is not part of the lockstep", may_return=True)
+            advice = "Join with the same --name, batch and data, or restart the host with other flags."
+            raise Refused(f"{problem} {advice}")
 
     def first_needed_sequence(self) -> int:
         """No sequence before this one will be leased again."""

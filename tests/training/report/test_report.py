@@ -8,6 +8,7 @@ import pytest
 
 from highball.cli.main import main
 from tests.support import faults
+from tests.support.browser import browser_page
 from tests.support.jobs import Job, highball, layout
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -115,8 +116,6 @@ def test_other_files_are_refused_and_never_overwritten(tmp_path, capsys, corpus)
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_in_a_browser(traced, tmp_path):
-    from playwright.sync_api import sync_playwright
-
     changes = [{"event": "leave", "step": 3, "replica": HOSTILE}, {"event": "join", "step": 4, "replica": 1}]
     skipped = {"event": "train", "step": 6, "loss": None, "skipped": True}
     # This run went back to a checkpoint, and is in the middle of a line.
@@ -125,12 +124,8 @@ def test_the_page_in_a_browser(traced, tmp_path):
     )
     result = highball("report", traced.metrics, live, "--output", tmp_path / "page.html").ok()
     assert "replica 1 is the slowest" in result.stdout and not result.stderr
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
-        requests = []
+    with browser_page() as (page, requests):
         errors = []
-        page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: errors.append(message.text))
         page.goto((tmp_path / "page.html").as_uri())
         assert len(requests) == 1 and not errors and not page.locator("img").count()
