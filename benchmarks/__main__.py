@@ -6,7 +6,7 @@ import sys
 
 from benchmarks import common
 
-READ_TEXT = ("speed", "convergence", "time_to_loss", "boundaries", "elastic", "sites", "tokenizing")
+READ_TEXT = ("speed", "convergence", "time_to_loss", "boundaries", "step_plans", "elastic", "sites", "tokenizing")
 OTHERS = ("sharding", "codec", "head", "loading", "saving", "kills", "h3_speed", "h3_synthetic")
 
 

@@ -24,6 +24,10 @@ def cpu_has_bf16() -> bool:
     return "bf16" in Path("/proc/cpuinfo").read_text()
 
 
+def fast_precision() -> str:
+    return "bf16" if cpu_has_bf16() else "fp32"
+
+
 def add_corpus_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--corpus", type=Path, help="A folder with train.jsonl and valid.jsonl. Default: Python's source."

@@ -1,4 +1,4 @@
-"""One of two ranks under torch.distributed.pipelining, with four micro-batches."""
+"""One of two ranks under torch.distributed.pipelining."""
 
 from typing import Any
 
@@ -19,8 +19,9 @@ PLACES = {
 
 
 class Part(nn.Module):
-    def __init__(self, model: Any, stage: int, stages: int) -> None:
+    def __init__(self, model: Any, stage: int, stages: int, autocast: torch.autocast) -> None:
         super().__init__()
+        self.autocast = autocast
         each = len(model.model.layers) // stages
         self.layers = model.model.layers[stage * each : (stage + 1) * each]
         self.rotary = model.model.rotary_emb
@@ -28,7 +29,7 @@ class Part(nn.Module):
         self.back = nn.Sequential(model.model.norm, model.lm_head) if stage == stages - 1 else nn.Identity()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16):
+        with self.autocast:
             hidden = self.front(inputs)
             angles = self.rotary(hidden, torch.arange(hidden.shape[1])[None])
             for layer in self.layers:
@@ -43,17 +44,19 @@ def loss_of(logits: Tensor, tokens: Tensor) -> Tensor:
 def main() -> None:
     parser = peer.parser_of(__doc__)
     parser.add_argument("--schedule", choices=list(PLACES), required=True)
+    parser.add_argument("--micro-batches", type=int, default=4)
     flags = parser.parse_args()
     model = AutoModelForCausalLM.from_config(peer.join(flags))
     own = PLACES[flags.schedule][flags.rank]
-    for block in (
-        model.model.layers if flags.schedule != "ZBVZeroBubble" else ()
-    ):  # Its split backward cannot be compiled.
-        block.compile(dynamic=False)
+    if flags.compile and flags.schedule != "ZBVZeroBubble":  # Its split backward cannot be compiled.
+        for block in model.model.layers:
+            block.compile(dynamic=False)
     count = 2 * len(own)
-    parts = nn.ModuleList(Part(model, stage, count) for stage in own)
+    parts = nn.ModuleList(Part(model, stage, count, peer.autocast(flags)) for stage in own)
     stages = [pipelining.PipelineStage(part, s, count, torch.device("cpu")) for part, s in zip(parts, own, strict=True)]
-    schedule = getattr(pipelining, f"Schedule{flags.schedule}")(stages if count > 2 else stages[0], 4, loss_fn=loss_of)
+    schedule = getattr(pipelining, f"Schedule{flags.schedule}")(
+        stages if count > 2 else stages[0], flags.micro_batches, loss_fn=loss_of
+    )
 
     def backward(tokens: Tensor) -> float:
         schedule.step(*([tokens] if 0 in own else []), **({"target": tokens} if count - 1 in own else {}))

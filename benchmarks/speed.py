@@ -11,7 +11,7 @@ from benchmarks.turns import HIGHBALL, SPEED_WORKLOAD, Case, Figures, race, step
 _OURS, _DDP = f"{HIGHBALL} {SPEED_WORKLOAD} --compile true", "-m benchmarks.ddp_peer"
 _PAIR, _STAGES = f"{_OURS} --data-group-size 2", f"{_OURS} --pipeline-group-size 2 --micro-batch-size 4"
 _COCKTAIL, _ELASTIC = f"{_PAIR} --dp-mode cocktail_sgd", "--elastic --heartbeat-timeout 3000 --min-replicas 2"
-_PIPELINING = "-m benchmarks.pipeline_peer --schedule"
+_PIPELINING = "-m benchmarks.pipeline_peer --compile --schedule"
 _SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble")
 
 SUITES = {

@@ -26,7 +26,6 @@ class ModelSummary:
     cut: list[int]  # The number of blocks in each stage.
     parameters: int
     trainable: int
-    tied: int  # Trainable parameters that the first and last stage both hold.
     flops_per_token: float  # Of a forward and backward pass.
     block_costs: list[float]  # Multiply-adds for each token of a forward pass.
     head_cost: float  # In the same unit.
@@ -56,13 +55,11 @@ def build_stage(
         if parameter not in probe.places:  # Text never reaches it, as with a vision tower.
             parameter.requires_grad_(False)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    tied = [parameter for parameter in trainable if stages > 1 and chunk_name(probe, parameter) == TIED]
     flops_per_multiply_add = 4 if settings.lora_rank else 6  # Frozen weights need no gradient.
     summary = ModelSummary(
         cut=cut,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         trainable=sum(parameter.numel() for parameter in trainable),
-        tied=sum(parameter.numel() for parameter in tied),
         flops_per_token=flops_per_multiply_add * (sum(block_costs) + head_cost),
         block_costs=block_costs,
         head_cost=head_cost,

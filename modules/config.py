@@ -37,9 +37,7 @@ class ModelConfig(Settings):
         None, "H3's attention blocks, from 0, such as 1,8; or `none`. Default: 1 and 2 + depth/2."
     )
     stage_layers: str | None = flag(None, "Blocks in each stage, such as 5,7. Default: balanced by cost.")
-    untie_embeddings: bool = flag(
-        False, "Train the head apart from the embeddings, which saves traffic between stages."
-    )
+    untie_embeddings: bool = flag(False, "Train the head apart from the embeddings, as a second matrix.")
     lora_rank: int | None = flag(
         None, "Train LoRA adapters of this rank, and freeze the rest.", at_least=1, at_most=16384
     )

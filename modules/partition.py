@@ -2,31 +2,42 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from highball.common.errors import UsageError
 from highball.modules.config import ModelConfig
 
 
 def balanced(block_costs: Sequence[float], head_cost: float, stages: int) -> list[int]:
-    """Return the cut whose slowest stage is fastest, and among those the most even. Every stage gets a block."""
+    """Return the best cut for stages that are all alike."""
     totals = [0.0, *itertools.accumulate(block_costs)]
-    depth = len(block_costs)
+
+    def cost(stage: int, first: int, stop: int) -> float:
+        return totals[stop] - totals[first] + (head_cost if stage == stages - 1 else 0)
+
+    return cheapest_cut(len(block_costs), stages, cost)[1]
+
+
+def cheapest_cut(depth: int, stages: int, cost: Callable[[int, int, int], float]) -> tuple[float, list[int]]:
+    """Return the cut whose slowest stage is fastest, and among those the most even, after that stage's cost.
+
+    `cost` is given a stage, its first block, and the block after its last. Every stage gets a block.
+    """
 
     @functools.cache
-    def best(first: int, stages_left: int) -> tuple[tuple[float, ...], tuple[int, ...]]:
+    def best(stage: int, first: int) -> tuple[tuple[float, ...], tuple[int, ...]]:
         """Return the stages' costs, largest first, and the best cut of the blocks from `first` on."""
-        if stages_left == 1:
-            return (totals[depth] - totals[first] + head_cost,), (depth - first,)
+        if stage == stages - 1:
+            return (cost(stage, first, depth),), (depth - first,)
         options = []
-        for stop in range(first + 1, depth - stages_left + 2):
-            costs, counts = best(stop, stages_left - 1)
-            own_cost = totals[stop] - totals[first]
-            all_costs = tuple(sorted((own_cost, *costs), reverse=True))
+        for stop in range(first + 1, depth - (stages - stage) + 2):
+            costs, counts = best(stage + 1, stop)
+            all_costs = tuple(sorted((cost(stage, first, stop), *costs), reverse=True))
             options.append((all_costs, (stop - first, *counts)))
         return min(options)
 
-    return list(best(0, stages)[1])
+    costs, counts = best(0, 0)
+    return costs[0], list(counts)
 
 
 def choose_cut(

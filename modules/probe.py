@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
@@ -37,6 +38,7 @@ class ModelProbe:
     block_inputs: dict[int, Tensor] = field(default_factory=dict)
     block_outputs: dict[int, Any] = field(default_factory=dict)
     places: dict[Tensor, set[int]] = field(default_factory=lambda: defaultdict(set))  # Where each parameter is used.
+    read_whole: set[Tensor] = field(default_factory=set)  # Parameters with a use at FRONT that is not a lookup.
     logit_steps: list[LogitStep] = field(default_factory=list)  # What the model does to its head's output.
 
     @property
@@ -84,6 +86,8 @@ class _Observer(TorchFunctionMode):
             for leaf in tree_leaves((args, kwargs)):
                 if isinstance(leaf, nn.Parameter):
                     self.probe.places[leaf].add(self.place)
+                    if self.place == FRONT and function is not F.embedding:
+                        self.probe.read_whole.add(leaf)
         if args and args[0] is self.logits and isinstance(result, Tensor):
             if result is not self.logits or function.__name__.endswith("_"):  # It changed the logits.
                 self.probe.logit_steps.append(LogitStep(function, args[1:], kwargs))

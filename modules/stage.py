@@ -6,7 +6,7 @@ after it, or the head, ends the pass by raising an exception that carries its in
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from highball.modules.experts import RouterLoss
 from highball.modules.head import Head
 from highball.modules.probe import FRONT, ModelProbe, first_tensor
 from highball.modules.skeleton import probing
+from highball.modules.tied import TiedMatrix
 
 
 class _EndOfStage(Exception):
@@ -37,6 +38,8 @@ def _end_stage(*args: Any, **kwargs: Any) -> None:
 
 class Stage:
     """The blocks in `layers`, with the embeddings on the first stage and the head on the last.
+
+    If there are several stages, only the last holds the matrices in `tied`, and the first borrows their rows.
 
     The constructor patches `model`, and raises `UsageError` unless the stage reproduces the whole model's activations
     exactly. The parameters are still placeholders (see `skeleton`) until `loading` fills them.
@@ -60,6 +63,12 @@ class Stage:
             self._places.add(FRONT)
         if self.last:
             self._places.add(probe.back)
+        self.tied = [
+            TiedMatrix(model, parameter, parameter not in probe.read_whole)
+            for parameter in model.parameters()
+            if parameter.requires_grad and probe.places.get(parameter) == {FRONT, probe.back}
+            if not (self.first and self.last)
+        ]
         self._received: Tensor | None = None
         self._check_separable()
         for number, block in enumerate(probe.blocks):
@@ -69,11 +78,17 @@ class Stage:
                 block.forward = _end_stage
         self.runner = BlockRunner(probe, layers)
         self.head.linear.forward = _end_stage  # type: ignore[assignment,method-assign]
-        self._drop_other_weights()
-        self._check_against_probe()
+        with ExitStack() as borrowed_rows:
+            for matrix in self.tied if self.first else ():
+                row_ids = matrix.row_ids(probe.tokens)
+                borrowed_rows.enter_context(matrix.replaced_by(row_ids, matrix.parameter.detach()[row_ids]))
+            self._drop_other_weights()
+            self._check_against_probe()
 
     def holds(self, parameter: Tensor) -> bool:
         """Return whether a parameter is this stage's. One that text never reaches is the first stage's, for export."""
+        if any(parameter is matrix.parameter for matrix in self.tied):
+            return self.last
         return bool(self.probe.places.get(parameter, {FRONT}) & self._places)
 
     def parameters(self) -> dict[str, nn.Parameter]:

@@ -62,7 +62,7 @@ class Chunk:
     ) -> None:
         self.name = name
         self.places = set(places)
-        self.tied = tied  # Both the first and the last stage hold it.
+        self.tied = tied  # The last of several stages holds it, and the first sends a part of its gradient.
         self.tensor_sharded = weights[0].shard_spec is not None  # If not, every tensor-parallel rank holds the same.
         self.trainable = weights[0].parameter.requires_grad
         self.spans: dict[Weight, slice] = {}  # Where each weight lies in the chunk.

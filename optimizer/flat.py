@@ -1,6 +1,7 @@
 """`FlatWeights`, which holds all of a stage's chunks and accumulates autograd's gradients into them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from enum import Enum
 from functools import partial
 from typing import Protocol
@@ -41,6 +42,12 @@ class PassObserver(Protocol):
 
     def end_pass(self) -> None:
         """Finish the current pass."""
+
+    def reading(self, chunk: Chunk) -> AbstractContextManager[None]:
+        """Make a chunk's weights whole for a moment, outside any pass."""
+
+    def writing(self, chunk: Chunk) -> AbstractContextManager[None]:
+        """Let the caller add to a chunk's gradient, outside any pass."""
 
 
 class FlatWeights:
@@ -88,7 +95,9 @@ class FlatWeights:
 
         Chunks are reported strictly from last to first, so that every rank starts its collectives in the same order.
         """
-        self._missing_gradients = {chunk: sum(weight.from_autograd for weight in chunk.spans) for chunk in self.chunks}
+        self._missing_gradients = {  # A tied chunk also waits for the first stage, and so for `notify_remaining`.
+            chunk: sum(weight.from_autograd for weight in chunk.spans) + chunk.tied for chunk in self.chunks
+        }
         self._on_ready = on_ready
         self._notify()
 

@@ -74,23 +74,25 @@ class OptimizerStep:
         counted = [shard.grad for shard in measured if self._is_first_copy(shard.chunk)]
         norms = [torch.linalg.vector_norm(part).to(loss.device) for g in counted for part in g.split(_NORM_PIECE)]
         squares = torch.stack([loss.new_zeros(()), *norms]).double().square().sum()
-        totals = torch.stack([loss.double() / groups.tensor.size, squares])  # Each has the whole loss.
+        scale = self.loss_scale.value
+        own_loss = loss.double() / groups.tensor.size  # Each tensor-parallel rank has the whole loss.
+        totals = torch.stack([own_loss, squares / scale**2, squares.new_full((), self.loss_scale.can_fall)])
         for group in (groups.tensor, replicas, groups.pipeline):
             if group is not None:
                 group.all_reduce(totals).wait()
         with STATE_LOCK.released():  # The only time in an update that the host waits for a GPU.
-            total_loss, squared_norm = totals.tolist()
+            total_loss, squared_norm, scales_that_can_fall = totals.tolist()
 
-        scale = self.loss_scale.value
         config = self._config
-        norm = math.sqrt(squared_norm) / scale
+        norm = math.sqrt(squared_norm)
         skipped = not (math.isfinite(norm) and math.isfinite(total_loss))
         if not skipped:
             excess = max(1.0, (norm + 1e-6) / config.clip_grad) if config.clip_grad else 1.0
             with span("optimizer"):
                 self.sharded_optimizer.step(self._rate_factor(update), scale * excess)
             self._keep_copies_equal()
-        self._count_failure(skipped, total_loss, alone=replicas is None)
+        is_overflow = scales_that_can_fall and math.isfinite(total_loss)  # A lower loss scale mends that.
+        self._count_failure(skipped and not is_overflow, total_loss, alone=replicas is None)
         self.loss_scale.record(overflowed=skipped)
         self.last_loss = total_loss
         return StepResult(total_loss, self.rate(update), norm, scale if self.loss_scale.enabled else None, skipped)
@@ -113,8 +115,6 @@ class OptimizerStep:
 
     def _is_first_copy(self, chunk: Chunk) -> bool:
         """A weight that several ranks hold counts in the norm on the first of them only."""
-        if chunk.tied and self._groups.tied.index:
-            return False
         return chunk.tensor_sharded or not self._groups.tensor.index
 
     def sum_over_copies(self) -> None:
@@ -124,24 +124,19 @@ class OptimizerStep:
         """
         self._copies_are_summed = True
         tensor = self._groups.tensor
-        tied = self._groups.tied
         unsharded = [shard for shard in self._shards if tensor.size > 1 and not shard.chunk.tensor_sharded]
         for weight, _, gradient in (part for shard in unsharded for part in shard.parts(shard.grad)):
             if not weight.partial:
                 gradient.div_(tensor.size)
         wait_all([tensor.all_reduce(shard.grad) for shard in unsharded])
-        wait_all([tied.all_reduce(shard.grad) for shard in self._shards if shard.chunk.tied])
 
     def _keep_copies_equal(self) -> None:
         groups = self._groups
         for shard in self._shards:
             if groups.heterogeneous_tensor_ranks and not shard.chunk.tensor_sharded:
                 groups.tensor.broadcast_from_first(shard.master)
-            if groups.heterogeneous_ends and shard.chunk.tied:
-                groups.tied.broadcast_from_first(shard.master)
 
-    def _count_failure(self, skipped: bool, loss: float, alone: bool) -> None:
-        failed = skipped and not (self.loss_scale.can_fall and math.isfinite(loss))
+    def _count_failure(self, failed: bool, loss: float, alone: bool) -> None:
         self.failures = self.failures + 1 if failed else 0
         self.diverged = self.failures > 1 and not math.isfinite(loss)
         if self.failures == 1 and not self._groups.pipeline.index and not self._groups.tensor.index:

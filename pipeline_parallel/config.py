@@ -6,6 +6,7 @@ from highball.common.settings import Settings, flag
 
 _METHODS = ("none", "fixpoint")
 _DEFAULT_FIXPOINT_BITS = 8
+BOUNDARY_BITS = (*range(2, 9), 16)
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,10 @@ class PipelineConfig(Settings):
         "gpipe", "The order of forward and backward passes.", choices=("gpipe", "1f1b", "zero_bubble"), per_replica=True
     )
     forward_bits: int | None = flag(
-        None, "Bits for each activation between stages. Default: uncompressed.", at_least=2, at_most=8
+        None, "Bits for each activation between stages; 16 is bf16. Default: uncompressed.", choices=BOUNDARY_BITS
     )
     backward_bits: int | None = flag(
-        None, "Bits for each of their gradients. Default: uncompressed.", at_least=2, at_most=8
+        None, "Bits for each of their gradients. Default: uncompressed.", choices=BOUNDARY_BITS
     )
     forward_compress_method: str | None = flag(
         None, "fixpoint alone means 8 bits, and none overrules --forward-bits.", choices=_METHODS

@@ -17,6 +17,7 @@ from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights, Pass
 from highball.pipeline_parallel.boundary import BACKWARD, FORWARD, Boundary
 from highball.pipeline_parallel.schedules import Action, ActionKind, Schedule, forward_only
+from highball.pipeline_parallel.tied_rows import TiedRows
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,6 @@ class Executor:
         self._stage = stage
         self._weights = weights
         self._groups = groups
-        self._schedule = schedule
         self._dtype = dtype
         self._observer = weights.observer
         stage.runner.listener = self._observer.reach if self._observer else None
@@ -91,11 +91,15 @@ class Executor:
         if any(action.kind is ActionKind.WEIGHT_GRADIENT for action in sample_actions):
             self._deferred = DeferredWeightGradients(stage.blocks, weights.gradients, dtype)
 
-        width = stage.boundary_shape[-1]
-        forward_bits, backward_bits = bits
-        self._activations = Boundary(groups.pipeline, groups.tensor, FORWARD, width, self.device, forward_bits)
-        self._gradients = Boundary(groups.pipeline, groups.tensor, BACKWARD, width, self.device, backward_bits)
-        self._uncompressed_activations = Boundary(groups.pipeline, groups.tensor, FORWARD, width, self.device)
+        self._tied_rows = TiedRows(stage, weights, groups)
+        self._uncompressed_activations = self._boundary(FORWARD, None)
+        self.configure(schedule, bits)
+
+    def configure(self, schedule: Schedule, bits: tuple[int | None, int | None]) -> None:
+        """Use this schedule and these bits from now on. It must defer weight gradients only if the first one did."""
+        self._schedule = schedule
+        self._activations = self._boundary(FORWARD, bits[0])
+        self._gradients = self._boundary(BACKWARD, bits[1])
 
     def train(
         self, batches: Sequence[Sequence[MicroBatch]], objective: Objective, on_ready: Callable[[Chunk], None]
@@ -113,7 +117,8 @@ class Executor:
 
         self._weights.zero_gradients()
         length = batches[0][0].tokens.shape[1]
-        with self._stage.derived.held(length):
+        tokens = [micro_batch.tokens for batch in batches for micro_batch in batch]
+        with self._stage.derived.held(length), self._tied_rows.exchanged(tokens, objective.scale):
             losses = [self._run(self._schedule, batch, objective, None) for batch in batches[:-1]]
             losses.append(self._run(self._schedule, batches[-1], objective, before_last_backward))
         if self._deferred:  # Deferred weight gradients are complete only once the schedule has ended.
@@ -124,7 +129,8 @@ class Executor:
     def evaluate(self, batch: Sequence[MicroBatch]) -> Tensor:
         """Return the sum of the token losses on the last stage, and zero on the others. Nothing is compressed."""
         length = batch[0].tokens.shape[1]
-        with torch.no_grad(), self._stage.evaluating(), self._stage.derived.held(length):
+        tied_rows = self._tied_rows.exchanged([micro_batch.tokens for micro_batch in batch], None)
+        with torch.no_grad(), self._stage.evaluating(), self._stage.derived.held(length), tied_rows:
             return self._run(forward_only, batch, None, None)
 
     def dry_run(self, micro_batch: MicroBatch) -> None:
@@ -138,7 +144,7 @@ class Executor:
         if self._observer:
             self._observer.begin(self._stage.runner.route(), [Pass.FORWARD, Pass.BACKWARD], dry_run=True)
         try:
-            with self._stage.derived.held(micro_batch.tokens.shape[1]):
+            with self._stage.derived.held(micro_batch.tokens.shape[1]), self._tied_rows.as_zeros(micro_batch.tokens):
                 self._forward(micro_batch, state, objective)
                 self._end_pass()
                 state.pending_receive = None if self._stage.last else zeros
@@ -187,8 +193,8 @@ class Executor:
                         self._backward(state, objective)
                         self._end_pass()
                 case ActionKind.SEND_GRADIENT:
-                    assert state.input is not None and state.input.grad is not None
-                    gradient_sends.append(self._gradients.send(state.input.grad))
+                    assert objective is not None and state.input is not None and state.input.grad is not None
+                    gradient_sends.append(self._gradients.send(_scaled(state.input.grad, 1 / objective.scale)))
                     state.input = None
                 case ActionKind.WEIGHT_GRADIENT:
                     assert self._deferred is not None
@@ -245,7 +251,8 @@ class Executor:
 
     def _backward(self, state: _MicroBatchState, objective: Objective) -> None:
         if state.pending_receive:
-            state.output_gradient = state.finish_receive()
+            state.output_gradient = _scaled(state.pending_receive(), objective.scale)
+            state.pending_receive = None
         if state.pending_send:
             state.pending_send.wait()
         if self._deferred:
@@ -259,6 +266,15 @@ class Executor:
         torch.autograd.backward(outputs, gradients)
         state.output = state.output_gradient = state.auxiliary_loss = None
 
+    def _boundary(self, direction: int, bits: int | None) -> Boundary:
+        groups = self._groups
+        return Boundary(groups.pipeline, groups.tensor, direction, self._stage.boundary_shape[-1], self.device, bits)
+
     def _boundary_shape(self, micro_batch: MicroBatch) -> tuple[int, ...]:
         """Return the shape of the activation between two stages, which is usually (sequences, length, width)."""
         return (*micro_batch.tokens.shape, *self._stage.boundary_shape)
+
+
+def _scaled(gradient: Tensor, factor: float) -> Tensor:
+    """Gradients travel without the loss scale, since the stages of a chained pipeline may differ in precision."""
+    return gradient if factor == 1 else gradient.mul_(factor)

@@ -48,19 +48,21 @@ def gpipe(stages: int, stage: int, micro_batches: int) -> list[Action]:
     return forward_only(stages, stage, micro_batches) + _drop_outer_transfers(receives + backwards, stages, stage)
 
 
-def one_f_one_b(stages: int, stage: int, micro_batches: int) -> list[Action]:
+def one_f_one_b(stages: int, stage: int, micro_batches: int, lead: int = 1) -> list[Action]:
     """1F1B runs each backward pass as early as it can, so a stage holds at most `stages − stage` sets of activations:
 
     stage 0   F0 F1 .. B0 F2 B1 .. B2
     stage 1   .. F0 B0 F1 B1 F2 B2 ..
+
+    Each stage runs `lead` more forward passes ahead than the next one. More than 1 gives a slow link time to deliver.
     """
-    warmup = stages - 1 - stage  # The number of micro-batches by which forward runs ahead of backward.
-    actions = _for_each(min(warmup + 1, micro_batches), ActionKind.RECEIVE_ACTIVATION)
+    warmup = min(lead * (stages - 1 - stage), micro_batches)  # By this many, forward runs ahead of backward.
+    actions = _for_each(min(warmup + lead, micro_batches), ActionKind.RECEIVE_ACTIVATION)
     for forward in range(micro_batches + warmup):
         backward = forward - warmup
         actions += [Action(ActionKind.FORWARD, forward), Action(ActionKind.SEND_ACTIVATION, forward)]
         if backward >= 0:
-            actions.append(Action(ActionKind.RECEIVE_ACTIVATION, forward + 1))
+            actions.append(Action(ActionKind.RECEIVE_ACTIVATION, forward + lead))
             actions += [
                 Action(kind, backward)
                 for kind in (ActionKind.RECEIVE_GRADIENT, ActionKind.BACKWARD, ActionKind.SEND_GRADIENT)

@@ -5,14 +5,14 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import common
-from benchmarks.sites import capacity, learning, readme, soak, speed
+from benchmarks.sites import capacity, chains, learning, readme, soak, speed
 
 
 def main() -> None:
-    parts = ["speed", "learning", "soak", "scale", "memory", "readme"]
+    parts = ["speed", "learning", "soak", "scale", "memory", "readme", "chain-speed", "chain-recovery", "chain-memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=3, help="Of the speed part.")
+    parser.add_argument("--rounds", type=int, default=3, help="Of the two speed parts.")
     parser.add_argument("--seeds", type=int, default=2, help="Of the learning part.")
     parser.add_argument("--minutes", type=float, default=60, help="Of the soak.")
     common.add_corpus_flag(parser)
@@ -35,6 +35,12 @@ def main() -> None:
                     capacity.measure_memory(corpus, scratch)
                 case "readme":
                     readme.measure(corpus, scratch)
+                case "chain-speed":
+                    chains.measure_speed(corpus, scratch, flags.rounds)
+                case "chain-recovery":
+                    chains.measure_recovery(corpus, scratch)
+                case "chain-memory":
+                    chains.measure_small_machines(corpus, scratch)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch
 from benchmarks import fp32_muon
 from highball.cli.main import main
 from highball.sites.site.fragment import Fragment
+from highball.sites.site.stage_group import StageCoordinator
 from highball.training.trainer import Trainer
 
 SPOILERS = {
@@ -34,7 +35,7 @@ def instrument(flags: argparse.Namespace) -> None:
         started = time.time()
         update(trainer)
         time.sleep(max(0, started + flags.pace * trainer.coordinator.sequences_per_update - time.time()))
-        if trainer.config.layout.rank == 0:
+        if trainer.config.layout.rank == 0 or isinstance(trainer.coordinator, StageCoordinator):
             note("update", started=started, step=trainer.progress.step)
 
     def noted_apply(fragment: Fragment, sync: Any, payload: torch.Tensor, share: Any) -> None:

@@ -116,7 +116,7 @@ class Topology:
 
     @property
     def end_ranks(self) -> list[int]:
-        """The first and last of `pipeline_ranks`, which both hold tied embeddings."""
+        """The first and last of `pipeline_ranks`, which exchange the rows of tied embeddings."""
         return sorted({self.pipeline_ranks[0], self.pipeline_ranks[-1]})
 
     @property

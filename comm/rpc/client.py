@@ -27,7 +27,7 @@ CONTROL_SECONDS = 6.0  # The deadline of a small call.
 _DIAL_SECONDS = 4.0
 _LONGEST_PAUSE = 1.5
 _MAX_DETAIL = 600  # Characters of the host's own words that are shown.
-_CONTROL_METHODS = ("Report", "GetStatus")
+_CHANNELS = {"Report": "control", "GetStatus": "control", "Relay": "relay"}  # The other methods share "bulk".
 _OPTIONS = {
     "grpc.ssl_target_name_override": tls.SERVER_NAME,
     "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
@@ -47,22 +47,23 @@ class HostUnavailable(HighballError):
 
 
 class _Channels:
-    """Two connections, so that small calls do not queue behind transfers."""
+    """Separate connections, so that small calls do not queue behind transfers. Each is opened by its first call."""
 
     def __init__(self, invite: Invite, certificate: bytes, proxy: str | None) -> None:
         options = _OPTIONS | ({"grpc.http_proxy": proxy} if proxy else {"grpc.enable_http_proxy": 0})
         credentials = grpc.ssl_channel_credentials(certificate)
-        self._control, self._bulk = (
-            grpc.secure_channel(f"dns:///{invite.address}", credentials, list(options.items())) for _ in range(2)
-        )
+        self._channels = {
+            name: grpc.secure_channel(f"dns:///{invite.address}", credentials, list(options.items()))
+            for name in ("control", "bulk", "relay")
+        }
         self.methods = {method.name: self._stub(method) for method in pb.DESCRIPTOR.services_by_name["Host"].methods}
 
     def close(self) -> None:
-        self._control.close()
-        self._bulk.close()
+        for channel in self._channels.values():
+            channel.close()
 
     def _stub(self, method: Any) -> Any:
-        channel = self._control if method.name in _CONTROL_METHODS else self._bulk
+        channel = self._channels[_CHANNELS.get(method.name, "bulk")]
         kind = "_".join("stream" if flag else "unary" for flag in (method.client_streaming, method.server_streaming))
         request, reply = getattr(pb, method.input_type.name), getattr(pb, method.output_type.name)
         return getattr(channel, kind)(f"/{wire.SERVICE}/{method.name}", request.SerializeToString, reply.FromString)
@@ -182,7 +183,7 @@ class HostClient:
         return HostUnavailable(f"The connection to the host at {self._invite.address} is lost: {reason}.")
 
     def _drop(self, channels: _Channels | None) -> None:
-        """Close both channels, which also ends any transfer that is stuck on them."""
+        """Close the channels, which also ends any transfer that is stuck on them."""
         if channels and channels is self._channels:
             self._channels = None
             channels.close()

@@ -19,7 +19,7 @@ import grpc  # isort: skip  # After `wire`, which sets its variables.
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 2048  # A site takes two.
+MAX_CONNECTIONS = 2048  # A site takes two, and a stage of a chained pipeline three.
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.MAX_MESSAGE_BYTES,
     "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
@@ -106,29 +106,31 @@ class _Call:
         self._invite = invite
 
     def handler(self) -> Any:
+        if self._method.server_streaming and self._method.client_streaming:
+            return grpc.stream_stream_rpc_method_handler(self._reply_with_stream)
         if self._method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(self._reply_with_stream)
         if self._method.client_streaming:
-            return grpc.stream_unary_rpc_method_handler(self._reply_to_stream)
+            return grpc.stream_unary_rpc_method_handler(self._reply)
         return grpc.unary_unary_rpc_method_handler(self._reply)
 
-    async def _reply(self, data: bytes, context: Any) -> bytes:
+    async def _reply(self, request: Any, context: Any) -> bytes:
         async with self._translating_errors(context):
-            return bytes((await self._handle(self._parse(data))).SerializeToString())
+            return bytes((await self._handle(request)).SerializeToString())
 
-    async def _reply_to_stream(self, pieces: AsyncIterator[bytes], context: Any) -> bytes:
-        async with self._translating_errors(context):
-            return bytes((await self._handle(self._parse(data) async for data in pieces)).SerializeToString())
-
-    async def _reply_with_stream(self, data: bytes, context: Any) -> None:
-        async with self._translating_errors(context), contextlib.aclosing(self._handle(self._parse(data))) as replies:
+    async def _reply_with_stream(self, request: Any, context: Any) -> None:
+        async with self._translating_errors(context), contextlib.aclosing(self._handle(request)) as replies:
             async for reply in replies:
                 if self._invite not in self._service.valid_invites:
                     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "")
                 await context.write(reply.SerializeToString())
 
     def _handle(self, request: Any) -> Any:
-        return self._service.handlers[self._method.name](request, self._invite)
+        """`request` is a message's bytes, or a stream of those."""
+        parsed = (
+            (self._parse(data) async for data in request) if self._method.client_streaming else self._parse(request)
+        )
+        return self._service.handlers[self._method.name](parsed, self._invite)
 
     def _parse(self, data: bytes) -> Any:
         try:

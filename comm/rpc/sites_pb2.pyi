@@ -141,7 +141,7 @@ class ProbeRequest(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., reply_bytes: _Optional[int] = ...) -> None: ...
 
 class SiteReport(_message.Message):
-    __slots__ = ("site", "serial", "name", "machine", "settings_digest", "state", "step", "entries", "sequences", "full_sequences", "own_data", "held", "leases", "update_seconds", "waiting_share", "up_mbit", "down_mbit", "round_trip", "sync_seconds", "sync_bytes", "round_compute_seconds")
+    __slots__ = ("site", "serial", "name", "machine", "settings_digest", "state", "step", "entries", "sequences", "full_sequences", "own_data", "held", "leases", "update_seconds", "waiting_share", "up_mbit", "down_mbit", "round_trip", "sync_seconds", "sync_bytes", "round_compute_seconds", "offer", "assignment", "broken_generation")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         JOINING: _ClassVar[SiteReport.State]
@@ -173,6 +173,9 @@ class SiteReport(_message.Message):
     SYNC_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SYNC_BYTES_FIELD_NUMBER: _ClassVar[int]
     ROUND_COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    BROKEN_GENERATION_FIELD_NUMBER: _ClassVar[int]
     site: str
     serial: int
     name: str
@@ -194,10 +197,13 @@ class SiteReport(_message.Message):
     sync_seconds: float
     sync_bytes: float
     round_compute_seconds: float
-    def __init__(self, site: _Optional[str] = ..., serial: _Optional[int] = ..., name: _Optional[str] = ..., machine: _Optional[str] = ..., settings_digest: _Optional[str] = ..., state: _Optional[_Union[SiteReport.State, str]] = ..., step: _Optional[int] = ..., entries: _Optional[int] = ..., sequences: _Optional[int] = ..., full_sequences: _Optional[int] = ..., own_data: _Optional[bool] = ..., held: _Optional[_Iterable[int]] = ..., leases: _Optional[int] = ..., update_seconds: _Optional[float] = ..., waiting_share: _Optional[float] = ..., up_mbit: _Optional[float] = ..., down_mbit: _Optional[float] = ..., round_trip: _Optional[float] = ..., sync_seconds: _Optional[float] = ..., sync_bytes: _Optional[float] = ..., round_compute_seconds: _Optional[float] = ...) -> None: ...
+    offer: StageOffer
+    assignment: Assignment
+    broken_generation: str
+    def __init__(self, site: _Optional[str] = ..., serial: _Optional[int] = ..., name: _Optional[str] = ..., machine: _Optional[str] = ..., settings_digest: _Optional[str] = ..., state: _Optional[_Union[SiteReport.State, str]] = ..., step: _Optional[int] = ..., entries: _Optional[int] = ..., sequences: _Optional[int] = ..., full_sequences: _Optional[int] = ..., own_data: _Optional[bool] = ..., held: _Optional[_Iterable[int]] = ..., leases: _Optional[int] = ..., update_seconds: _Optional[float] = ..., waiting_share: _Optional[float] = ..., up_mbit: _Optional[float] = ..., down_mbit: _Optional[float] = ..., round_trip: _Optional[float] = ..., sync_seconds: _Optional[float] = ..., sync_bytes: _Optional[float] = ..., round_compute_seconds: _Optional[float] = ..., offer: _Optional[_Union[StageOffer, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., broken_generation: _Optional[str] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("host", "settings_digest", "name", "step", "entries", "turn_ids", "pause", "finished", "leads", "pace", "sets_pace", "report_seconds", "revoked", "log_bytes_per_second")
+    __slots__ = ("host", "settings_digest", "name", "step", "entries", "turn_ids", "pause", "finished", "leads", "pace", "sets_pace", "report_seconds", "revoked", "log_bytes_per_second", "assignment")
     HOST_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -212,6 +218,7 @@ class Directive(_message.Message):
     REPORT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REVOKED_FIELD_NUMBER: _ClassVar[int]
     LOG_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     host: str
     settings_digest: str
     name: str
@@ -226,7 +233,8 @@ class Directive(_message.Message):
     report_seconds: float
     revoked: _containers.RepeatedScalarFieldContainer[int]
     log_bytes_per_second: float
-    def __init__(self, host: _Optional[str] = ..., settings_digest: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., entries: _Optional[int] = ..., turn_ids: _Optional[_Iterable[int]] = ..., pause: _Optional[str] = ..., finished: _Optional[bool] = ..., leads: _Optional[bool] = ..., pace: _Optional[float] = ..., sets_pace: _Optional[bool] = ..., report_seconds: _Optional[float] = ..., revoked: _Optional[_Iterable[int]] = ..., log_bytes_per_second: _Optional[float] = ...) -> None: ...
+    assignment: Assignment
+    def __init__(self, host: _Optional[str] = ..., settings_digest: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., entries: _Optional[int] = ..., turn_ids: _Optional[_Iterable[int]] = ..., pause: _Optional[str] = ..., finished: _Optional[bool] = ..., leads: _Optional[bool] = ..., pace: _Optional[float] = ..., sets_pace: _Optional[bool] = ..., report_seconds: _Optional[float] = ..., revoked: _Optional[_Iterable[int]] = ..., log_bytes_per_second: _Optional[float] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
     __slots__ = ("site", "number", "count", "first_step", "received")
@@ -251,6 +259,94 @@ class Sequences(_message.Message):
     tokens: bytes
     counted: bytes
     def __init__(self, ranges: _Optional[_Iterable[int]] = ..., tokens: _Optional[bytes] = ..., counted: _Optional[bytes] = ...) -> None: ...
+
+class StageOffer(_message.Message):
+    __slots__ = ("memory", "state_bytes", "kept_bytes", "boundary_bytes", "passing_bytes", "gflops", "on_gpu", "sequences", "micro_batch", "forward_bits", "backward_bits")
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BOUNDARY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PASSING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GFLOPS_FIELD_NUMBER: _ClassVar[int]
+    ON_GPU_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_BITS_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_BITS_FIELD_NUMBER: _ClassVar[int]
+    memory: int
+    state_bytes: _containers.RepeatedScalarFieldContainer[int]
+    kept_bytes: _containers.RepeatedScalarFieldContainer[int]
+    boundary_bytes: int
+    passing_bytes: int
+    gflops: float
+    on_gpu: bool
+    sequences: int
+    micro_batch: int
+    forward_bits: int
+    backward_bits: int
+    def __init__(self, memory: _Optional[int] = ..., state_bytes: _Optional[_Iterable[int]] = ..., kept_bytes: _Optional[_Iterable[int]] = ..., boundary_bytes: _Optional[int] = ..., passing_bytes: _Optional[int] = ..., gflops: _Optional[float] = ..., on_gpu: _Optional[bool] = ..., sequences: _Optional[int] = ..., micro_batch: _Optional[int] = ..., forward_bits: _Optional[int] = ..., backward_bits: _Optional[int] = ...) -> None: ...
+
+class Tuning(_message.Message):
+    __slots__ = ("micro_batch", "lead", "forward_bits", "backward_bits")
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+    LEAD_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_BITS_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_BITS_FIELD_NUMBER: _ClassVar[int]
+    micro_batch: int
+    lead: int
+    forward_bits: int
+    backward_bits: int
+    def __init__(self, micro_batch: _Optional[int] = ..., lead: _Optional[int] = ..., forward_bits: _Optional[int] = ..., backward_bits: _Optional[int] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("pipeline", "name", "cut", "stage", "leading_stage", "sequences", "generation", "tuning", "ready", "step", "waiting")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    LEADING_STAGE_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    TUNING_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    name: str
+    cut: _containers.RepeatedScalarFieldContainer[int]
+    stage: int
+    leading_stage: int
+    sequences: int
+    generation: str
+    tuning: Tuning
+    ready: bool
+    step: int
+    waiting: str
+    def __init__(self, pipeline: _Optional[str] = ..., name: _Optional[str] = ..., cut: _Optional[_Iterable[int]] = ..., stage: _Optional[int] = ..., leading_stage: _Optional[int] = ..., sequences: _Optional[int] = ..., generation: _Optional[str] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., ready: _Optional[bool] = ..., step: _Optional[int] = ..., waiting: _Optional[str] = ...) -> None: ...
+
+class RelayPiece(_message.Message):
+    __slots__ = ("site", "generation", "stage", "channel", "data", "last")
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    site: str
+    generation: str
+    stage: int
+    channel: int
+    data: bytes
+    last: bool
+    def __init__(self, site: _Optional[str] = ..., generation: _Optional[str] = ..., stage: _Optional[int] = ..., channel: _Optional[int] = ..., data: _Optional[bytes] = ..., last: _Optional[bool] = ...) -> None: ...
+
+class StageOrder(_message.Message):
+    __slots__ = ("step", "sequences")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    sequences: Sequences
+    def __init__(self, step: _Optional[int] = ..., sequences: _Optional[_Union[Sequences, _Mapping]] = ...) -> None: ...
 
 class SyncSettings(_message.Message):
     __slots__ = ("quant_bits", "topk_ratio", "quant_bucket_size", "quant_stochastic", "sync_steps", "outer_lr", "outer_momentum", "error_decay", "sync_fragments", "sync_delay")
@@ -421,14 +517,16 @@ class Entry(_message.Message):
     def __init__(self, number: _Optional[int] = ..., step: _Optional[int] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., sync: _Optional[_Union[Sync, _Mapping]] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ...) -> None: ...
 
 class FollowRequest(_message.Message):
-    __slots__ = ("site", "number", "offset")
+    __slots__ = ("site", "number", "offset", "segments")
     SITE_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     site: str
     number: int
     offset: int
-    def __init__(self, site: _Optional[str] = ..., number: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+    segments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, site: _Optional[str] = ..., number: _Optional[int] = ..., offset: _Optional[int] = ..., segments: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LogPiece(_message.Message):
     __slots__ = ("entry", "data")

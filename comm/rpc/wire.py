@@ -18,6 +18,7 @@ PROTOCOL_KEY = "highball-protocol"
 VERSION_KEY = "highball-version"
 
 PIECE_BYTES = 1 << 20
+RELAY_PIECE_BYTES = 1 << 16  # The host passes a piece on only once it has all of it.
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_PROBE_BYTES = 2 << 20
 MAX_LEASE_TOKENS = 1 << 18  # Or one sequence, if that is longer.

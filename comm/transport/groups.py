@@ -31,7 +31,6 @@ class Groups:
     tensor: Group = field(default_factory=lambda: Group.alone("tensor"))  # The ranks that share this stage.
     # Heterogeneous devices round an optimizer's step differently, so copies of a weight on them would drift apart.
     heterogeneous_replicas: bool = False
-    heterogeneous_ends: bool = False
     heterogeneous_tensor_ranks: bool = False
 
     @property
@@ -123,7 +122,7 @@ def build_groups(
     def build(name: str, ranks: Sequence[int], flag: str, requested: str | None) -> Group:
         group = build_group(rendezvous, name, ranks, choose_backend(flag, requested, [gpus[r] for r in ranks]), device)
         if any(gpus) or requested in OTHER_BACKENDS:
-            prove(group, device, as_chain=name == "pipeline")
+            prove(group, device, as_chain=name in ("pipeline", "tied-weights"))
         return group
 
     def differ_anywhere(ranks_of: Callable[[Topology], Sequence[int]]) -> bool:
@@ -139,7 +138,6 @@ def build_groups(
         tied=build("tied-weights", topology.end_ranks if holds_tied else [topology.rank], *within_replica),
         tensor=build("tensor", topology.tensor_ranks, *within_replica),
         heterogeneous_replicas=differ_anywhere(lambda view: view.data_ranks),
-        heterogeneous_ends=tied and differ_anywhere(lambda view: view.end_ranks),
         heterogeneous_tensor_ranks=differ_anywhere(lambda view: view.tensor_ranks),
     )
 

@@ -6,6 +6,7 @@ transfers match even if one of them skips a block.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from highball.comm.transport.group import Group, Transfer, all_gather, wait_all
@@ -69,8 +70,7 @@ class ParameterCoordinator:
         self._leaving: list[Chunk] = []  # Their gradients are complete, and are sent at the next access.
 
     def begin(self, route: Sequence[int], passes: Sequence[Pass], dry_run: bool) -> None:
-        if self._pass_ends:
-            self._abandon()
+        self._finish_earlier_passes()
         self._access_orders = self._access_orders or {kind: access_order(self._chunks, route, kind) for kind in Pass}
         self._accesses = [access for kind in passes for access in self._access_orders[kind]]
         self._pass_ends = list(itertools.accumulate(len(self._access_orders[kind]) for kind in passes))[::-1]
@@ -91,8 +91,37 @@ class ParameterCoordinator:
         if not self._pass_ends:
             self._release(keep=[])
 
+    @contextmanager
+    def reading(self, chunk: Chunk) -> Iterator[None]:
+        self._finish_earlier_passes()
+        if chunk.working_lease:
+            self._start_gather(chunk)
+            wait_all(self._gathered[chunk])
+            chunk.show()
+        yield
+        self._release(keep=[])
+
+    @contextmanager
+    def writing(self, chunk: Chunk) -> Iterator[None]:
+        self._acquire_gradient(chunk)
+        yield
+        self._reducer.start(chunk)
+
+    def _finish_earlier_passes(self) -> None:
+        if self._pass_ends:
+            self._abandon()
+        self._pass_ends = []
+        self._dry_run = False
+
+    def _acquire_gradient(self, chunk: Chunk) -> None:
+        if chunk is self._reducer.in_flight:
+            self._reducer.finish()
+        if chunk.grad_lease and not chunk.grad_lease.held:
+            chunk.grad_lease.acquire()
+            chunk.backward_grad.zero_()
+
     def _abandon(self) -> None:
-        """A dry run ends early if the blocks cannot be compiled."""
+        """Passes end early if the blocks cannot be compiled, or if a chained pipeline breaks."""
         self._release(keep=[])
         self._leaving = [chunk for chunk in self._chunks if chunk.grad_lease and chunk.grad_lease.held]
         self._send_gradients()
@@ -107,11 +136,7 @@ class ParameterCoordinator:
                 self._start_gather(chunk)
         self._send_gradients()
         for chunk in access.writes:
-            if chunk is self._reducer.in_flight:
-                self._reducer.finish()
-            if chunk.grad_lease and not chunk.grad_lease.held:
-                chunk.grad_lease.acquire()
-                chunk.backward_grad.zero_()
+            self._acquire_gradient(chunk)
         for chunk in access.reads:
             if chunk.working_lease:
                 wait_all(self._gathered[chunk])

@@ -169,9 +169,7 @@ def _advice(found: "LinkSurvey", config: Config) -> list[str]:
             advice.append("--dp-backend gloo: NCCL is for one site.")
     if (mbit := slowest.get("stages")) and not all(config.pipeline.bits):
         bits = 4 if mbit < 200 else 8
-        advice.append(
-            f"--forward-bits {bits} --backward-bits {bits} --untie-embeddings: stages share {mbit:.3g} Mbit/s."
-        )
+        advice.append(f"--forward-bits {bits} --backward-bits {bits}: stages share {mbit:.3g} Mbit/s.")
     if slowest.get("tensor"):
         advice.append("--tensor-group-size 1, or each stage on one machine: tensor parallelism needs a fast link.")
     if len({machine.device_digest for machine in found.machines}) > 1 and config.layout.data_group_size > 1:

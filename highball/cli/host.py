@@ -16,12 +16,15 @@ def main(arguments: Sequence[str], description: str) -> None:
     parser.add_section(HostConfig)
     parser.add_settings(HOST_FLAGS)
     parser.add_config_file()
-    parser.refuse(SITE_FLAGS - HOST_FLAGS, "is for each site to choose, so give it to `highball join`")
+    parser.refuse(
+        SITE_FLAGS - HOST_FLAGS - {"pipeline_group_size"}, "is for each site to choose, so give it to `highball join`"
+    )
     parsed = parser.parse(arguments)
     parsed.dp_mode = parsed.dp_mode or HOST_MODES[0]
     if parsed.dp_mode.lower() not in HOST_MODES:
         raise UsageError(f"--dp-mode is {parsed.dp_mode}, but a host takes {', '.join(HOST_MODES)}.")
     settings = build_section(HostConfig, parsed)
+    parsed.pipeline_group_size = None  # That is for the sites. The host itself is one process.
     config = build_config(parsed)
     check_required(config)
     print_logs(0, is_logging_rank=True)

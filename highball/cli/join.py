@@ -5,14 +5,14 @@ import dataclasses
 import logging
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from highball.cli.child import Job
-from highball.cli.launcher import launch
-from highball.cli.plan import model_sizes_of
+from highball.cli.launcher import launch, start_method
 from highball.cli.process import import_trainer
 from highball.cli.train import own_ranks
 from highball.comm.rpc import sites_pb2 as pb
@@ -21,14 +21,15 @@ from highball.comm.rpc.wire import MAX_NAME_LENGTH
 from highball.common.digests import digest_of_json
 from highball.common.errors import HighballError, UsageError
 from highball.common.logs import print_logs
+from highball.common.settings import flag_name
 from highball.sites.config import HOST_FLAGS, SITE_FLAGS, SITE_MODES, SiteConfig
 from highball.training.config.flags import Parser, build_config, build_section
 from highball.training.config.run_config import Config
 
 log = logging.getLogger(__name__)
 
-_LAYOUT_FLAGS = ("pipeline_group_size", "data_group_size", "tensor_group_size", "world_size", "rank", "cuda_id")
-_USABLE_MEMORY = 0.85  # Of a GPU.
+_SIZE_FLAGS = {"pipeline_group_size", "data_group_size", "tensor_group_size", "world_size", "rank", "ranks"}
+_NOT_FOR_A_STAGE = {*_SIZE_FLAGS, "stage_layers", "pp_mode", "dp_mode", "dist_url", "dist_backend", "dp_backend"}
 
 
 def main(arguments: Sequence[str], description: str) -> None:
@@ -50,28 +51,39 @@ def main(arguments: Sequence[str], description: str) -> None:
     ranks = own_ranks(parsed.ranks, config.layout)
     if len(ranks) < config.layout.ranks and not site.name:
         raise UsageError("--name is missing. A site on several machines needs the same one on each.")
+    if site.as_stage and parsed.task_name:
+        raise UsageError("--task-name contradicts --as-stage: this machine's text would pass through the host.")
+    if site.as_stage and (refused := sorted(_given(parsed) & _NOT_FOR_A_STAGE)):
+        raise UsageError(f"{flag_name(refused[0])} contradicts --as-stage, under which the host lays the pipeline out.")
     invite = read_invite(parsed.invite)
     print_logs(0, is_logging_rank=True)
     import_trainer()
-    from highball.sites.site.session import SettingsChanged
+    from highball.sites.site.session import MustStartAgain
 
     while True:
         try:
             return _join(parsed, site, invite, config.cache_folder, has_leader=0 in ranks)
         except HighballError as error:
-            if error.exit_status != SettingsChanged.exit_status:
+            if error.exit_status != MustStartAgain.exit_status:
                 raise
-        log.info("The host's settings have changed, so this site starts again.")
+            log.info("%s", error)
+
+
+def _given(parsed: argparse.Namespace) -> set[str]:
+    return {name for name, value in vars(parsed).items() if value is not None}
 
 
 def _join(parsed: argparse.Namespace, site: SiteConfig, invite: Invite, cache: Path, has_leader: bool) -> None:
-    from highball.sites.site.admission import claimed_name, fetch_description, machine_token
+    from highball.sites.site.admission import claimed_name, fetch_description, in_child, machine_token
     from highball.sites.site.downloads import run_folder
     from highball.sites.site.group import SiteGroup
     from highball.sites.site.session import Admission
+    from highball.sites.site.stage_group import StageGroup
 
     with tempfile.TemporaryDirectory(prefix="highball-site-") as model_folder:
-        description = fetch_description(invite, site.give_up_after, cache, Path(model_folder), has_leader)
+        method = "fork" if sys.platform == "linux" else "spawn"
+        fetched = in_child(method, fetch_description, invite, site.give_up_after, cache, Path(model_folder), has_leader)
+        description = pb.Description.FromString(fetched)
         if description.finished:
             log.info("This run has already finished.")
             return
@@ -79,11 +91,12 @@ def _join(parsed: argparse.Namespace, site: SiteConfig, invite: Invite, cache: P
         wanted = site.name or socket.gethostname()[:MAX_NAME_LENGTH] or "site"
         with claimed_name(folder, wanted) as name:
             config = _site_config(parsed, description, model_folder, site.name or name)
-            has_fixed_batch = bool(parsed.batch_size or parsed.gradient_accumulate_step)
-            admission = Admission(
-                invite, description, folder, name, machine_token(folder), site.give_up_after, has_fixed_batch
-            )
-            launch(Job(config, group=partial(SiteGroup, admission)), own_ranks(parsed.ranks, config.layout))
+            config, offer = _fit(config, description, site.as_stage, _given(parsed))
+            has_fixed_batch = bool(parsed.batch_size or parsed.gradient_accumulate_step or offer)
+            token = machine_token(folder)
+            admission = Admission(invite, description, folder, name, token, site.give_up_after, has_fixed_batch, offer)
+            group = partial(StageGroup if offer else SiteGroup, admission)
+            launch(Job(config, group=group), own_ranks(parsed.ranks, config.layout))
 
 
 def _site_config(parsed: argparse.Namespace, description: pb.Description, model_folder: str, name: str) -> Config:
@@ -99,31 +112,21 @@ def _site_config(parsed: argparse.Namespace, description: pb.Description, model_
     config = build_config(settings, os.environ)
     # Sites must differ in their dropout, and in the order of their own data.
     config = config.replace(seed=int(digest_of_json([config.data.seed, name])[:7], 16))
-    config = dataclasses.replace(config, environment=dataclasses.replace(config.environment, wandb_wanted=False))
-    return config if any(getattr(parsed, flag) for flag in _LAYOUT_FLAGS) else _on_all_gpus(config, parsed)
+    return dataclasses.replace(config, environment=dataclasses.replace(config.environment, wandb_wanted=False))
 
 
-def _on_all_gpus(config: Config, parsed: argparse.Namespace) -> Config:
-    """Use one replica on each GPU if that fits, and otherwise the fastest layout that does."""
-    import torch
+def _fit(
+    config: Config, description: pb.Description, as_stage: bool | None, given: set[str]
+) -> tuple[Config, pb.StageOffer | None]:
+    """Choose a layout, unless the user has. Return an offer too, if this machine is to hold one stage."""
+    from highball.sites.site.admission import in_child
+    from highball.sites.site.fitting import find_fit
 
-    from highball.training.plan.config import PlanConfig
-    from highball.training.plan.estimate import best_layout, fits
-
-    gpus = 0 if config.layout.use_cuda is False else torch.cuda.device_count()
-    if not gpus:
-        return config
-    memory = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus))
-    limited = (
-        config if parsed.device_memory else config.replace(device_memory=f"{int(_USABLE_MEMORY * memory / 1e6)}MB")
-    )
-    sizes = model_sizes_of(limited)
-    if fits(sizes, limited.replace(data_group_size=gpus)):
-        return config.replace(data_group_size=gpus)
-    given = {name for name, value in vars(parsed).items() if value is not None}
-    layout = best_layout(sizes, limited, PlanConfig(devices=gpus), given)
-    if layout is None:
-        raise UsageError(
-            "The model does not fit this machine's GPUs in any layout. Pass --use-cuda false to use its CPU."
-        )
-    return config.replace(**layout)
+    if not as_stage and given & {*_SIZE_FLAGS, "cuda_id"}:
+        return config, None
+    if as_stage is None and given & {*_NOT_FOR_A_STAGE, "task_name"}:
+        as_stage = False
+    fit = in_child(start_method(config), find_fit, config, description.run, as_stage, given)
+    if fit.offer and not as_stage:
+        log.info("This machine cannot hold the whole model, so it offers to hold one stage of a pipeline.")
+    return config.replace(**fit.settings), pb.StageOffer.FromString(fit.offer) if fit.offer else None

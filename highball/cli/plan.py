@@ -12,6 +12,8 @@ from highball.common.errors import HighballError, UsageError
 from highball.common.logs import print_logs
 from highball.common.settings import Settings, as_flags, flag
 from highball.common.text import byte_size, counted, rank_list, table
+from highball.data_parallel.config import ReplicaConfig
+from highball.data_parallel.factory import MODES, ModeSpec
 from highball.training.config.flags import Parser, build_config, build_section
 from highball.training.config.run_config import Config
 from highball.training.plan.config import PlanConfig
@@ -39,55 +41,52 @@ def main(arguments: Sequence[str], description: str) -> None:
         parsed.devices = parsed.world_size
         parsed.world_size = None
     machines = build_section(PlanConfig, parsed)
+    if (mbit := ReplicaConfig(dp_mode="diloco", link_mbit=parsed.link_mbit).mbit) and parsed.bandwidth is None:
+        machines = dataclasses.replace(machines, bandwidth=mbit)
+    if "quant_bits" not in MODES.get((parsed.dp_mode or "").lower(), ModeSpec()).defaults:
+        parsed.link_mbit = None  # With nothing to compress, it only gives the link's speed.
     config = build_config(parsed)
-    if config.replicas.mbit and parsed.bandwidth is None:
-        machines = dataclasses.replace(machines, bandwidth=config.replicas.mbit)
     as_json = build_section(OutputConfig, parsed).json
     if machines.devices and not config.memory.device_memory:
         raise UsageError("To find a layout for --devices, give each one's --device-memory, such as 24GB.")
     print_logs(results_on_stdout=True)
-    model_sizes = model_sizes_of(config)
-    flags = None
-    if machines.devices:
-        config, flags = _search(model_sizes, config, machines, parsed)
     from highball.training.plan.estimate import with_link_choice
+    from highball.training.plan.model_sizes import model_sizes_of
 
+    model_sizes = model_sizes_of(config)
+    layouts: list[dict[str, Any]] = []
+    if machines.devices:
+        config, layouts = _search(model_sizes, config, machines, parsed)
     config, compression = with_link_choice(model_sizes, config, machines)
-    figures = _figures(model_sizes, config, machines) | {"flags": flags, "compression": compression}
+    figures = _figures(model_sizes, config, machines) | {
+        "flags": layouts[0]["flags"] if layouts else None,
+        "layouts": sorted(layouts, key=lambda layout: -layout["tokens_per_s"]),
+        "compression": compression,
+    }
     print(json.dumps(figures) if as_json else _report(model_sizes, config, machines, figures))
-
-
-def model_sizes_of(config: Config) -> "ModelSizes":
-    import torch
-
-    from highball.modules.architecture import has_own_files, load_architecture
-    from highball.training.hardware import DTYPES
-    from highball.training.model.part import open_model
-    from highball.training.plan.model_sizes import ModelSizes
-
-    architecture = load_architecture(config.model) if has_own_files(config.model) else open_model(config.model)[0]
-    on_gpu = torch.cuda.device_count() > 0 if config.layout.use_cuda is None else config.layout.use_cuda
-    dtype = DTYPES.get(config.precision.requested, torch.bfloat16 if on_gpu else torch.float32)
-    return ModelSizes(architecture, config, dtype, on_gpu)
 
 
 def _search(
     model_sizes: "ModelSizes", config: Config, machines: PlanConfig, parsed: argparse.Namespace
-) -> tuple[Config, str]:
-    from highball.training.plan.estimate import best_layout
+) -> tuple[Config, list[dict[str, Any]]]:
+    """Return the config to recommend, and the flags and speeds of the best layouts, with that one first."""
+    from highball.training.plan.search import LayoutSearch
 
-    best = best_layout(
-        model_sizes, config, machines, {name for name, value in vars(parsed).items() if value is not None}
-    )
-    if best is None:
+    given = {name for name, value in vars(parsed).items() if value is not None}
+    candidates = LayoutSearch(model_sizes, config, machines, given).run()
+    if not candidates:
         raise HighballError(
             f"No layout fits {counted(machines.devices or 1, 'device')} of {config.memory.device_memory}. Try more "
             "devices, a shorter --seq-length, --precision bf16, --optimizer 8bit-adam or --lora-rank."
         )
+    layouts = [{"flags": _flags_of(each.settings), "tokens_per_s": each.tokens_per_s} for each in candidates]
+    return config.replace(**candidates[0].settings, world_size=None, rank=None), layouts
+
+
+def _flags_of(settings: dict[str, Any]) -> str:
     plain = {"placement": "cuda", "activation_checkpointing": False, "tensor_group_size": 1}
-    plain |= {"pp_mode": "1f1b"} if best["pipeline_group_size"] == 1 else {}
-    shown = {name: value for name, value in best.items() if plain.get(name) != value}
-    return config.replace(**best, world_size=None, rank=None), as_flags(shown)
+    plain |= {"pp_mode": "1f1b"} if settings["pipeline_group_size"] == 1 else {}
+    return as_flags({name: value for name, value in settings.items() if plain.get(name) != value})
 
 
 def _figures(model_sizes: "ModelSizes", config: Config, machines: PlanConfig) -> dict[str, Any]:
@@ -113,7 +112,9 @@ def _figures(model_sizes: "ModelSizes", config: Config, machines: PlanConfig) ->
     ]
     seconds = step_seconds(model_sizes, config, machines)
     fits = all(row["memory_bytes"] <= config.memory.device_bytes for row in rows)
-    return {"ranks": rows, "step_s": sum(seconds.values()), "seconds": seconds, "fits": fits}
+    step_s = sum(seconds.values())
+    speed = config.sequences_per_update * config.data.seq_length / step_s
+    return {"ranks": rows, "step_s": step_s, "tokens_per_s": speed, "seconds": seconds, "fits": fits}
 
 
 def _report(model_sizes: "ModelSizes", config: Config, machines: PlanConfig, figures: dict[str, Any]) -> str:
@@ -133,18 +134,21 @@ def _report(model_sizes: "ModelSizes", config: Config, machines: PlanConfig, fig
     rows = [[rank_list(ranks), *cells] for cells, ranks in alike.items()]
     devices = "GPUs" if model_sizes.on_gpu else "CPUs (for GPUs, pass --use-cuda true)"
     parts = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in figures["seconds"].items())
-    tokens = config.sequences_per_update * config.data.seq_length
     lines = [
         f"{counted(model_sizes.summary.parameters, 'parameter')} in {str(model_sizes.dtype)[6:]}, on {devices}.",
         "Each rank's peak memory, without the libraries' own half a gigabyte, and what it sends for one update:\n",
         table(header, rows),
         f"\nAt {machines.device_tflops:g} TFLOP/s, {machines.bandwidth:g} Mbit/s and {machines.latency:g} ms, a step "
-        f"takes about {figures['step_s']:.3g} s ({parts}): {tokens / figures['step_s']:,.0f} tokens/s.",
+        f"takes about {figures['step_s']:.3g} s ({parts}): {figures['tokens_per_s']:,.0f} tokens/s.",
     ]
     if figures["compression"]:
         lines.append(f"At that speed, --link-mbit would choose {as_flags(figures['compression'])}.")
     if figures["flags"]:
-        lines.append(f"The best layout that fits:\n{figures['flags']}")
+        lines.append("\nThe fastest layouts that fit:\n")
+        lines += [f"{layout['tokens_per_s']:>13,.0f} tokens/s   {layout['flags']}" for layout in figures["layouts"]]
+        lines.append(
+            f"\nThe best layout that fits, preferring exact training where it is nearly as fast:\n{figures['flags']}"
+        )
     elif math.isfinite(config.memory.device_bytes):
         verdict = "fits" if figures["fits"] else "does not fit"
         advice = "" if figures["fits"] else " Add --devices N to look for a layout that does."

@@ -11,6 +11,7 @@ from highball.pipeline_parallel.config import PipelineConfig
 from highball.training.config.run_config import CheckpointConfig
 
 MAX_SITES = 512
+MAX_STAGES = 32  # In a chained pipeline.
 MAX_SEQ_LENGTH = 1 << 19  # So that a sequence fits one message.
 HOST_MODES = ("diloco", "sparseloco", "local")
 SITE_MODES = ("allreduce", "sharded_ps", "zero1", "zero2", "zero3")
@@ -40,6 +41,7 @@ HOST_FLAGS = {
     *("num_heads", "attention_layers", "evaluation_data", "evaluation_steps", "evaluation_num_batch"),
     *("dp_mode", "sync_steps", "outer_lr", "outer_momentum", "error_decay", "sync_fragments", "sync_delay"),
     *("link_mbit", "project_name", "metrics_file", "job_id", "timeout", "heartbeat_timeout"),
+    *_names(PipelineConfig) - {"pp_mode"},
 }
 SITE_FLAGS = {
     *DEFAULT_FLAGS,
@@ -84,6 +86,12 @@ class HostConfig(Settings):
         at_least=1,
         at_most=MAX_SITES,
     )
+    pipeline_group_size: int | None = flag(
+        None,
+        "Stages in each pipeline that the host chains from --as-stage machines. Default: as few as fit.",
+        at_least=1,
+        at_most=MAX_STAGES,
+    )
     linger: float = flag(
         30.0, "After the last sync, the most seconds to stay and tell absent sites that the run has ended.", at_least=0
     )
@@ -108,6 +116,9 @@ class SiteConfig(Settings):
     """Site"""
 
     name: str | None = flag(None, "How the site appears in the status and metrics. Default: the machine's name.")
+    as_stage: bool | None = flag(
+        None, "Offer this machine as one stage of a pipeline. Default: only if it cannot hold the whole model."
+    )
     give_up_after: float = flag(86400.0, "Exit when the host has been out of reach for this many seconds.", at_least=0)
 
     def check(self) -> None:

@@ -3,8 +3,10 @@
 None of this depends on how a site divides the model among its ranks.
 """
 
+import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -20,6 +22,7 @@ from highball.data_parallel.factory import MODES
 from highball.data_parallel.outer.aggregation import OuterStep
 from highball.data_parallel.outer.settings import SyncSettings
 from highball.data_parallel.outer.vectors import Codec, CompressedVector, Segment, Span, WeightRange, payload_bytes
+from highball.modules.build import TIED
 from highball.optimizer.stateful import CONSTANT, WEIGHTS
 from highball.sites.config import HOST_MODES
 
@@ -47,6 +50,14 @@ def settings_from(message: pb.SyncSettings) -> SyncSettings:
     except UsageError as error:
         raise BadMessage(f"The settings of a sync are invalid: {error}") from None
     return SyncSettings(**values)
+
+
+def within_extents(extents: Sequence[range], start: int, size: int) -> Iterator[range]:
+    """With the extents laid end to end, yield where their `size` bytes from `start` on really lie."""
+    for extent in extents:
+        if part := extent[max(0, start) : max(0, start + size)]:
+            yield part
+        start -= len(extent)
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -108,6 +119,30 @@ class Layout:
     def trainable(self) -> int:
         return sum(segment.length for segment in self.segments)
 
+    def only(self, indices: Collection[int]) -> "Layout":
+        """The layout as a machine sees it that holds only these segments. Its payloads leave the others out."""
+        part = copy.copy(self)
+        part.fragments = [[s for s in segments if self.index_of[s] in indices] for segments in self.fragments]
+        return part
+
+    @property
+    def held(self) -> list[int]:
+        """The indices of the segments in `fragments`."""
+        return sorted(self.index_of[segment] for segments in self.fragments for segment in segments)
+
+    def of_stage(self, cut: Sequence[int], stage: int) -> set[int]:
+        """Return the indices of the segments that one stage of a pipeline holds."""
+        first = sum(cut[:stage]) - (stage == 0)  # The embeddings are at −1, and the head is after the last block.
+        stop = sum(cut[: stage + 1]) + (stage == len(cut) - 1)
+        places = [sum(cut) if segment.name == TIED else segment.place for segment in self.segments]
+        return {index for index, place in enumerate(places) if first <= place < stop}
+
+    def extents(self, turn: pb.Turn, indices: Collection[int]) -> list[range]:
+        """Return where these segments lie in a payload of this turn."""
+        ranges = itertools.pairwise([0, *itertools.accumulate(self.payload_sizes(turn))])
+        placed = zip(self.fragments[turn.fragment], ranges, strict=True)
+        return [range(*edges) for segment, edges in placed if self.index_of[segment] in indices]
+
     def check_snapshot(self, snapshot: pb.Snapshot) -> None:
         self._check_tensors(snapshot.tensors, self.segments, [WEIGHTS, *self.global_kinds])
         for turn in snapshot.turns:
@@ -160,7 +195,8 @@ class ConstantReader:
         self._trained = {name: span for segment in layout.segments for name, span in parameters_of(segment)}
 
     def blobs_of(self, names: Iterable[str]) -> list[pb.Blob]:
-        return [self._places[name][0].blob for name in names if name in self._places]
+        blobs = (self._places[name][0].blob for name in names if name in self._places)
+        return list({blob.digest: blob for blob in blobs}.values())
 
     def read_into(self, name: str, target: Tensor) -> None:
         """A weight that is trained becomes zero, since its values come from the global model."""

@@ -20,13 +20,7 @@ def announce(state: RunState, topology: Topology, groups: Groups, hardware: Hard
     trainable = f", {summary.trainable:,} of them trained" if summary.trainable < summary.parameters else ""
     log.info("%s: %s%s.", type(state.model.stage.model).__name__, counted(summary.parameters, "parameter"), trainable)
     log.info("%s, in %s on %s.", _describe_layout(state), hardware.precision, hardware.device.type)
-    if summary.tied:
-        log.info(
-            "The embeddings are tied to the head, so the first and last stage each send %s at every update. "
-            "On a slow link between them, pass --untie-embeddings.",
-            byte_size(4 * summary.tied),
-        )
-    if (groups.heterogeneous_replicas and config.replicas.dp_mode == "allreduce") or groups.heterogeneous_ends:
+    if groups.heterogeneous_replicas and config.replicas.dp_mode == "allreduce":
         log.info("The ranks' devices round differently, so copies of a weight are made equal after each step.")
     machines = topology.ranks_by_machine()
     if len(machines) > 1 and not config.elastic.elastic:

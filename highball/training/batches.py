@@ -46,12 +46,12 @@ def replica_share(sequences: Packed, topology: Topology) -> Packed:
     return rows_of(sequences, topology.replica * share, share)
 
 
-def iterations(share: Packed, config: Config, update: int) -> list[list[MicroBatch]]:
+def iterations(share: Packed, config: Config, update: int, micro_batch_size: int) -> list[list[MicroBatch]]:
     """Split one replica's sequences of an update into iterations, and each of those into micro-batches."""
     # A stage's tensor-parallel ranks must draw the same dropout, so the key leaves out which of them this is.
     dropout_key = (config.data.seed, update, config.topology.stage_in_job)
     size = config.batch.batch_size
     return [
-        micro_batches(rows_of(share, start, size), config.batch.micro_batch_size, *dropout_key, start)
+        micro_batches(rows_of(share, start, size), micro_batch_size, *dropout_key, start)
         for start in range(0, len(share.tokens), size)
     ]

@@ -1,5 +1,7 @@
 """What a rank agrees with the others between updates: whether to go on, and who writes what."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from highball.common.timeline import span
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.metrics.reporter import Reporter
@@ -17,6 +19,7 @@ class Coordinator:
         self, state: RunState, checkpointer: Checkpointer, reporter: Reporter, requests: Requests, outputs: set[str]
     ) -> None:
         self.sequences_per_update = state.config.sequences_per_update
+        self.micro_batch_size = state.config.batch.micro_batch_size
         self._state = state
         self._progress = state.progress
         self._checkpointer = checkpointer
@@ -31,6 +34,10 @@ class Coordinator:
         if request == Request.SAVE and self._progress.step > self._first_step:
             self.save()
         return request != Request.STOP
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """Wrap an update. Only a chained pipeline goes on after one that fails."""
+        return nullcontext()
 
     def after_update(self) -> None:
         """A fixed job has nothing to do here."""

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
+from highball.comm.config import NetworkConfig
 from highball.comm.control.messages import from_json, to_json
 from highball.comm.control.rendezvous import Rendezvous
 from highball.comm.control.secret import Secret
 from highball.comm.control.topology import Machine, Topology, this_machine
 from highball.comm.membership.messages import StartingPoint
 from highball.comm.membership.transactions import Transactions
-from highball.comm.transport.groups import Groups
+from highball.comm.transport.groups import Groups, build_groups
 from highball.common.logs import set_logging_rank
 from highball.data.data import Data
+from highball.pipeline_parallel.executor import Executor
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.saver import Saver
 from highball.training.config.run_config import Config
@@ -38,7 +40,7 @@ class ReplicaGroup:
     owns_the_run = True  # False at a site: its host counts the run's steps, and saves it.
 
     def __init__(self, config: Config, shutdown: Shutdown) -> None:
-        self._config = config
+        self.config = config
         self._shutdown = shutdown
         self.rendezvous = self._meet(Secret(config.environment.secret, config.network.job_id))
         shutdown.add_rendezvous(self.rendezvous)
@@ -48,7 +50,7 @@ class ReplicaGroup:
         machines = tuple(
             from_json(Machine, theirs) for theirs in self.rendezvous.gather("hosts", to_json(this_machine()))
         )
-        topology = dataclasses.replace(self._config.rendezvous_topology, machines=machines)
+        topology = dataclasses.replace(self.config.rendezvous_topology, machines=machines)
         self._choose_speaker(topology)
         return topology
 
@@ -59,6 +61,10 @@ class ReplicaGroup:
     def training_data(self, data: Data) -> Data:
         """Return what the trainer reads, given the data that the flags name."""
         return data
+
+    def connect(self, topology: Topology, network: NetworkConfig, device: torch.device, tied: bool) -> Groups:
+        """Build this rank's groups. `tied` says whether the first and the last stage share trained weights."""
+        return build_groups(self.rendezvous, topology, network, device, tied, self.config.memory.where)
 
     def fill(self, model: ModelPart) -> RunHistory | None:
         """Load the first weights, if they come from neither the flags nor a checkpoint."""
@@ -78,22 +84,28 @@ class ReplicaGroup:
         return self.rendezvous
 
     def coordinator(
-        self, topology: Topology, state: RunState, checkpointer: Checkpointer, reporter: Reporter, requests: Requests
+        self,
+        topology: Topology,
+        state: RunState,
+        executor: Executor,
+        checkpointer: Checkpointer,
+        reporter: Reporter,
+        requests: Requests,
     ) -> Coordinator:
         return Coordinator(state, checkpointer, reporter, requests, self._outputs(topology))
 
     def _meet(self, secret: Secret) -> Rendezvous:
-        config = self._config
+        config = self.config
         topology = config.topology
         return Rendezvous(config.network, topology.rank, topology.world_size, config.environment.attempt, secret)
 
     def _choose_speaker(self, topology: Topology) -> None:
         """One rank on each machine prints the run's progress."""
-        if not self._config.environment.launched:
+        if not self.config.environment.launched:
             set_logging_rank(topology.is_first_on_machine)
 
     def _outputs(self, topology: Topology) -> set[str]:
-        launched = self._config.environment.launched
+        launched = self.config.environment.launched
         outputs = {"disk"}
         if topology.rank == 0:
             outputs |= {"metrics", "wandb"}

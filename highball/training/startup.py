@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import highball
 from highball.comm.control.reachability import check_reachable
-from highball.comm.transport.groups import Groups, build_groups
+from highball.comm.transport.groups import Groups
 from highball.common.background import set_failure_handler
 from highball.common.errors import PeerError, Stopped, UsageError
 from highball.data.data import Data, DataOpener
@@ -59,7 +59,7 @@ def run_rank(
         make_group = make_group or (ElasticGroup if config.elastic.elastic else ReplicaGroup)
         group = make_group(config, shutdown)
         with ExitStack() as while_training:
-            if trainer := Startup(config, group, shutdown, while_training).build_trainer(batches):
+            if trainer := Startup(group.config, group, shutdown, while_training).build_trainer(batches):
                 trainer.train()
     except BaseException as error:
         shutdown.end(error)
@@ -128,7 +128,7 @@ class Startup:
         reporter = self._start_reporting(state, groups)
         data_parallel.prepare(progress.update)
         self._shutdown.training_begins(emergency_save)
-        coordinator = self._group.coordinator(self._topology, state, checkpointer, reporter, requests)
+        coordinator = self._group.coordinator(self._topology, state, executor, checkpointer, reporter, requests)
         return Trainer(state, executor, groups, offload, data.evaluation, checkpointer, reporter, coordinator)
 
     def _open_model(self, resume: ResumePlan) -> ModelPart:
@@ -156,11 +156,7 @@ class Startup:
         if self._config.mode.outer and network.dp_backend is None:
             # Its syncs are small, and two threads that drive NCCL at once can deadlock.
             network = dataclasses.replace(network, dp_backend="gloo")
-        has_tied_weights = model.summary.tied > 0
-        device = self._hardware.device
-        return build_groups(
-            self._rendezvous, self._topology, network, device, has_tied_weights, self._config.memory.where
-        )
+        return self._group.connect(self._topology, network, self._hardware.device, tied=bool(model.stage.tied))
 
     def _create_data_parallel(
         self, model: ModelPart, groups: Groups, progress: TrainState, history: RunHistory, offload: Offload
@@ -191,7 +187,7 @@ class Startup:
         config = self._config
         model = state.model
         first_share = replica_share(state.data.peek(config.sequences_per_update), config.topology)
-        first_batches = iterations(first_share, config, 0)
+        first_batches = iterations(first_share, config, 0, config.batch.micro_batch_size)
         if self._saver.enabled:
             model.prepare_files()
         announce(state, self._topology, groups, self._hardware, first_share)

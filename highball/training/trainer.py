@@ -47,8 +47,9 @@ class Trainer:
 
     def train(self) -> None:
         while not self.progress.done and self.coordinator.before_update():
-            self.update()
-            self.coordinator.after_update()
+            with self.coordinator.attempt():
+                self.update()
+                self.coordinator.after_update()
             if self.progress.due(self.config.data.evaluation_steps):
                 self.evaluate()
             if self.progress.due(self.config.checkpoints.checkpoint_steps):
@@ -72,7 +73,7 @@ class Trainer:
             with span("data"), STATE_LOCK.released():
                 sequences = self.state.data.take(self.coordinator.sequences_per_update)
                 share = replica_share(sequences, self.config.topology)
-                batches = iterations(share, self.config, number)
+                batches = iterations(share, self.config, number, self.coordinator.micro_batch_size)
                 objective, tokens = objective_of(sequences, share, gradient_sync, optimizer.loss_scale.value)
             with self.offload.measuring(optimizer.sharded_optimizer), self.reporter.counting(self.groups):
                 if data_parallel.begin_update():

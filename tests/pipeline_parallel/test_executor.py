@@ -25,7 +25,8 @@ def test_the_last_stage_keeps_no_logits_beyond_their_micro_batch(models):
     parts = [load_part(models(vocab_size=50_000), 2, index) for index in range(2)]
 
     def stage(rendezvous):
-        executor = executor_for(parts[rendezvous.rank], build_group(rendezvous, "pipeline", range(2)))
+        pipeline = build_group(rendezvous, "pipeline", range(2))
+        executor = executor_for(parts[rendezvous.rank], pipeline, tied=pipeline)
         with Allocations() as allocations:
             executor.train([micro_batches(8)], OBJECTIVE, lambda chunk: None)
         return allocations.peak
@@ -59,7 +60,10 @@ def gradients_and_peaks(folder, schedule, count, stages=3, recompute=False, **op
     def stage(rendezvous):
         part = parts[rendezvous.rank]
         pipeline = build_group(rendezvous, "pipeline", range(stages))
-        executor = executor_for(part, pipeline, SCHEDULES[schedule], **options)
+        ends = [0, stages - 1] if part.stage.first or part.stage.last else [rendezvous.rank]
+        executor = executor_for(
+            part, pipeline, SCHEDULES[schedule], tied=build_group(rendezvous, "tied", ends), **options
+        )
         part.stage.runner.recompute = recompute
         with Allocations() as allocations:
             executor.train([micro_batches(count)], OBJECTIVE, lambda chunk: None)
@@ -78,9 +82,10 @@ def test_every_schedule_gives_gpipes_gradients(models, family):
 
 
 def test_1f1bs_memory_does_not_grow_with_the_micro_batches(models):
-    _, with_few, _ = gradients_and_peaks(models(), "1f1b", 6)
-    _, with_many, _ = gradients_and_peaks(models(), "1f1b", 18)
-    _, with_gpipe, _ = gradients_and_peaks(models(), "gpipe", 18)
+    untied = models(tie_word_embeddings=False)
+    _, with_few, _ = gradients_and_peaks(untied, "1f1b", 6)
+    _, with_many, _ = gradients_and_peaks(untied, "1f1b", 18)
+    _, with_gpipe, _ = gradients_and_peaks(untied, "gpipe", 18)
     for stage, peak in enumerate(with_many):
         assert peak < 1.05 * with_few[stage]
         assert peak < with_gpipe[stage] / 3
@@ -88,6 +93,12 @@ def test_1f1bs_memory_does_not_grow_with_the_micro_batches(models):
 
 def test_compressed_boundaries_keep_the_gradient_close_and_leave_evaluation_exact(models):
     expected, _, held_out = gradients_and_peaks(models("llama"), "gpipe", 2)
-    for bits, low, high in (((8, 8), 1e-4, 0.02), ((None, 4), 0.02, 0.2), ((4, None), 0.02, 0.3)):
+    for bits, low, high in (
+        ((16, 16), 1e-5, 0.01),
+        ((2, 2), 0.1, 0.7),
+        ((8, 8), 1e-4, 0.02),
+        ((None, 4), 0.02, 0.2),
+        ((4, None), 0.02, 0.3),
+    ):
         actual, _, loss = gradients_and_peaks(models("llama"), "1f1b", 2, bits=bits)
         assert low < (actual - expected).norm() / expected.norm() < high and loss == held_out

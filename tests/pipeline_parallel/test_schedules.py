@@ -1,8 +1,9 @@
 import itertools
+from functools import partial
 
 import pytest
 
-from highball.pipeline_parallel.schedules import SCHEDULES, ActionKind, forward_only, gpipe
+from highball.pipeline_parallel.schedules import SCHEDULES, ActionKind, forward_only, gpipe, one_f_one_b
 
 SHAPES = list(itertools.product([1, 2, 3, 5], [1, 2, 7]))
 
@@ -12,7 +13,9 @@ def test_a_single_stage_runs_each_backward_after_its_forward():
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), SHAPES)
-@pytest.mark.parametrize("schedule", [*SCHEDULES.values(), forward_only])
+@pytest.mark.parametrize(
+    "schedule", [*SCHEDULES.values(), forward_only, *(partial(one_f_one_b, lead=n) for n in (2, 9))]
+)
 def test_neighbours_start_their_transfers_in_the_same_order(schedule, stages, micro_batches):
     matching = {
         ActionKind.SEND_ACTIVATION: ActionKind.RECEIVE_ACTIVATION,

@@ -1,5 +1,7 @@
 """A stage in the test's own process."""
 
+import contextlib
+
 import torch
 
 from highball.comm.membership.transactions import Transactions
@@ -24,9 +26,9 @@ def load_part(folder, stages=1, index=0, seed=1, tensor_size=(1, 0), sharding=Sh
     return part
 
 
-def executor_for(part, pipeline=None, schedule=gpipe, device="cpu", **options):
+def executor_for(part, pipeline=None, schedule=gpipe, device="cpu", tied=None, **options):
     part.start(Hardware(torch.device(device), "fp32"))
-    groups = Groups(pipeline or Group.alone("pipeline"), Group.alone("data"), Group.alone("tied"))
+    groups = Groups(pipeline or Group.alone("pipeline"), Group.alone("data"), tied or Group.alone("tied"))
     return Executor(part.stage, part.weights, groups, schedule, torch.float32, **options)
 
 
@@ -37,7 +39,10 @@ def micro_batches(count, sequences=2, length=16):
 
 def logits_through(parts, tokens):
     hidden = None
-    with torch.no_grad():
+    with torch.no_grad(), contextlib.ExitStack() as borrowed:
+        for matrix, held in zip(parts[0].stage.tied, parts[-1].stage.tied, strict=True):
+            row_ids = matrix.row_ids(tokens)
+            borrowed.enter_context(matrix.replaced_by(row_ids, held.parameter[row_ids]))
         for part in parts:
             with part.stage.evaluating():
                 hidden, _ = part.stage.forward(tokens, hidden)

@@ -12,7 +12,7 @@ ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 from unittest import mock  # noqa: E402
 
 import torch  # noqa: E402
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # noqa: E402
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily  # noqa: E402
 
 from highball.comm.compression import cuda, reference  # noqa: E402
 from highball.comm.transport.group import Group  # noqa: E402
@@ -21,6 +21,7 @@ from highball.comm.transport.streams import CPU  # noqa: E402
 from highball.common.background import JobThread, finished  # noqa: E402
 from highball.data_parallel.factory import MODES  # noqa: E402
 from highball.data_parallel.outer import peer_aggregator, vectors  # noqa: E402
+from highball.modules.tied import TiedMatrix  # noqa: E402
 from highball.optimizer.config import OptimizerConfig  # noqa: E402
 from highball.optimizer.pools import Pool, Pools  # noqa: E402
 from highball.optimizer.sharding import Sharding  # noqa: E402
@@ -86,9 +87,16 @@ def make_fake(part, fake):
         chunk.master = fake.from_tensor(chunk.master)
 
 
+def real_row_ids(matrix, *tokens, original=TiedMatrix.row_ids):
+    """Tokens are real, and on the host, as in training."""
+    with unset_fake_temporarily():
+        return original(matrix, *tokens)
+
+
 def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="cuda"):
     hardware = Hardware(GPU, precision)
     make_fake(part, fake)
+    TiedMatrix.row_ids = real_row_ids
     with fake:
         pools = Pools(Pool(GPU), Pool(CPU), placement)
         part.start(hardware, pools, part.weights.chunks if placement != "cuda" else ())
@@ -97,7 +105,6 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
         *(Group(name, range(2), index, Wire(placement)) for name, index in (("p", stage), ("d", 0), ("t", stage))),
         tensor=part.tensor_parallel.group,
         heterogeneous_replicas=True,
-        heterogeneous_ends=True,
     )
     kernels = reference if codec == "torch" else cuda.CudaKernels(lambda *launch: on_the_gpu(*launch[3]))
     vectors.kernels_for = lambda device, format: kernels

@@ -22,7 +22,11 @@ from highball.comm.rpc.server import Server
 from highball.common.background import JobThread
 from highball.common.errors import HighballError, NetworkError, Stopped, UsageError
 from highball.common.text import byte_size, counted
+from highball.modules.build import TIED
+from highball.sites.chain_messages import given_bits
 from highball.sites.config import MAX_SEQ_LENGTH, HostConfig
+from highball.sites.host.chain_planner import ChainPlanner
+from highball.sites.host.chains import Chains
 from highball.sites.host.checkpoints import HostCheckpoints
 from highball.sites.host.evaluator import Evaluator
 from highball.sites.host.folder import Damaged, HostFolder, replace_file
@@ -104,8 +108,10 @@ class Host:
         given = {name: value for name, value in config.sync_flags.items() if value is not None}
         choice = LinkChoice(run.layout, given, config.replicas.mbit, is_fixed=settings.lockstep)
         step = folder.read_number("step")
-        self._protocol = HostProtocol(rules, run.log.ledger, choice, secrets.token_hex(8), step, time.monotonic())
-        self._service = HostService(run, folder, self._protocol, self._invites.valid_hashes())
+        host_id = secrets.token_hex(8)
+        self._protocol = HostProtocol(rules, run.log.ledger, choice, host_id, step, time.monotonic())
+        self._chains = Chains(self._protocol, _chain_planner(run, settings), settings.pipeline_group_size, host_id)
+        self._service = HostService(run, folder, self._protocol, self._chains, self._invites.valid_hashes())
         self._checkpoints = HostCheckpoints(run, folder, saver)
         self._evaluator = Evaluator(run, folder)
         self._evaluation: asyncio.Future[None] | None = None
@@ -191,6 +197,7 @@ class Host:
             protocol.trouble = (
                 "The host has stopped. Waiting for it to return." if is_stopping else self._folder.trouble
             )
+            self._chains.review(now, self._service.valid_invites)
             protocol.review(now)
             self._records.note_changes_of_members()
             if protocol.pause not in (pause, protocol.trouble):
@@ -270,7 +277,9 @@ class Host:
             self._evaluation.result()
         self._folder.note_number(_FINISHED, protocol.ledger.entries)
         log.info("The run has ended, after %s.", counted(protocol.ledger.tokens, "token"))
-        while protocol.has_listeners and time.monotonic() < deadline and not self._signalled_at:
+        while (
+            (protocol.has_listeners or self._chains.machines) and time.monotonic() < deadline and not self._signalled_at
+        ):
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _stop(self) -> None:
@@ -278,7 +287,7 @@ class Host:
         told_at = time.monotonic() + protocol.report_seconds + _TELLING_SECONDS
         if self._checkpoints.has_unsaved_progress:
             await self._save()
-        if protocol.members.sites:
+        if protocol.members.sites or self._chains.machines:
             await asyncio.sleep(told_at - time.monotonic())
         if self._service.failure:
             raise self._service.failure
@@ -297,6 +306,23 @@ class Host:
 
     async def _on_model_thread(self, job: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._model_thread.submit(job))
+
+
+def _chain_planner(run: OpenRun, settings: HostConfig) -> ChainPlanner:
+    summary = run.model.summary
+    depth = len(summary.block_costs)
+    if (settings.pipeline_group_size or 1) > depth:
+        raise UsageError(f"--pipeline-group-size is {settings.pipeline_group_size}, but the model has {depth} layers.")
+    flops_per_cost = summary.flops_per_token / (sum(summary.block_costs) + summary.head_cost)
+    return ChainPlanner(
+        [flops_per_cost * cost for cost in summary.block_costs],
+        flops_per_cost * summary.head_cost,
+        run.model.stage.boundary_shape.numel(),
+        run.config.data.seq_length,
+        any(segment.name == TIED for segment in run.layout.segments),
+        settings.lockstep,
+        *given_bits(run.config.pipeline),
+    )
 
 
 def _own_address(listening: str) -> str:

@@ -1,6 +1,8 @@
 """The sites that a host has heard from, and the sequences that each of them holds. None of this is stored."""
 
+import itertools
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from highball.comm.rpc import sites_pb2 as pb
@@ -9,6 +11,7 @@ from highball.sites.config import MAX_SITES
 from highball.sites.ranges import ENDLESS, RangeSet
 from highball.training.config.run_config import MAX_SEQUENCES_PER_UPDATE
 
+NO_INVITE = ""  # Of a chained pipeline, whose machines each have their own.
 _MAX_ID_LENGTH = 32
 _REMEMBERED = 4 * MAX_SITES  # Departed sites whose ids or reasons are kept.
 _MEASUREMENTS = [field.name for field in pb.SiteReport.DESCRIPTOR.fields if field.type == field.TYPE_FLOAT]
@@ -72,6 +75,11 @@ def check_report(report: pb.SiteReport) -> None:
     require(report.sequences <= report.full_sequences <= MAX_SEQUENCES_PER_UPDATE, "batch size")
     require(is_measurement(*(getattr(report, name) for name in _MEASUREMENTS)), "measurement")
     require(not 0 < report.update_seconds < 1e-6, "time for an update")
+
+
+def unused_name(wanted: str, taken: Container[str]) -> str:
+    numbered = (f"{wanted[: MAX_NAME_LENGTH - 5]}-{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([wanted], numbered) if name not in taken)
 
 
 class Members:
@@ -140,9 +148,7 @@ class Members:
                 self.remove(old, "it was started again")
         if len(self.sites) >= MAX_SITES:
             raise Refused(f"the run already has {MAX_SITES} sites, which is the limit.")
-        taken = {site.name for site in self.sites.values()}
-        numbered = (f"{report.name[: MAX_NAME_LENGTH - 4]}-{number}" for number in range(2, MAX_SITES + 2))
-        name = next(name for name in numbered if name not in taken) if report.name in taken else report.name
+        name = unused_name(report.name, {site.name for site in self.sites.values()})
         self.gone.pop(name, None)
         self.sites[report.site] = Site(report.site, name, invite, report, now)
         return self.sites[report.site]

@@ -19,7 +19,7 @@ from highball.data_parallel.outer.settings import SyncSettings
 from highball.sites.host import lockstep
 from highball.sites.host.ledger import Ledger
 from highball.sites.host.link_choice import LinkChoice
-from highball.sites.host.members import Members, Site, check_report
+from highball.sites.host.members import NO_INVITE, Members, Site, check_report
 from highball.sites.host.turns import TurnSchedule
 from highball.sites.layout import settings_from
 from highball.sites.ranges import ENDLESS, RangeSet
@@ -99,6 +99,10 @@ class HostProtocol:
         return max(_FEWEST_REPORT_SECONDS, len(self.members.sites) / _REPORTS_PER_SECOND)
 
     @property
+    def longest_silence(self) -> float:
+        return self.rules.silence_seconds + 2 * self.report_seconds
+
+    @property
     def has_listeners(self) -> bool:
         """Whether any site may still need to hear that the run has ended."""
         members = self.members
@@ -109,39 +113,46 @@ class HostProtocol:
         """A site has asked for the description. It may download and build its model for long before it reports."""
         self._starting += not self.finished
 
+    def note_started_site(self) -> None:
+        self._starting = max(0, self._starting - 1)
+
+    def directive(self) -> pb.Directive:
+        """What all sites are told alike."""
+        return pb.Directive(
+            host=self._host_id,
+            settings_digest=self.rules.settings_digest,
+            step=self.step,
+            entries=self.ledger.entries,
+            turn_ids=[turn.id for _, turn in sorted(self.ledger.turns.items())] if self.is_planned else [],
+            pause=self.pause,
+            finished=self.finished,
+            report_seconds=self.report_seconds,
+            log_bytes_per_second=self.log_bytes_per_second,
+        )
+
     def report(self, report: pb.SiteReport, invite: str, now: float) -> pb.Directive:
         check_report(report)
-        directive = pb.Directive(host=self._host_id, settings_digest=self.rules.settings_digest)
         if report.settings_digest != self.rules.settings_digest:  # The site will see that, and start again.
-            return directive
+            return self.directive()
         if report.state == pb.SiteReport.LEAVING:
             if report.site in self.members.sites:
                 self.members.remove(self.members.find(report.site, invite), "" if self.finished else "it was stopped")
             self._awaited_names.discard(report.name)
-            return directive
+            return self.directive()
         site = self.members.hear(report, invite, self.ledger.committed, now)
         self._awaited_names.discard(site.name)
-        self._starting = max(0, self._starting - (report.serial == 1))
+        if report.serial == 1:
+            self.note_started_site()
         self._check_membership_of_lockstep(site)
         if site.report is report and site.is_training:
             self._follow(site, report.step)
         setter = self._pace_setter
-        directive.MergeFrom(
-            pb.Directive(
-                name=site.name,
-                step=self.step,
-                entries=self.ledger.entries,
-                turn_ids=[turn.id for _, turn in sorted(self.ledger.turns.items())] if self.is_planned else [],
-                pause=self.pause,
-                finished=self.finished,
-                leads=self._leads(site),
-                pace=_full_update_seconds(setter) if setter else 0,
-                sets_pace=site is setter,
-                report_seconds=self.report_seconds,
-                revoked=site.revoked.edges,
-                log_bytes_per_second=self.log_bytes_per_second,
-            )
-        )
+        directive = self.directive()
+        directive.name = site.name
+        directive.leads = self._leads(site)
+        directive.pace = _full_update_seconds(setter) if setter else 0
+        directive.sets_pace = site is setter
+        directive.revoked[:] = site.revoked.edges
         return directive
 
     def lease(self, request: pb.LeaseRequest, invite: str, now: float) -> RangeSet:
@@ -155,7 +166,7 @@ class HostProtocol:
             self.members.add_held(site, ranges)
             site.lease_number, site.lease = request.number, ranges
             return ranges
-        if self._is_awaiting(now):
+        if self.is_awaiting(now):
             raise TryAgain("The host has just restarted, and waits to hear which data the other sites hold.")
         return self.members.lease(site, request.number, request.count, self._used_up())
 
@@ -191,7 +202,7 @@ class HostProtocol:
         """Act on the passing of time, and work out what depends on all the sites."""
         rules = self.rules
         for site in list(self.members.sites.values()):
-            if now - site.heard_at > rules.silence_seconds + 2 * self.report_seconds:
+            if now - site.heard_at > self.longest_silence:
                 self.members.remove(site, f"it has been silent for {rules.silence_seconds:g} s", may_return=True)
         for sync in self._syncs.values() if self.trouble else ():  # Nobody can upload meanwhile.
             sync.opened_at = math.inf
@@ -207,7 +218,9 @@ class HostProtocol:
 
     def expel(self, invites: Collection[str]) -> None:
         """Remove the sites whose invites are no longer among the valid ones."""
-        for site in [site for site in self.members.sites.values() if site.invite not in invites]:
+        for site in [
+            site for site in self.members.sites.values() if site.invite != NO_INVITE and site.invite not in invites
+        ]:
             self.members.remove(site, "its invite was revoked")
             for sync in self._syncs.values():
                 if not sync.is_closed:
@@ -244,7 +257,8 @@ class HostProtocol:
             return True
         return site.report.sequences == site.report.full_sequences and not site.is_rejected
 
-    def _is_awaiting(self, now: float) -> bool:
+    def is_awaiting(self, now: float) -> bool:
+        """Whether the host has just restarted, and sites that were in the run may yet report."""
         return bool(self._awaited_names) and now < self._awaited_until
 
     def _describe_shortage(self, ready: list[Site], now: float) -> str:
@@ -256,12 +270,12 @@ class HostProtocol:
             )
         if rules.lockstep and self.is_planned:
             missing = {member.name for member in self.ledger.plan.members} - {site.name for site in ready}
-            is_short = missing and not self._is_awaiting(now)
+            is_short = missing and not self.is_awaiting(now)
             return f"Waiting for {abbreviated_list(sorted(missing))}, since the run is in lockstep." if is_short else ""
         needed = max(rules.min_sites, rules.quorum or 0)
         if len(ready) >= needed and not rules.lockstep:
             return ""
-        if self.is_planned and self._is_awaiting(now):  # Sites that trained through a restart must not pause now.
+        if self.is_planned and self.is_awaiting(now):  # Sites that trained through a restart must not pause now.
             return ""
         flag = "--min-sites" if needed == rules.min_sites else "--quorum"
         return f"Waiting for {counted(max(1, needed - len(ready)), 'more site')} ({flag} is {needed})."
@@ -311,7 +325,7 @@ class HostProtocol:
         if not self._has_quorum(sync, expected):
             return False
         sync.quorum_at = sync.quorum_at or now
-        all_have_answered = all(site.id in sync.shares for site in expected) and not self._is_awaiting(now)
+        all_have_answered = all(site.id in sync.shares for site in expected) and not self.is_awaiting(now)
         return all_have_answered or now > sync.quorum_at + grace
 
     def _has_quorum(self, sync: _OpenSync, expected: list[Site]) -> bool:

@@ -3,13 +3,12 @@
 from collections import OrderedDict
 from typing import Any
 
-import numpy as np
-
 from highball.comm.rpc import sites_pb2 as pb
 from highball.data.mixture import Mixture
 from highball.data.packing import Packed, joined
 from highball.sites.host.sync_log import DataPosition
 from highball.sites.ranges import RangeSet
+from highball.sites.sequence_messages import encode_sequences
 
 _BLOCK_TOKENS = 1 << 15
 _CACHED_TOKENS = 1 << 23
@@ -21,11 +20,10 @@ class SequenceReader:
     One thread at a time may use it.
     """
 
-    def __init__(self, mixture: Mixture, seq_length: int, vocabulary: int, start: DataPosition) -> None:
+    def __init__(self, mixture: Mixture, seq_length: int, start: DataPosition) -> None:
         self._mixture = mixture
         self._rows = max(1, _BLOCK_TOKENS // seq_length)
         self._max_blocks = max(2, _CACHED_TOKENS // (self._rows * seq_length))
-        self._dtype = "<u2" if vocabulary <= 1 << 16 else "<u4"
         self._first, position = start
         self._positions: dict[int, dict[str, Any]] = {0: position}  # By block.
         self._blocks: OrderedDict[int, Packed] = OrderedDict()
@@ -38,9 +36,7 @@ class SequenceReader:
             for block in range(start // self._rows, (stop - 1) // self._rows + 1):
                 rows = slice(max(0, start - block * self._rows), stop - block * self._rows)
                 parts.append(Packed(*(array[rows] for array in self._block(block))))
-        tokens, counted = joined(parts)
-        bits = b"" if counted.all() else np.packbits(counted).tobytes()
-        return pb.Sequences(ranges=ranges.edges, tokens=tokens.astype(self._dtype).tobytes(), counted=bits)
+        return encode_sequences(joined(parts), ranges)
 
     @property
     def first_readable(self) -> int:

@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
+import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,19 +13,25 @@ from highball.comm.rpc import wire
 from highball.comm.rpc.wire import NoLongerKept, TryAgain, require
 from highball.common.background import JobThread
 from highball.common.errors import HighballError
+from highball.sites.host.chains import Chains, Pipeline
 from highball.sites.host.folder import HostFolder, read_record
+from highball.sites.host.members import NO_INVITE
 from highball.sites.host.protocol import HostProtocol
+from highball.sites.host.relay import Relays
 from highball.sites.host.sequences import SequenceReader
 from highball.sites.host.setup import OpenRun
 from highball.sites.host.status import status_of
 from highball.sites.host.sync_log import DataPosition
-from highball.sites.host.uploads import Uploads
+from highball.sites.host.uploads import Upload, Uploads
+from highball.sites.layout import within_extents
 
 _CACHED_ENTRIES = 16
 
 
 class HostService:
-    def __init__(self, run: OpenRun, folder: HostFolder, protocol: HostProtocol, valid_invites: set[str]) -> None:
+    def __init__(
+        self, run: OpenRun, folder: HostFolder, protocol: HostProtocol, chains: Chains, valid_invites: set[str]
+    ) -> None:
         self.valid_invites = valid_invites
         self.uploads = Uploads(folder)
         self.changed = asyncio.Event()  # Set when a sync may have become ready to close.
@@ -37,17 +44,19 @@ class HostService:
             "Lease": self.lease,
             "Upload": self.upload,
             "Follow": self.follow,
+            "Relay": Relays(chains).serve,
             "GetStatus": self.status,
         }
         self._run = run
         self._folder = folder
         self._protocol = protocol
+        self._chains = chains
         self._noted_step = protocol.step
         self._new_entry = asyncio.Event()
         self._read_entry = functools.lru_cache(_CACHED_ENTRIES)(self._read_entry_from_disk)
         seq_length = run.config.data.seq_length
         self._max_lease = max(1, wire.MAX_LEASE_TOKENS // seq_length)
-        self._sequences = SequenceReader(run.data.train, seq_length, run.model.tokenizer.size, run.log.data_position)
+        self._sequences = SequenceReader(run.data.train, seq_length, run.log.data_position)
         self._data_thread = JobThread("data")
         protocol.first_readable = self._sequences.first_readable
 
@@ -83,12 +92,18 @@ class HostService:
         return pb.Piece(data=bytes(request.reply_bytes))
 
     async def report(self, report: pb.SiteReport, invite: str) -> pb.Directive:
-        directive = self._protocol.report(report, invite, time.monotonic())
+        listener = self._chains if report.HasField("offer") else self._protocol
+        directive = listener.report(report, invite, time.monotonic())
         self._note_step()
         return directive
 
     async def lease(self, request: pb.LeaseRequest, invite: str) -> pb.Sequences:
         request.count = min(request.count, self._max_lease)
+        if request.site in self._chains.machines:
+            pipeline, stage = self._chains.pipeline_of(request.site, invite)
+            require(pipeline.stages[stage] is self._chains.leader_of(pipeline), "stage")
+            request.site = pipeline.id
+            invite = NO_INVITE
         ranges = self._protocol.lease(request, invite, time.monotonic())
         if ranges.edges[0] < self._protocol.first_readable:  # A repeated request, for sequences that are long used.
             return pb.Sequences()
@@ -99,22 +114,20 @@ class HostService:
             raise TryAgain("The host cannot read its data.") from None
 
     async def upload(self, pieces: AsyncIterator[pb.UploadPiece], invite: str) -> pb.Receipt:
-        contribution = None
+        header = None
         received = 0
         async for piece in pieces:
-            contribution = contribution or piece.contribution
-            turn = self._protocol.wanted_turn(contribution, invite)  # It may close at any time.
-            if turn is None:
+            header = header or piece.contribution
+            upload = self._wanted_upload(header, invite)  # Its turn may close at any time.
+            if upload is None:
                 return pb.Receipt(settled=True)
-            upload = self.uploads.find(contribution, sum(self._run.layout.payload_sizes(turn)))
-            if piece.offset != upload.received:
+            if piece.offset == upload.received:
+                self.uploads.append(upload, piece.data)
+            elif upload.received < upload.size:
                 return pb.Receipt(received=upload.received)
-            self.uploads.append(upload, piece.data)
             received = upload.received
             if received == upload.size:
-                self._protocol.contribute(contribution, invite, time.monotonic())
-                self._note_step()
-                self.changed.set()
+                self._contribute(header, invite)
                 return pb.Receipt(received=received, settled=True)
         return pb.Receipt(received=received)
 
@@ -124,25 +137,64 @@ class HostService:
             raise NoLongerKept("The host's log does not have that entry.")
         number = request.number
         offset = request.offset
+        segments = set(request.segments)
         while True:
             while number > ledger.entries:
                 await self._new_entry.wait()
             with _opened(self._folder.entry(number)) as file:
                 entry, shares = self._read_entry(number)
-                require(offset <= entry.sync.payload_bytes, "offset")
-                file.seek(offset)
-                sizes = _piece_sizes(entry.sync.payload_bytes - offset)
-                first = pb.LogPiece(entry=entry, data=file.read(sizes[0]))
+                first = pb.LogPiece(entry=entry)
+                extents = self._narrow(first.entry.sync, segments)
+                size = first.entry.sync.payload_bytes
+                require(offset <= size, "offset")
                 if share := shares.get(request.site):
                     first.entry.shares.append(share)
+                first.data = _read_piece(file, extents, offset)
                 yield first
-                for size in sizes[1:]:
-                    yield pb.LogPiece(data=file.read(size))
+                for start in range(offset + wire.PIECE_BYTES, size, wire.PIECE_BYTES):
+                    yield pb.LogPiece(data=_read_piece(file, extents, start))
             number += 1
             offset = 0
 
     async def status(self, request: pb.Empty, invite: str) -> pb.Status:
-        return status_of(self._protocol)
+        return status_of(self._protocol, self._chains)
+
+    def _wanted_upload(self, header: pb.Contribution, invite: str) -> Upload | None:
+        layout = self._run.layout
+        contribution = header
+        segments: Collection[int] = range(len(layout.segments))
+        if header.site in self._chains.machines:
+            pipeline, stage = self._chains.pipeline_of(header.site, invite)
+            contribution = _on_behalf_of(pipeline, header)
+            segments = layout.of_stage(pipeline.cut, stage)
+            invite = NO_INVITE
+        turn = self._protocol.wanted_turn(contribution, invite)
+        return None if turn is None else self.uploads.find(header, contribution.site, layout.extents(turn, segments))
+
+    def _contribute(self, header: pb.Contribution, invite: str) -> None:
+        """A pipeline's contribution counts once all its stages have uploaded, as the work that its leader reports."""
+        if header.site in self._chains.machines:
+            pipeline, _ = self._chains.pipeline_of(header.site, invite)
+            parts = {each: each and self.uploads.finished(header.fragment, each.id) for each in pipeline.stages}
+            leading = parts[self._chains.leader_of(pipeline)]
+            if not (leading and all(parts.values())):
+                return
+            header = _on_behalf_of(pipeline, leading.header)
+            invite = NO_INVITE
+        self._protocol.contribute(header, invite, time.monotonic())
+        self._note_step()
+        self.changed.set()
+
+    def _narrow(self, sync: pb.Sync, segments: Collection[int]) -> list[range]:
+        """Make a sync cover only these segments, if any are named. Return where they lie in its whole payload."""
+        if not (segments and sync.payload_bytes):
+            return [range(sync.payload_bytes)]
+        layout = self._run.layout
+        extents = layout.extents(sync.turn, segments)
+        checksums = zip(layout.fragments[sync.turn.fragment], list(sync.checksums), strict=True)
+        sync.checksums[:] = [checksum for segment, checksum in checksums if layout.index_of[segment] in segments]
+        sync.payload_bytes = sum(map(len, extents))
+        return extents
 
     def _note_step(self) -> None:
         """The step reaches the disk before any site hears of it, so that it does not fall at a restart."""
@@ -166,6 +218,13 @@ def _opened(path: Path) -> BinaryIO:
         raise NoLongerKept("The host has removed that file, since it has newer ones.") from None
 
 
-def _piece_sizes(size: int) -> list[int]:
-    """There is always a first piece, which carries the entry itself."""
-    return [min(wire.PIECE_BYTES, size - start) for start in range(0, size, wire.PIECE_BYTES)] or [0]
+def _read_piece(file: BinaryIO, extents: Sequence[range], start: int) -> bytes:
+    parts = within_extents(extents, start, wire.PIECE_BYTES)
+    return b"".join(os.pread(file.fileno(), len(part), part.start) for part in parts)
+
+
+def _on_behalf_of(pipeline: Pipeline, header: pb.Contribution) -> pb.Contribution:
+    contribution = pb.Contribution()
+    contribution.CopyFrom(header)
+    contribution.site = pipeline.id
+    return contribution

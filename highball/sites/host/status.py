@@ -2,21 +2,25 @@
 
 from highball.comm.rpc import sites_pb2 as pb
 from highball.data_parallel.outer.link import BYTES_PER_MBIT
+from highball.sites.chain_messages import describe_stage
+from highball.sites.host.chains import Chains, Machine
 from highball.sites.host.members import Site
 from highball.sites.host.protocol import HostProtocol
 
 _MAX_GONE_SITES = 1024  # Those with the most tokens are listed.
 
 
-def status_of(protocol: HostProtocol) -> pb.Status:
+def status_of(protocol: HostProtocol, chains: Chains) -> pb.Status:
     ledger = protocol.ledger
     tokens = ledger.tokens_by_site
+    is_stalled = not any(site.is_training for site in protocol.members.sites.values())
+    waiting = [pipeline.waiting for pipeline in chains.pipelines.values() if is_stalled]
     status = pb.Status(
         step=protocol.step,
         total_steps=protocol.rules.total_steps,
         loss=ledger.losses[-1].loss if ledger.losses else None,
         tokens=ledger.tokens,
-        pause=protocol.pause,
+        pause=" ".join(filter(None, [protocol.pause, *waiting])),
         finished=protocol.finished,
         sync=protocol.choice.describe(),
         losses=ledger.losses,
@@ -24,12 +28,15 @@ def status_of(protocol: HostProtocol) -> pb.Status:
     rows = {site.name: _row(site, protocol) for site in protocol.members.sites.values()}
     if any(row.tokens_per_s for row in rows.values()):
         status.seconds_left = max(0, status.total_steps - status.step) * protocol.step_seconds
-    gone = sorted({*tokens, *protocol.members.gone} - rows.keys(), key=lambda name: -tokens.get(name, 0))
-    for name in gone[:_MAX_GONE_SITES]:
-        departure = protocol.members.gone.get(name)
-        rows[name] = pb.SiteStatus(name=name, state="gone", note=departure.reason if departure else "")
-    for name, row in sorted(rows.items()):
-        row.tokens = tokens.get(name, 0)
+    gone = {name: departure.reason for name, departure in protocol.members.gone.items()} | chains.gone
+    pipelines = {*chains.counted_tokens, *(pipeline.name for pipeline in chains.pipelines.values())}
+    machines = [_machine_row(machine, chains, rows) for machine in chains.machines.values()]
+    listed = [row for name, row in rows.items() if name not in pipelines] + machines
+    absent = {*tokens, *gone} - pipelines - {row.name for row in listed}
+    for name in sorted(absent, key=lambda name: -tokens.get(name, 0))[:_MAX_GONE_SITES]:
+        listed.append(pb.SiteStatus(name=name, state="gone", note=gone.get(name, "")))
+    for row in sorted(listed, key=lambda row: row.name):
+        row.tokens = tokens.get(row.name, 0) + chains.tokens[row.name]
         status.sites.append(row)
     return status
 
@@ -48,6 +55,24 @@ def _row(site: Site, protocol: HostProtocol) -> pb.SiteStatus:
         sequences=report.sequences,
         note=_note(site, protocol),
     )
+
+
+def _machine_row(machine: Machine, chains: Chains, site_rows: dict[str, pb.SiteStatus]) -> pb.SiteStatus:
+    """A stage's row has its pipeline's work, and its own link."""
+    report = machine.report
+    assignment = chains.assignment_of(machine)
+    row = pb.SiteStatus(state="joining" if machine.pipeline else "spare", note=assignment.waiting)
+    if machine.pipeline:
+        if chains.is_training(machine.pipeline) and assignment.name in site_rows:
+            row.CopyFrom(site_rows[assignment.name])
+        elif report.state == pb.SiteReport.BEHIND:
+            row.state = "behind"
+        row.note = "; ".join(filter(None, [describe_stage(assignment), row.note]))
+    row.name = machine.name
+    row.up_mbit = report.up_mbit
+    row.down_mbit = report.down_mbit
+    row.round_trip_ms = 1e3 * report.round_trip
+    return row
 
 
 def _note(site: Site, protocol: HostProtocol) -> str:

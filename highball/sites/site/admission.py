@@ -5,15 +5,15 @@ import multiprocessing
 import os
 import secrets
 import signal
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from highball.comm.rpc import sites_pb2 as pb
 from highball.comm.rpc.client import HostClient
 from highball.comm.rpc.invite import Invite
 from highball.comm.rpc.wire import MAX_NAME_LENGTH, NoLongerKept
@@ -26,36 +26,30 @@ from highball.sites.model_files import write_model_files
 from highball.sites.site.description import describe, model_files_in
 from highball.sites.site.downloads import Downloads, run_folder
 
+T = TypeVar("T")
 
-def fetch_description(
-    invite: Invite, give_up_after: float, cache: Path, model_folder: Path, has_leader: bool
-) -> pb.Description:
-    """Also download the frozen weights, and write the config and the tokenizer to `model_folder`.
 
-    A child process does this, since the caller forks its ranks afterwards, and gRPC does not survive a fork.
-    """
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+def in_child(method: str, function: Callable[..., T], *arguments: object) -> T:
+    """Call a function in a new process. The caller forks its ranks afterwards, which gRPC and OpenMP do not survive."""
+    context = multiprocessing.get_context(method)
     reader, writer = context.Pipe(duplex=False)
-    arguments = (invite, give_up_after, cache, model_folder, has_leader, writer)
-    child = context.Process(target=_fetch, args=arguments)  # type: ignore[attr-defined]
+    child = context.Process(target=_call, args=(partial(function, *arguments), writer))  # type: ignore[attr-defined]
     child.start()
     writer.close()
     try:
-        result = reader.recv()
+        result: T = reader.recv()
     except EOFError:
-        raise HighballError("The process that fetches the run's description has ended early.") from None
+        raise HighballError("The process that prepares this site has ended early.") from None
     finally:
         child.kill()
         child.join()
         reader.close()
     if isinstance(result, HighballError):
         raise result
-    return pb.Description.FromString(result)
+    return result
 
 
-def _fetch(
-    invite: Invite, give_up_after: float, cache: Path, model_folder: Path, has_leader: bool, pipe: Connection
-) -> None:
+def _call(function: Callable[[], object], pipe: Connection) -> None:
     def exit_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
@@ -64,23 +58,27 @@ def _fetch(
     Task("parent watchdog", exit_with_parent)
     print_logs(0, is_logging_rank=True)
     try:
-        client = HostClient(invite, give_up_after)
-        description = describe(client, starting=has_leader)
-        if not description.finished:
-            _download(client, description, Downloads(run_folder(cache, description.run)), model_folder)
-        pipe.send(description.SerializeToString())
-    except NoLongerKept:
-        pipe.send(HighballError("The host lacks a file of its own run. It may have been set up anew: try again."))
+        pipe.send(function())
     except HighballError as error:
         pipe.send(error)
 
 
-def _download(client: HostClient, description: pb.Description, downloads: Downloads, model_folder: Path) -> None:
-    Layout(description.run)  # This checks the sizes.
-    files = model_files_in(description)
-    downloads.fetch(client, files.values(), "the model's config and tokenizer")
-    write_model_files({name: downloads.path(blob).read_bytes() for name, blob in files.items()}, model_folder)
-    downloads.fetch(client, [tensor.blob for tensor in description.run.constants], "the frozen weights")
+def fetch_description(invite: Invite, give_up_after: float, cache: Path, model_folder: Path, has_leader: bool) -> bytes:
+    """Return a serialized `Description`, and write the model's config and tokenizer to `model_folder`."""
+    client = HostClient(invite, give_up_after)
+    description = describe(client, starting=has_leader)
+    if not description.finished:
+        Layout(description.run)  # This checks the sizes.
+        files = model_files_in(description)
+        downloads = Downloads(run_folder(cache, description.run))
+        try:
+            downloads.fetch(client, files.values(), "the model's config and tokenizer")
+        except NoLongerKept:
+            raise HighballError(
+                "The host lacks a file of its own run. It may have been set up anew: try again."
+            ) from None
+        write_model_files({name: downloads.path(blob).read_bytes() for name, blob in files.items()}, model_folder)
+    return description.SerializeToString()
 
 
 @contextmanager

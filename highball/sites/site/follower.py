@@ -36,7 +36,8 @@ class Follower:
 
     def run(self) -> None:
         session = self._session
-        session.meter.probe(session.client)
+        if not session.meter.up_mbit:
+            session.meter.probe(session.client)
         while True:
             try:
                 self._load_snapshot()
@@ -58,12 +59,17 @@ class Follower:
         require(description.snapshots, "list of snapshots")
         for offered in description.snapshots:
             self._layout.check_snapshot(offered)
+        held = set(self._layout.held)
+
+        def blobs_of(snapshot: pb.Snapshot) -> list[pb.Blob]:
+            return [tensor.blob for tensor in snapshot.tensors if tensor.segment in held]
+
         snapshot = min(
             reversed(description.snapshots),
-            key=lambda offered: downloads.missing_bytes(tensor.blob for tensor in offered.tensors) + offered.log_bytes,
+            key=lambda offered: downloads.missing_bytes(blobs_of(offered)) + offered.log_bytes,
         )
         downloads.keep_only(blobs_in(description))
-        downloads.fetch(session.client, [tensor.blob for tensor in snapshot.tensors], "the model")
+        downloads.fetch(session.client, blobs_of(snapshot), "this stage" if session.admission.offer else "the model")
         for fragment in session.fragments:
             with fragment.lock:
                 fragment.clear()
@@ -78,7 +84,9 @@ class Follower:
         session = self._session
         assert session.entries is not None
         offset = self._received if self._entry else 0
-        request = pb.FollowRequest(site=session.id, number=session.entries + 1, offset=offset)
+        request = pb.FollowRequest(site=session.followed_id, number=session.entries + 1, offset=offset)
+        if session.admission.offer:
+            request.segments[:] = self._layout.held
         started = time.monotonic()
         for piece in session.client.stream("Follow", request):
             if piece.HasField("entry"):

@@ -1,20 +1,25 @@
 """How a site's ranks differ from those of a fixed job: their weights, their data and their steps come from a host."""
 
 import logging
+from contextlib import closing
 from typing import Any
 
 import torch
 
 from highball.comm.control.topology import Topology
+from highball.comm.rpc.client import HostClient
+from highball.comm.rpc.wire import NoLongerKept
 from highball.common.digests import digest_of_json
 from highball.data.data import Data
+from highball.pipeline_parallel.executor import Executor
 from highball.sites.layout import ConstantReader, Layout
 from highball.sites.site.downloads import Downloads
 from highball.sites.site.leader import Leader
 from highball.sites.site.pacer import BatchPacer
 from highball.sites.site.ranks import Action, Order, SiteRanks
+from highball.sites.site.reports import Reports
 from highball.sites.site.sequences import LeasedSequences, OrderedSource, OwnSequences
-from highball.sites.site.session import Admission, Session
+from highball.sites.site.session import Admission, Session, SettingsChanged
 from highball.training.batches import counted_tokens
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.saver import Saver
@@ -28,6 +33,10 @@ from highball.training.shutdown import Shutdown
 from highball.training.state import RunHistory, RunState
 
 log = logging.getLogger(__name__)
+
+
+def vocabulary_of(state: RunState) -> int:
+    return int(state.model.stage.model.config.get_text_config().vocab_size)
 
 
 class SiteGroup(ReplicaGroup):
@@ -46,27 +55,40 @@ class SiteGroup(ReplicaGroup):
 
     def fill(self, model: ModelPart) -> RunHistory:
         """The weights that are trained stay zero until the leader has the global model."""
-        model.fill_by_name(ConstantReader(self._layout, Downloads(self._admission.folder).path).read_into)
-        return RunHistory(self._admission.folder.name, origin={}, seed=self._config.data.seed)
+        admission = self._admission
+        downloads = Downloads(admission.folder)
+        constants = ConstantReader(self._layout, downloads.path)
+        if blobs := constants.blobs_of([*model.stage.parameters(), *model.stage.stored_buffers()]):
+            with closing(HostClient(admission.invite, admission.give_up_after)) as client:
+                try:
+                    downloads.fetch(client, blobs, "the frozen weights")
+                except NoLongerKept:
+                    raise SettingsChanged from None
+        model.fill_by_name(constants.read_into)
+        return RunHistory(self._admission.folder.name, origin={}, seed=self.config.data.seed)
 
     def enter(self, state: RunState, saver: Saver, settings: dict[str, Any], device: torch.device) -> None:
         self._ranks = SiteRanks(state, self._layout, self.rendezvous)
         self._uses_cpu = device.type == "cpu"
 
     def coordinator(
-        self, topology: Topology, state: RunState, checkpointer: Checkpointer, reporter: Reporter, requests: Requests
+        self,
+        topology: Topology,
+        state: RunState,
+        executor: Executor,
+        checkpointer: Checkpointer,
+        reporter: Reporter,
+        requests: Requests,
     ) -> Coordinator:
         leader = self._start_leader(state) if topology.rank == 0 else None
         outputs = self._outputs(topology) - {"disk", "wandb"}
         return SiteCoordinator(state, checkpointer, reporter, requests, outputs, self._ranks, self._source, leader)
 
     def _start_leader(self, state: RunState) -> Leader:
-        config = self._config
+        config = self.config
         admission = self._admission
         seq_length = config.data.seq_length
-        data: LeasedSequences | OwnSequences = LeasedSequences(
-            seq_length, state.model.stage.model.config.get_text_config().vocab_size
-        )
+        data: LeasedSequences | OwnSequences = LeasedSequences(seq_length, vocabulary_of(state))
         if config.data.task_name:
             identity = digest_of_json([admission.name, self._own_data.digests(), self._own_data.train.position()])
             data = OwnSequences(self._own_data.train, admission.folder / f"position-{identity[:16]}.json")
@@ -74,7 +96,7 @@ class SiteGroup(ReplicaGroup):
         micro_batch = config.batch.micro_batch_size if is_compiled else None
         pacer = BatchPacer(config.sequences_per_update, config.layout.data_group_size, micro_batch)
         session = Session(admission, self._layout, self._uses_cpu)
-        leader = Leader(session, self._ranks, pacer, data, state.progress.total_steps, seq_length)
+        leader = Leader(session, Reports(session), self._ranks, pacer, data, state.progress.total_steps, seq_length)
         self._shutdown.cleanup.callback(leader.leave)
         return leader
 

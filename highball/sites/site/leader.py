@@ -7,12 +7,9 @@ upload contributions, and follow the log.
 import logging
 import math
 import time
-from contextlib import suppress
 
 from highball.comm.rpc import sites_pb2 as pb
-from highball.comm.rpc.wire import is_measurement, is_name, require
-from highball.common.background import Task, result_within, run_in_background
-from highball.common.errors import HighballError
+from highball.common.background import Task
 from highball.common.logs import escape_control_characters
 from highball.common.retry import WaitNotice
 from highball.common.timeline import span
@@ -21,14 +18,14 @@ from highball.sites.site.follower import Follower
 from highball.sites.site.fragment import Fragment, Work
 from highball.sites.site.pacer import BatchPacer
 from highball.sites.site.ranks import Action, Order, SiteRanks
+from highball.sites.site.reports import Reports
 from highball.sites.site.sequences import Batch, LeasedSequences, OwnSequences
-from highball.sites.site.session import Session, SettingsChanged
+from highball.sites.site.session import Session
 from highball.sites.site.uploader import Uploader
 
 log = logging.getLogger(__name__)
 
 _LONGEST_WAIT_SECONDS = 0.5  # Before the other ranks hear from the leader again.
-_LEAVING_SECONDS = 2.0
 _LEASE_AHEAD_SECONDS = 90.0
 _MOST_UPDATES_AHEAD = 2000
 _MOST_TOKENS_AHEAD = 1 << 24
@@ -42,13 +39,15 @@ class Leader:
     def __init__(
         self,
         session: Session,
+        reports: Reports,
         ranks: SiteRanks,
         pacer: BatchPacer,
-        data: LeasedSequences | OwnSequences,
+        data: LeasedSequences | OwnSequences | None,
         total_steps: int,
         seq_length: int,
     ) -> None:
         self._session = session
+        self._reports = reports
         self._ranks = ranks
         self._pacer = pacer
         self._data = data
@@ -59,14 +58,14 @@ class Leader:
         self._first_step: int | None = None  # Set once the site may begin.
         self._training: tuple[Order, Batch, float] | None = None  # The update under way, and when it began.
         self._loss = (0.0, 0)  # Of the last update, and the tokens that it is a mean over.
-        self._serial = 0
         self._bytes_counted = 0
         self._step_of_directive = 0
         self._in_step_with_log_at = time.monotonic()
-        self._has_left = False
         self._notice = WaitNotice(0)
         self._reason_to_wait = ""
-        Task("report", self._keep_reporting)
+        reports.writers.append(self._add_to_report)
+        reports.readers.append(self._take_directive)
+        reports.start()
         Task("follow", Follower(session).run)
         Task("upload", Uploader(session).run)
         if isinstance(data, LeasedSequences):
@@ -101,13 +100,7 @@ class Leader:
         return self._bytes_counted - before
 
     def leave(self) -> None:
-        """Tell the host, so that nobody waits for this site. Without that, it notices the silence soon enough."""
-        self._has_left = True
-        report = self._report()
-        report.state = pb.SiteReport.LEAVING
-        with suppress(TimeoutError, HighballError):
-            sent = run_in_background("leave", lambda: self._session.client.call("Report", report))
-            result_within(sent, _LEAVING_SECONDS)
+        self._reports.leave()
         if isinstance(self._data, OwnSequences):
             self._data.save_position()
 
@@ -118,7 +111,7 @@ class Leader:
             return Order(Action.EXIT)
         if not (self._is_in_step_with_log() and self._has_begun()):
             return self._wait(directive.pause if self._state == pb.SiteReport.TRAINING else "")
-        step = self._step if session.lockstep else max(self._step, min(directive.step, self._total_steps))
+        step = self._current_step(directive)
         may_train = all([self._sync(fragment, step) for fragment in session.fragments])  # noqa: C419
         if step >= self._total_steps:
             self._step = self._total_steps
@@ -127,15 +120,27 @@ class Leader:
             return self._wait(directive.pause)
         if self._has_been_alone_too_long():
             return self._wait("The host has been out of reach for many syncs, so training pauses until it is back.")
+        update = self._next_update(directive)
+        if update is None:
+            return Order(Action.WAIT)
+        self._wait("")
+        last_step, batch = update
+        order = Order(Action.TRAIN, last_step, batch.sequences)
+        self._training = (order, batch, time.monotonic())
+        return order
+
+    def _current_step(self, directive: pb.Directive) -> int:
+        """Return the step that decides which syncs are due."""
+        return self._step if self._session.lockstep else max(self._step, min(directive.step, self._total_steps))
+
+    def _next_update(self, directive: pb.Directive) -> tuple[int, Batch] | None:
+        """Return the step at which the next update ends, and its sequences, if they are at hand."""
+        session = self._session
+        assert self._data is not None
         if not (session.lockstep or session.admission.has_fixed_batch):
             self._pacer.aim_for(0 if directive.sets_pace else directive.pace)
         batch = self._data.take(self._pacer.sequences)
-        if batch is None:
-            return self._wait("")
-        self._wait("")
-        order = Order(Action.TRAIN, self._next_step(directive), batch.sequences)
-        self._training = (order, batch, time.monotonic())
-        return order
+        return None if batch is None else (self._next_step(directive), batch)
 
     def _wait(self, reason: str) -> Order:
         if reason and reason != self._reason_to_wait:
@@ -164,12 +169,12 @@ class Leader:
         return self._state == pb.SiteReport.TRAINING
 
     def _has_begun(self) -> bool:
-        """Under --lockstep, a site begins at the step that the whole log leads to."""
+        """Under --lockstep, a site begins at the step that the whole log leads to, or that its pipeline has reached."""
         session = self._session
         directive = session.directive
         has_whole_log = directive.turn_ids and (session.entries or 0) >= directive.entries
         if self._first_step is None and (has_whole_log or not session.lockstep):
-            self._step = self._first_step = min(session.log_step, self._total_steps)
+            self._step = self._first_step = min(max(session.log_step, directive.assignment.step), self._total_steps)
             session.notify()
         return self._first_step is not None
 
@@ -227,31 +232,17 @@ class Leader:
         session.meter.note_cost(fragment.number, "snapshot", time.monotonic() - started)
         session.notify()
 
-    def _report(self) -> pb.SiteReport:
-        session = self._session
-        admission = session.admission
+    def _add_to_report(self, report: pb.SiteReport) -> None:
         # Sequences move from the leases to the fragments, so in this order none is overlooked.
         held, leases = self._data.claim() if isinstance(self._data, LeasedSequences) else (RangeSet(), 0)
-        held = RangeSet.union([held, *(fragment.held() for fragment in session.fragments)])
-        self._serial += 1
-        report = pb.SiteReport(
-            site=session.id,
-            serial=self._serial,
-            name=admission.name,
-            machine=admission.machine,
-            settings_digest=admission.description.settings_digest,
-            state=self._state,
-            step=self._step,
-            entries=session.entries or 0,
-            sequences=self._pacer.sequences,
-            full_sequences=self._pacer.full,
-            own_data=isinstance(self._data, OwnSequences),
-            held=held.edges,
-            leases=leases,
-            update_seconds=self._update_seconds(),
-        )
-        session.meter.add_to(report)
-        return report
+        report.held[:] = RangeSet.union([held, *(fragment.held() for fragment in self._session.fragments)]).edges
+        report.leases = leases
+        report.state = self._state
+        report.step = self._step
+        report.sequences = self._pacer.sequences
+        report.full_sequences = self._pacer.full
+        report.own_data = isinstance(self._data, OwnSequences)
+        report.update_seconds = self._update_seconds()
 
     def _update_seconds(self) -> float:
         """A site whose update hangs must look ever slower, or the host would go on counting on it."""
@@ -259,42 +250,17 @@ class Leader:
         training = self._training
         return max(usual, (time.monotonic() - training[2]) / 2) if training and usual else usual
 
-    def _keep_reporting(self) -> None:
-        session = self._session
-        while not self._has_left and not session.directive.finished:
-            directive = session.client.patiently(self._exchange_report)
-            if directive is None:
-                return
-            self._take_directive(directive)
-            time.sleep(min(max(directive.report_seconds, min(1.0, self._pacer.update_seconds / 2), 0.02), 10.0))
-
-    def _exchange_report(self) -> pb.Directive | None:
-        try:
-            return None if self._has_left else self._session.client.call("Report", self._report())
-        except HighballError:
-            if self._has_left:  # The host refuses a report that arrives after the last one.
-                return None
-            raise
-
     def _take_directive(self, directive: pb.Directive) -> None:
         session = self._session
-        if directive.settings_digest != session.admission.description.settings_digest:
-            raise SettingsChanged
-        require(directive.host and is_name(directive.name), "name")
-        require(len(directive.turn_ids) in (0, len(session.fragments)), "list of turns")
-        require(is_measurement(directive.pace, directive.report_seconds, directive.log_bytes_per_second), "measurement")
         if not session.directive.host:
             log.info("Joined the run at step %d of %d, as %s.", directive.step, self._total_steps, directive.name)
         if directive.revoked and isinstance(self._data, LeasedSequences) and not session.lockstep:
             self._data.drop(RangeSet.from_message(directive.revoked))
-        session.directive_at = time.monotonic()
         self._step_of_directive = self._step
-        session.directive = directive
-        session.notify()
 
     def _keep_leasing(self, leased: LeasedSequences) -> None:
         session = self._session
-        while not self._has_left:
+        while not self._reports.has_left:
             known = session.news
             if count := self._sequences_to_lease(leased):
                 request = pb.LeaseRequest(site=session.id, number=leased.leases + 1, count=count)

@@ -61,7 +61,7 @@ class SiteRanks:
             for weight in map(_weight_range, weights):
                 self._parts[weight.name].append(_Part(rank, weight, weight not in seen))
                 seen.add(weight)
-        at_host = {weight.name for segment in layout.segments for weight in segment.weights}
+        at_host = {weight.name for index in layout.held for weight in layout.segments[index].weights}
         if differing := at_host ^ self._parts.keys():
             raise UsageError(
                 f"The host and this site disagree on whether to train {abbreviated_list(sorted(differing), 2)}. "

@@ -15,6 +15,7 @@ from highball.data.mixture import Mixture
 from highball.data.packing import Packed, joined
 from highball.data.source import Source
 from highball.sites.ranges import RangeSet
+from highball.sites.sequence_messages import decode_sequences
 
 _POSITION_SECONDS = 30.0  # Between saves of the position in a site's own data.
 
@@ -88,16 +89,9 @@ class LeasedSequences:
             return Batch(joined([part.sequences for part in parts]), self._last_taken)
 
     def _decode(self, message: pb.Sequences, ranges: RangeSet) -> _Lease:
-        shape = (ranges.size, self._seq_length)
-        size = shape[0] * shape[1]
-        require(len(message.tokens) in (2 * size, 4 * size), "number of tokens")
-        require(len(message.counted) in (0, (size + 7) // 8), "loss mask")
-        tokens = np.frombuffer(message.tokens, f"<u{len(message.tokens) // size}")
-        require(tokens.max() < self._vocabulary, "token")
-        bits = np.frombuffer(message.counted, np.uint8)
-        counted = np.unpackbits(bits, count=size).astype(np.bool_) if len(bits) else np.ones(size, np.bool_)
+        sequences = decode_sequences(message, ranges.size, self._seq_length, self._vocabulary)
         numbers = np.concatenate([np.arange(part.start, part.stop) for part in ranges.ranges()])
-        return _Lease(numbers, Packed(tokens.astype(np.int32).reshape(shape), counted.reshape(shape)))
+        return _Lease(numbers, sequences)
 
 
 class OwnSequences:

@@ -15,13 +15,15 @@ from highball.sites.site.fragment import Fragment
 from highball.sites.site.link_meter import LinkMeter
 
 
-class SettingsChanged(HighballError):
-    """The host was restarted with other settings, so `highball join` starts its ranks again."""
+class MustStartAgain(HighballError):
+    """Makes `highball join` start its ranks again. The message says why."""
 
     exit_status = 3
 
+
+class SettingsChanged(MustStartAgain):
     def __init__(self) -> None:
-        super().__init__("The host's settings have changed.")
+        super().__init__("The host's settings have changed, so this site starts again.")
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,19 @@ class Admission:
     machine: str
     give_up_after: float
     has_fixed_batch: bool
+    offer: pb.StageOffer | None = None  # If this machine holds one stage of a chained pipeline.
 
 
 class Session:
     def __init__(self, admission: Admission, layout: Layout, uses_cpu: bool) -> None:
         self.admission = admission
-        self.layout = layout
         self.id = secrets.token_hex(12)
         self.client = HostClient(admission.invite, admission.give_up_after)
         self.lockstep = admission.description.lockstep
         self.meter = LinkMeter(len(layout.fragments))
         self.uses_cpu = uses_cpu  # Then the syncs' arithmetic takes time from training.
-        self.fragments = [Fragment(layout, number) for number in range(len(layout.fragments))]
+        self.followed_id = self.id  # Of the site whose contributions these are. A stage's are its pipeline's.
+        self.hold(layout)
         self.entries: int | None = None  # Of the log, that the global model has. None while it is being loaded.
         self.log_step = 0  # Of the last of them.
         self.directive = pb.Directive()  # The host's latest.
@@ -55,6 +58,11 @@ class Session:
         self.bytes_sent = 0
         self._news = threading.Condition()
         self.news = 0  # Counts the events that a thread may be waiting for.
+
+    def hold(self, layout: Layout) -> None:
+        """Allocate the global model of this layout's segments."""
+        self.layout = layout
+        self.fragments = [Fragment(layout, number) for number in range(len(layout.fragments))]
 
     def notify(self) -> None:
         with self._news:

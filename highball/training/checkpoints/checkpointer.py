@@ -105,9 +105,6 @@ class Checkpointer:
     def _emergency_shards(self) -> list[TensorShard]:
         """This replica's state, labelled as that of the only replica."""
         shards = [shard for shard in self.tensor_shards() if shard.kind not in (ERROR, SNAPSHOT, FINAL, MODE_STATE)]
-        if self._topology.stage:  # The two copies of tied weights may be a sync apart, so only the first is kept.
-            tied = {weight.name for chunk in self._state.model.weights.chunks if chunk.tied for weight in chunk.spans}
-            shards = [shard for shard in shards if shard.name not in tied]
         return [shard if shard.replica is None else shard._replace(replica=0) for shard in shards]
 
 

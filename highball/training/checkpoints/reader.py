@@ -109,7 +109,7 @@ class CheckpointReader:
         lost = {rank for replica in checkpoint.lost_replicas() for rank in checkpoint.ranks_of(replica)}
         for rank, part in sorted(checkpoint.parts.items(), key=lambda item: (item[1].place is None, item[0])):
             for file, entry in part.manifest["files"].items():
-                # The local state of a partly lost replica is unusable: its stages' tied weights would differ.
+                # A partly lost replica restarts from the global model in all its stages.
                 if rank not in lost or entry["kind"] not in (LOCAL, ERROR):
                     for name, start, length, *shard_spec in entry["pieces"]:
                         stored = _StoredShard(

@@ -207,7 +207,5 @@ def _take_first_ranks_weights(model: ModelPart, groups: Groups) -> None:
     for chunk in model.weights.chunks:
         if not chunk.tensor_sharded:
             groups.tensor.broadcast_from_first(chunk.master)
-        if chunk.tied:
-            groups.tied.broadcast_from_first(chunk.master)
         if not model.weights.sharding.level:
             groups.data.broadcast_from_first(chunk.master)

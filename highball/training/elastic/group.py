@@ -18,6 +18,7 @@ from highball.comm.membership.transactions import Transactions
 from highball.comm.transport.groups import Groups
 from highball.common.digests import digest_of_json
 from highball.common.text import named_ranks
+from highball.pipeline_parallel.executor import Executor
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.saver import Saver
 from highball.training.coordinator import Coordinator
@@ -36,7 +37,7 @@ class ElasticGroup(ReplicaGroup):
     saves_one_replica = True
 
     def live_run(self, saver: Saver) -> StartingPoint | None:
-        point = joining.live_run(self._config, self._membership, self.rendezvous, saver)
+        point = joining.live_run(self.config, self._membership, self.rendezvous, saver)
         self._must_join = point is not None
         return point
 
@@ -45,7 +46,7 @@ class ElasticGroup(ReplicaGroup):
         return self._commits
 
     def enter(self, state: RunState, saver: Saver, settings: dict[str, Any], device: torch.device) -> None:
-        self.rendezvous.start_monitoring(self._config.elastic.heartbeat_timeout)
+        self.rendezvous.start_monitoring(self.config.elastic.heartbeat_timeout)
         last_commit, self._sources = joining.enter(
             state, saver, settings, device, self._membership, self.rendezvous, self._must_join
         )
@@ -58,14 +59,20 @@ class ElasticGroup(ReplicaGroup):
         return self._membership
 
     def coordinator(
-        self, topology: Topology, state: RunState, checkpointer: Checkpointer, reporter: Reporter, requests: Requests
+        self,
+        topology: Topology,
+        state: RunState,
+        executor: Executor,
+        checkpointer: Checkpointer,
+        reporter: Reporter,
+        requests: Requests,
     ) -> Coordinator:
         return ElasticCoordinator(
             state, checkpointer, reporter, requests, self._membership, self.rendezvous, self._commits, self._sources
         )
 
     def _meet(self, secret: Secret) -> Rendezvous:
-        config = self._config
+        config = self.config
         network = config.network
         route = find_route(network, math.inf, worked_before=config.environment.restarts > 0)
         machine = this_machine().network if ipaddress.ip_address(route.host).is_loopback else None
@@ -79,7 +86,7 @@ class ElasticGroup(ReplicaGroup):
         """A replica's ranks have a store of their own, on the first of them, which lives and dies with the replica."""
         membership = self._membership
         topology = membership.topology
-        network = self._config.network
+        network = self.config.network
         ranks = topology.replica_ranks
         membership.wait_for(lambda: topology.rank in membership.view.alive, None)
 

@@ -63,6 +63,4 @@ def make_chunks(stage: Stage, plan: TensorParallelPlan, level: int, lora: bool) 
         tied_across_stages = has_several_stages and name == build.TIED
         used_at = set.union(*(places[weight.parameter] for weight in weights))
         chunks.append(Chunk(name, weights, tied_across_stages, used_at))
-    # A tied chunk is used at both ends of the model. It comes first on the first stage, and last on any other.
-    position = min if stage.first else max
-    return sorted(chunks, key=lambda chunk: position(chunk.places))
+    return sorted(chunks, key=lambda chunk: min(chunk.places))

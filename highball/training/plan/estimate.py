@@ -1,23 +1,20 @@
-"""A whole job's estimate, and the search for the best layout."""
+"""A whole job's estimate: each rank's memory and traffic, and the time of an update."""
 
-import contextlib
-import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from highball.common.errors import UsageError
 from highball.data_parallel.outer.link import BYTES_PER_MBIT, Link, choose
-from highball.modules.build import nothing_to_train
+from highball.modules.build import TIED, nothing_to_train
+from highball.pipeline_parallel.timing import Hop, batch_seconds, effective_tokens
 from highball.training.config.run_config import Config
 from highball.training.model.part import share_of
 from highball.training.plan.config import PlanConfig
 from highball.training.plan.memory import Memory, estimate_memory, micro_batch_sizes
 from highball.training.plan.model_sizes import ModelSizes, Sized
-from highball.training.plan.traffic import estimate_traffic
+from highball.training.plan.traffic import boundary_bytes, estimate_traffic, tied_bytes
 
 _HOST_BYTES_A_SECOND = 12e9  # Between a GPU and its host.
 _HOST_WEIGHTS_A_SECOND = 1e9  # Stepped on the host.
-_FULL_SPEED_TOKENS = 512  # A smaller micro-batch leaves a device partly idle.
 
 
 class RankEstimate(NamedTuple):
@@ -30,6 +27,8 @@ def _parts(model_sizes: ModelSizes, config: Config) -> tuple[list[Sized], list[i
     places = model_sizes.places(layout.pipeline_group_size, layout.topology.stage)
     chunks = model_sizes.chunks(layout.tensor_group_size, share_of(config).sharding)
     own = [entry for entry in chunks if not entry.chunk.places.isdisjoint(places)]
+    if model_sizes.back not in places:  # The last stage alone holds trained tied weights.
+        own = [entry for entry in own if not (entry.chunk.name == TIED and entry.chunk.trainable)]
     if not any(entry.chunk.trainable for entry in own):
         raise nothing_to_train(layout.topology.stage)
     return own, places
@@ -65,19 +64,14 @@ def step_seconds(model_sizes: ModelSizes, config: Config, machines: PlanConfig) 
     rate = machines.bandwidth * BYTES_PER_MBIT
     each = [_stage_seconds(model_sizes, stage, machines) for stage in stages_of(config)]
     times = dict(max(each, key=lambda stage: sum(stage[0].values()))[0])
-    busy = sum(times.values())
-    sent = max(stage[1]["pp_bytes"] for stage in each) / rate
     if stages > 1:
-        bubble = (stages - 1) / micro_batches * (1 / 3 if config.pipeline.pp_mode == "zero_bubble" else 1)
-        waves = 1 if config.pipeline.pp_mode == "gpipe" else max(1, micro_batches / stages)
-        hops = 2 * (stages - 1) * iterations * waves
-        link = 2 * sent / (1 if stages == 2 else 2)  # Both directions, which a schedule takes in turn.
-        times["pipeline"] = busy * bubble + max(link - busy, link * (stages - 1) / micro_batches) + hops * latency
+        busy = [sum(stage[0].values()) for stage in each]
+        times["pipeline"] = _pipeline_seconds(model_sizes, config, machines, busy) - max(busy)
     traffic = max(stage[1]["dp_bytes"] for stage in each) / rate
     level = config.sharding_level
     if traffic and config.mode.outer:
         sync = config.sync_settings()
-        hidden_seconds = config.mode.outer_class().overlap_updates(sync) * times["compute"]
+        hidden_seconds = config.mode.outer_class().overlap_updates(sync) * sum(times.values())
         syncs_per_update = sync.sync_fragments / sync.sync_steps
         times["replicas"] = max(0, traffic + (3 * latency - hidden_seconds) * syncs_per_update)
     elif traffic:
@@ -86,6 +80,20 @@ def step_seconds(model_sizes: ModelSizes, config: Config, machines: PlanConfig) 
         exposed = traffic + calls * latency - behind * config.memory.overlap_communication
         times["replicas"] = max(exposed, traffic / 10)
     return times
+
+
+def _pipeline_seconds(model_sizes: ModelSizes, config: Config, machines: PlanConfig, busy: list[float]) -> float:
+    """Return the time of an update, given what each stage would take by itself."""
+    sizes = micro_batch_sizes(config)
+    iterations = config.batch.gradient_accumulate_step
+    latency = machines.latency / 1e3
+    rate = machines.bandwidth * BYTES_PER_MBIT
+    forward, backward = (boundary_bytes(model_sizes, config, bits) / len(sizes) / rate for bits in config.pipeline.bits)
+    hops = [Hop(forward, backward, latency)] * (len(busy) - 1)
+    passes = [seconds / iterations / len(sizes) for seconds in busy]
+    tied = tied_bytes(model_sizes, config)
+    exchanges = 2 * len(hops) * latency + (2 * (tied / rate + latency) if tied else 0)  # Of the norm, and of tied rows.
+    return iterations * batch_seconds(config.pipeline.pp_mode, len(sizes), passes, hops) + exchanges
 
 
 def with_link_choice(model_sizes: ModelSizes, config: Config, machines: PlanConfig) -> tuple[Config, dict[str, Any]]:
@@ -111,7 +119,7 @@ def _stage_seconds(
     blocks = sum(summary.block_costs[place] for place in places if 0 <= place < model_sizes.back) / tensor_size
     sizes = micro_batch_sizes(config)
     iterations = config.batch.gradient_accumulate_step
-    tokens = iterations * sum(max(size * config.data.seq_length, _FULL_SPEED_TOKENS) for size in sizes)
+    tokens = iterations * sum(effective_tokens(size * config.data.seq_length, model_sizes.on_gpu) for size in sizes)
     flops = tokens * (passes * blocks + 6 * summary.head_cost * (model_sizes.back in places))
     times = {"compute": flops / machines.device_tflops / 1e12}
     if tensor_size > 1:
@@ -135,50 +143,8 @@ def fits(model_sizes: ModelSizes, config: Config) -> bool:
     return True
 
 
-def best_layout(
-    model_sizes: ModelSizes, config: Config, machines: PlanConfig, fixed: Collection[str]
-) -> dict[str, Any] | None:
-    """The settings with the most tokens a second among those that fit. Those in `fixed` stay as they are."""
-    devices = machines.devices or 1
-    batch = config.batch.batch_size
-    divisors = [size for size in range(1, devices + 1) if devices % size == 0]
-    options: dict[str, list[Any]] = {
-        "tensor_group_size": divisors,
-        "pipeline_group_size": divisors,
-        "dp_mode": ["allreduce", "zero1", "zero2", "zero3"],
-        "pp_mode": ["1f1b"],
-        "placement": ["cuda", "cpu", "auto"]
-        if model_sizes.on_gpu and "use_offload" not in fixed
-        else [config.memory.where],
-        "activation_checkpointing": [False, True],
-    }
-    values = config.public_values()
-    options |= {name: [values[name]] for name in options if name in fixed}
-    sizes = [values["micro_batch_size"]] if "micro_batch_size" in fixed else [1 << n for n in range(batch.bit_length())]
-    best: tuple[float, dict[str, Any]] | None = None
-    for choice in itertools.product(*options.values()):
-        settings = dict(zip(options, choice, strict=True))
-        replicas, rest = divmod(devices, settings["tensor_group_size"] * settings["pipeline_group_size"])
-        if rest or ("data_group_size" in fixed and replicas != config.layout.data_group_size):
-            continue
-        if settings["placement"] == "auto" and settings["dp_mode"] != "zero3" and "placement" not in fixed:
-            continue  # At its least, this is `cpu`.
-        with contextlib.suppress(UsageError):  # The model cannot be cut so, or the settings clash.
-            for size in sizes:
-                trial = settings | {"data_group_size": replicas, "micro_batch_size": size}
-                candidate = config.replace(**trial, world_size=None, rank=None)
-                if best and _speed_limit(model_sizes, candidate, machines) <= best[0] * 1.01:
-                    continue
-                if not fits(model_sizes, candidate):
-                    break
-                speed = candidate.sequences_per_update / sum(step_seconds(model_sizes, candidate, machines).values())
-                if not best or speed > best[0] * 1.01:  # The options go from plain to elaborate.
-                    best = speed, trial
-    return best[1] if best else None
-
-
-def _speed_limit(model_sizes: ModelSizes, config: Config, machines: PlanConfig) -> float:
-    """An upper bound on the sequences a second. It looks at the last stage alone, which is quick."""
+def least_seconds(model_sizes: ModelSizes, config: Config, machines: PlanConfig) -> float:
+    """A lower bound on the time of an update. It looks at the last stage alone, which is quick."""
     times, traffic = _stage_seconds(model_sizes, config.replace(rank=config.topology.replica_size - 1), machines)
-    sending = (traffic["dp_bytes"] + traffic["pp_bytes"]) / (machines.bandwidth * BYTES_PER_MBIT) / 2
-    return config.sequences_per_update / max(sum(times.values()), sending)
+    sending = 0 if config.mode.outer else traffic["dp_bytes"] / (machines.bandwidth * BYTES_PER_MBIT) / 2
+    return max(sum(times.values()), sending)

@@ -15,7 +15,7 @@ from highball.pipeline_parallel.schedules import SCHEDULES, Action, ActionKind
 from highball.training.config.run_config import Config
 from highball.training.plan.model_sizes import ModelSizes, Sized
 
-_CPU_SLACK = 0.35  # Of activations and buffers, lost to malloc's gaps and the kernels' scratch. Fitted to measurements.
+CPU_SLACK = 0.35  # Of activations and buffers, lost to malloc's gaps and the kernels' scratch. Fitted to measurements.
 KINDS = ("weights", "gradients", "optimizer", "sync", "activations", "buffers")
 
 
@@ -26,6 +26,14 @@ class Memory(NamedTuple):
 
 def estimate_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Sized], places: Sequence[int]) -> Memory:
     """Under `--placement auto`, this is the least that the device needs."""
+    memory = state_memory(model_sizes, config, sized, places)
+    chunks = [entry.chunk for entry in sized]
+    memory.device["activations"], memory.device["buffers"] = _passing_peak(model_sizes, config, chunks, places)
+    return memory
+
+
+def state_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Sized], places: Sequence[int]) -> Memory:
+    """The part that stays between updates."""
     level = config.sharding_level
     where = config.memory.where
     is_16_bit = model_sizes.dtype.itemsize == 2
@@ -50,8 +58,6 @@ def estimate_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Siz
     home["sync"] = int(_sync_bytes_per_weight(config) * sum(e.chunk.length for e in sized if e.chunk.trainable))
     frozen = model_sizes.frozen(config.layout.tensor_group_size, level)
     memory.device["weights"] += sum(size for used, size in frozen if not used.isdisjoint(places))
-    chunks = [entry.chunk for entry in sized]
-    memory.device["activations"], memory.device["buffers"] = _passing_peak(model_sizes, config, chunks, places)
     return memory
 
 
@@ -95,17 +101,27 @@ def _in_flight(config: Config) -> float:
     return most
 
 
+def activation_bytes(
+    model_sizes: ModelSizes, config: Config, places: Sequence[int]
+) -> tuple[dict[int, float], dict[int, float]]:
+    """Return what one sequence saves at each place, and how much of that is kept until its backward pass."""
+    length = config.data.seq_length
+    hidden = 4 * model_sizes.width * length
+    recompute = config.memory.activation_checkpointing
+    full = {place: model_sizes.footprint.at(place, length, config.layout.tensor_group_size) for place in places}
+    return full, {
+        place: hidden if recompute and 0 <= place < model_sizes.back else size for place, size in full.items()
+    }
+
+
 def _passing_peak(
     model_sizes: ModelSizes, config: Config, chunks: list[Chunk], places: Sequence[int]
 ) -> tuple[int, int]:
     """Activations and buffers, at the moment of the first backward when the two together are largest."""
     length = config.data.seq_length
     sequences = micro_batch_sizes(config)[0]
-    tensor_size = config.layout.tensor_group_size
-    recompute = config.memory.activation_checkpointing
     hidden = 4 * model_sizes.width * length
-    full = {place: model_sizes.footprint.at(place, length, tensor_size) for place in places}
-    kept = {place: hidden if recompute and 0 <= place < model_sizes.back else size for place, size in full.items()}
+    full, kept = activation_bytes(model_sizes, config, places)
     each = sum(kept.values()) + hidden * (3 if config.layout.pipeline_group_size > 1 else 1)
     held = _in_flight(config) * each
     accesses = access_order(chunks, places, Pass.BACKWARD)
@@ -115,8 +131,8 @@ def _passing_peak(
         activations = held + sequences * (full[access.place] * 4 / 3 - kept[access.place])
         buffers = _buffers(model_sizes, config, accesses, number)
         if access.place == model_sizes.back:
-            buffers += _head_bytes(model_sizes, config, sequences * length)
-        slack = 0 if model_sizes.on_gpu else _CPU_SLACK * (activations + buffers)
+            buffers += head_bytes(model_sizes, config, sequences * length)
+        slack = 0 if model_sizes.on_gpu else CPU_SLACK * (activations + buffers)
         peaks.append((int(activations), int(buffers + slack)))
         held -= sequences * kept[access.place]
     return max(peaks, key=sum)
@@ -144,7 +160,7 @@ def _buffers(model_sizes: ModelSizes, config: Config, accesses: list[BlockAccess
     return total
 
 
-def _head_bytes(model_sizes: ModelSizes, config: Config, tokens: int) -> int:
+def head_bytes(model_sizes: ModelSizes, config: Config, tokens: int) -> int:
     head = model_sizes.stage.head.linear
     size = model_sizes.dtype.itemsize
     rows = rows_at_once(head.out_features, tokens, model_sizes.on_gpu, config.sharding_level == 3)

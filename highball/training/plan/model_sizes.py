@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from highball.common.compat import attention_implementation
 from highball.common.errors import UsageError
-from highball.modules.architecture import check_fits
+from highball.modules.architecture import check_fits, has_own_files, load_architecture
 from highball.modules.build import build_stage
 from highball.modules.footprint import measure_footprint
 from highball.modules.partition import choose_cut
@@ -20,7 +20,9 @@ from highball.optimizer.chunks import Chunk
 from highball.optimizer.sharded_optimizer import state_bytes
 from highball.optimizer.sharding import Sharding
 from highball.training.config.run_config import Config
+from highball.training.hardware import DTYPES
 from highball.training.model.chunking import castable_weights, make_chunks
+from highball.training.model.part import open_model
 
 
 class Sized(NamedTuple):
@@ -42,6 +44,9 @@ class ModelSizes:
         self.stage, self.summary = build_stage(architecture, uncut, config.data.seq_length)
         self.back = self.stage.probe.back
         self.width = self.stage.boundary_shape.numel()
+        self.tied = [
+            p for p, places in self.stage.probe.places.items() if p.requires_grad and places == {FRONT, self.back}
+        ]
         self.cut = functools.cache(self._cut)
         self.tensor_parallel_plan = functools.cache(self._tensor_parallel_plan)
         self.chunks = functools.cache(self._chunks)
@@ -90,3 +95,11 @@ class ModelSizes:
             for p, places in self.stage.probe.places.items()
             if not p.requires_grad and not (level == 3 and self._settings.lora_rank)
         ]
+
+
+def model_sizes_of(config: Config) -> ModelSizes:
+    """Return the sizes on the kind of device that the flags name, or else that this machine has."""
+    architecture = load_architecture(config.model) if has_own_files(config.model) else open_model(config.model)[0]
+    on_gpu = torch.cuda.device_count() > 0 if config.layout.use_cuda is None else config.layout.use_cuda
+    dtype = DTYPES.get(config.precision.requested, torch.bfloat16 if on_gpu else torch.float32)
+    return ModelSizes(architecture, config, dtype, on_gpu)

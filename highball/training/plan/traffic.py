@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from highball.comm.compression.activations import field_sizes
+from highball.comm.compression.activations import payload_size
 from highball.data_parallel.gradient.allreduce import AllReduce
 from highball.data_parallel.gradient.zero import Zero
 from highball.data_parallel.outer import peer_aggregator
@@ -29,13 +29,9 @@ def estimate_traffic(
     iterations = config.batch.gradient_accumulate_step
     ahead = layout.topology.stage < stages - 1  # Whether there is a next stage,
     behind = layout.topology.stage > 0  # and an earlier one.
-    between_stages = sum(
-        _boundary_bytes(-(-size * config.data.seq_length // tensor_size), model_sizes.width, bits) * count * iterations
-        for size, count in Counter(micro_batch_sizes(config)).items()
-        for bits, sends in zip(config.pipeline.bits, (ahead, behind), strict=True)
-        if sends
-    )
-    tied = sum(4 * entry.own for entry in trained if entry.chunk.name == TIED and stages > 1)
+    directions = zip(config.pipeline.bits, (ahead, behind), strict=True)
+    between_stages = iterations * sum(boundary_bytes(model_sizes, config, bits) for bits, sends in directions if sends)
+    tied = tied_bytes(model_sizes, config) if ahead != behind else 0
     tokens = config.batch.batch_size * iterations * config.data.seq_length
     unsharded = sum(4 * entry.own for entry in trained if not entry.chunk.tensor_sharded)
     shares = (ahead + behind) * 4 * model_sizes.width * (tensor_size - 1) / tensor_size
@@ -56,8 +52,20 @@ def _ring(members: int) -> float:
     return 2 * (members - 1) / members
 
 
-def _boundary_bytes(rows: int, width: int, bits: int | None) -> int:
-    return sum(field_sizes(bits, rows, width)) if bits else 4 * rows * width
+def boundary_bytes(model_sizes: ModelSizes, config: Config, bits: int | None) -> int:
+    """What a rank sends to a neighbouring stage in one iteration."""
+    return sum(
+        count
+        * payload_size(bits, -(-size * config.data.seq_length // config.layout.tensor_group_size), model_sizes.width)
+        for size, count in Counter(micro_batch_sizes(config)).items()
+    )
+
+
+def tied_bytes(model_sizes: ModelSizes, config: Config) -> int:
+    """The most that a rank of the first stage or of the last sends the other for tied embeddings, in one update."""
+    rows = config.tokens_per_replica
+    size = sum(4 * min(rows, len(matrix)) * matrix[0].numel() for matrix in model_sizes.tied)
+    return size // config.layout.tensor_group_size
 
 
 def _split_layers_bytes(model_sizes: ModelSizes, config: Config, places: Sequence[int]) -> float:
@@ -102,10 +110,15 @@ def _between_replicas(model_sizes: ModelSizes, config: Config, sized: Sequence[S
     iterations = config.batch.gradient_accumulate_step
     sends = iterations * len(micro_batch_sizes(config)) if level >= 2 else 1
     gradients = sends * sum(4 * (entry.chunk.length - entry.own) for entry in trained)
+    # The last stage gathers tied weights once more to lend their rows, and sums the rows' gradient on its own.
+    lent = [entry for entry in trained if entry.chunk.name == TIED and config.layout.pipeline_group_size > 1]
+    if level >= 2:
+        gradients += sum(4 * (entry.chunk.length - entry.own) for entry in lent)
     is_16_bit = model_sizes.dtype.itemsize == 2
     one_gather = {e.chunk: (replicas - 1) * WorkingCopy.size(e.own_castable if is_16_bit else 0, e.own) for e in sized}
     if level < 3:
         return gradients + sum(one_gather.values())
     passes = [_PASSES[do] for do, _ in actions_of(config) if do in _PASSES]
     gathers = Zero.gathers_per_iteration(list(one_gather), places, passes, config.memory.overlap_communication)
-    return gradients + iterations * sum(one_gather[chunk] * count for chunk, count in gathers.items())
+    lending = sum(one_gather[entry.chunk] for entry in lent)
+    return gradients + lending + iterations * sum(one_gather[chunk] * count for chunk, count in gathers.items())

@@ -70,7 +70,7 @@ def _pipeline_remedy(config: dict[str, Any], slowest: str | None) -> str:
         return "a smaller --micro-batch-size would keep more stages busy"
     if not (config.get("forward_bits") and config.get("backward_bits")):
         return "--forward-bits 4 --backward-bits 4 would help on a slow link, and --pp-mode zero_bubble on a fast one"
-    return "--untie-embeddings, or a smaller --micro-batch-size, may help"
+    return "a smaller --micro-batch-size may help"
 
 
 def _sync_remedy(config: dict[str, Any], slowest: str | None) -> str:

@@ -32,3 +32,20 @@ def test_any_shape_comes_back_and_an_overflow_is_passed_on(count, width):
     torch.testing.assert_close(round_trip(rows, 8)[0], rows, rtol=0, atol=0.05)
     rows[-1, 0] = torch.inf
     assert not round_trip(rows, 4)[0].isfinite().all()
+
+
+def test_two_bits_use_four_levels_and_do_not_shrink_the_values():
+    rows = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
+    decoded, cost = round_trip(rows, 2)
+    # No quantizer with three levels gets below 0.19 on a normal distribution.
+    assert (decoded - rows).square().mean() < 0.14 and cost < 2.6
+    assert (decoded * rows).sum() / rows.square().sum() == pytest.approx(1, abs=0.01)
+    assert not round_trip(torch.zeros(3, 5), 2)[0].any()
+    rows[:8, 0] = torch.inf
+    assert not round_trip(rows, 2)[0].isfinite().all()
+
+
+def test_sixteen_bits_are_bf16():
+    rows = torch.randn(7, 30)
+    decoded, cost = round_trip(rows, 16)
+    assert cost == 16 and decoded.equal(rows.bfloat16().float())

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import plain, samples
-from tests.support.jobs import layout
+from tests.support.jobs import layout, stored_tensors
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
@@ -84,7 +84,8 @@ def test_traffic_is_counted(job):
         replicated.run(*layout(1, 2, mode)).ok()
         assert replicated.column("dp_bytes") == pytest.approx([4 * parameters] * 4, abs=64)
         assert replicated.column("pp_bytes") == [0] * 4
-    result = job.run(*layout(2, 1)).ok()
-    activations, tied = 4 * 16 * 32 * 4, 264 * 32 * 4
-    assert job.column("pp_bytes") == pytest.approx([activations + tied] * 4, abs=64)
-    assert "33.8 kB" in result.stdout and "--untie-embeddings" in result.stdout
+    job.run(*layout(2, 1)).ok()
+    tied_rows = [len(batch.unique()) for batch in plain.byte_sequences(job.data)[:16].split(4)]
+    assert job.column("pp_bytes") == pytest.approx([(4 * 16 + rows) * 32 * 4 for rows in tied_rows], abs=64)
+    holders = {part for part, _, key in stored_tensors(job.saved()[4]) if "wte" in key}
+    assert holders == {"rank-0001"}

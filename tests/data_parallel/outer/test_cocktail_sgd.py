@@ -88,7 +88,7 @@ def test_it_follows_a_simulation_of_its_rule(job, corpus, stages, replicas, exac
     assert all(exact > 5 * max(sent[exact_updates:]) for exact in sent[:exact_updates])
 
 
-def test_it_gives_the_same_result_on_every_run_and_keeps_tied_weights_equal(job):
+def test_it_gives_the_same_result_on_every_run(job):
     flags = [*layout(2, 2, "cocktail_sgd"), "--total-steps", 8, "--quant-stochastic", "--shuffle", "true"]
     runs = [job.variant(name, *flags, "--random-method", "random_wo_replacement") for name in "ab"]
     for run in runs:
@@ -96,10 +96,6 @@ def test_it_gives_the_same_result_on_every_run_and_keeps_tied_weights_equal(job)
     first, second = (stored_tensors(run.saved()[8]) for run in runs)
     assert runs[0].column("loss") == runs[1].column("loss")
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    tied = [key for key in first if key[0] in ("rank-0000", "rank-0002") and "wte" in key[2]]
-    assert {kind for _, kind, _ in tied} >= {"weights", "local", "error", "final"}
-    for part, kind, key in tied:
-        assert torch.equal(first[part, kind, key], first[f"rank-{int(part[5:]) + 1:04}", kind, key])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,145 @@
+"""How a machine that holds one stage of a chained pipeline differs from a site that holds the whole model.
+
+It is one process, which meets nobody but the host. It waits as a spare until the host gives it layers.
+"""
+
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NoReturn
+
+import torch
+
+from highball.comm.compression.format import UNQUANTIZED
+from highball.comm.config import NetworkConfig
+from highball.comm.control.topology import Topology
+from highball.comm.rpc import sites_pb2 as pb
+from highball.comm.transport.groups import Groups
+from highball.common.errors import PeerError, RunHasEnded, Stopped
+from highball.common.logs import escape_control_characters
+from highball.pipeline_parallel.executor import Executor
+from highball.pipeline_parallel.schedules import one_f_one_b
+from highball.sites.site.chain_link import ChainLink
+from highball.sites.site.group import SiteCoordinator, SiteGroup, vocabulary_of
+from highball.sites.site.reports import Reports
+from highball.sites.site.session import Admission, Session
+from highball.sites.site.stage_leader import StageLeader
+from highball.training.checkpoints.checkpointer import Checkpointer
+from highball.training.config.run_config import Config
+from highball.training.coordinator import Coordinator
+from highball.training.metrics.reporter import Reporter
+from highball.training.requests import Requests, stop_signals
+from highball.training.shutdown import Shutdown
+from highball.training.state import RunState
+
+log = logging.getLogger(__name__)
+
+_SPARE_MESSAGE_BYTES = 1 << 20
+
+
+class StageGroup(SiteGroup):
+    def __init__(self, admission: Admission, config: Config, shutdown: Shutdown) -> None:
+        super().__init__(admission, config, shutdown)
+        assert admission.offer is not None
+        self._session = Session(admission, self._layout.only(()), uses_cpu=not admission.offer.on_gpu)
+        self._reports = Reports(self._session)
+        self._link = ChainLink(self._session, self._reports, admission.offer, config.network.timeout)
+        assignment = self._wait_for_layers()
+        self._link.take_place(assignment)
+        self._layout = self._layout.only(self._layout.of_stage(assignment.cut, assignment.stage))
+        self._session.followed_id = assignment.pipeline
+        self.config = config.replace(
+            pipeline_group_size=len(assignment.cut),
+            stage_layers=",".join(map(str, assignment.cut)),
+            rank=assignment.stage,
+            pp_mode="1f1b",
+            batch_size=assignment.sequences,
+            gradient_accumulate_step=1,
+            micro_batch_size=assignment.tuning.micro_batch or 1,
+        )
+
+    def find_machines(self) -> Topology:
+        return self.config.topology
+
+    def connect(self, topology: Topology, network: NetworkConfig, device: torch.device, tied: bool) -> Groups:
+        return self._link.groups(tied)
+
+    def coordinator(
+        self,
+        topology: Topology,
+        state: RunState,
+        executor: Executor,
+        checkpointer: Checkpointer,
+        reporter: Reporter,
+        requests: Requests,
+    ) -> Coordinator:
+        config = self.config
+        stage = state.model.stage
+        boundary_bytes = 4 * config.tokens_per_replica * stage.boundary_shape.numel()
+        tied_bytes = sum(matrix.parameter.nbytes for matrix in stage.tied)
+        self._link.max_bytes = 4 * boundary_bytes + 2 * tied_bytes + _SPARE_MESSAGE_BYTES
+        self._session.hold(self._layout)
+        sizes = (state.progress.total_steps, config.data.seq_length, vocabulary_of(state))
+        leader = StageLeader(self._link, self._session, self._reports, self._ranks, *sizes)
+        self._shutdown.cleanup.callback(leader.leave)
+        outputs = {"metrics", "terminal"}
+        coordinator = StageCoordinator(
+            state, checkpointer, reporter, requests, outputs, self._ranks, self._source, leader
+        )
+        coordinator.run_with(self._link, executor)
+        return coordinator
+
+    def _wait_for_layers(self) -> pb.Assignment:
+        session = self._session
+        for number in stop_signals():
+            signal.signal(number, _stop)
+        session.meter.probe(session.client)
+        self._shutdown.cleanup.callback(self._reports.leave)
+        self._reports.start()
+        shown = ""
+        while True:
+            known = session.news
+            directive = session.directive
+            if directive.finished:
+                raise RunHasEnded("The run has finished. Its model is at the host.")
+            if directive.assignment.pipeline:
+                return directive.assignment
+            if directive.assignment.waiting != shown:
+                shown = directive.assignment.waiting
+                log.info("Standing by as a spare. %s", escape_control_characters(shown[:300]))
+            session.wait_for_news(known, 1.0)
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise Stopped("Stopped by a signal.")
+
+
+class StageCoordinator(SiteCoordinator):
+    """Runs each update as the host has tuned it, and outlives one that breaks off."""
+
+    def run_with(self, link: ChainLink, executor: Executor) -> None:
+        self._link = link
+        self._executor = executor
+        self._tuning = pb.Tuning()
+
+    def before_update(self) -> bool:
+        goes_on = super().before_update()
+        tuning = self._link.assignment.tuning
+        if goes_on and tuning != self._tuning:
+            self._tuning = tuning
+            self.micro_batch_size = tuning.micro_batch
+            forward, backward = (None if b == UNQUANTIZED else b for b in (tuning.forward_bits, tuning.backward_bits))
+            self._executor.configure(partial(one_f_one_b, lead=tuning.lead), (forward, backward))
+        return goes_on
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """An update changes no weights before its last message has arrived, so it can simply be taken again."""
+        try:
+            yield
+        except PeerError as error:
+            assert isinstance(self._leader, StageLeader)
+            self._leader.update_failed(str(error))
+            log.info("%s This machine keeps its state, and goes on when the pipeline is whole.", error)

@@ -1,0 +1,112 @@
+"""The search for the layouts that fit some devices and train the most tokens a second."""
+
+import contextlib
+import itertools
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from highball.common.errors import UsageError
+from highball.data_parallel.factory import MODES
+from highball.pipeline_parallel.timing import BITS_AND_COSTS
+from highball.training.config.run_config import Config
+from highball.training.plan.config import PlanConfig
+from highball.training.plan.estimate import fits, least_seconds, step_seconds, with_link_choice
+from highball.training.plan.model_sizes import ModelSizes
+
+_EXACT_MODES = ["allreduce", "zero1", "zero2", "zero3"]
+_LOCAL_UPDATE_MODES = ["diloco", "cocktail_sgd", "sparseloco", "local"]
+_LOCAL_UPDATE_COST = 0.1  # The share of the speed that is worth giving up for exact training.
+_MARGIN = 1.01  # The options go from plain to elaborate, and a later one must be this much better.
+_LISTED = 5
+_BITS_FLAGS = {"forward_bits", "backward_bits", "forward_compress_method", "backward_compress_method"}
+
+
+class Candidate(NamedTuple):
+    settings: dict[str, Any]
+    tokens_per_s: float
+    merit: float  # The speed, less an allowance for whatever costs loss.
+
+
+class LayoutSearch:
+    """The settings named in `fixed` stay as they are. If `exact`, nothing that changes the result is considered."""
+
+    def __init__(
+        self, model_sizes: ModelSizes, config: Config, machines: PlanConfig, fixed: Collection[str], exact: bool = False
+    ) -> None:
+        self._model_sizes = model_sizes
+        self._config = config
+        self._machines = machines
+        self._fixed = fixed
+        self._exact = exact
+        self._best: dict[tuple[int, int, bool], Candidate] = {}  # For each shape, with and without local updates.
+
+    def run(self) -> list[Candidate]:
+        """Return the best few layouts that fit, with the one to recommend first."""
+        for settings in self._layouts():
+            with contextlib.suppress(UsageError):  # The model cannot be cut so, or the settings clash.
+                self._try_micro_batches(settings)
+        ranked = sorted(self._best.values(), key=lambda candidate: -candidate.merit)[:_LISTED]
+        plainest = [each for each in self._best.values() if each in ranked and each.merit * _MARGIN >= ranked[0].merit]
+        return plainest[:1] + [each for each in ranked if each not in plainest[:1]]
+
+    def _layouts(self) -> Iterator[dict[str, Any]]:
+        config = self._config
+        fixed = self._fixed
+        devices = self._machines.devices or 1
+        divisors = [size for size in range(1, devices + 1) if devices % size == 0]
+        may_offload = self._model_sizes.on_gpu and "use_offload" not in fixed
+        options: dict[str, list[Any]] = {
+            "tensor_group_size": divisors,
+            "pipeline_group_size": divisors,
+            "dp_mode": _EXACT_MODES + ([] if self._exact else _LOCAL_UPDATE_MODES),
+            "pp_mode": ["1f1b", "gpipe"],
+            "placement": ["cuda", "cpu", "auto"] if may_offload else [config.memory.where],
+            "activation_checkpointing": [False, True],
+        }
+        values = config.public_values()
+        options |= {name: [values[name]] for name in options if name in fixed}
+        for choice in itertools.product(*options.values()):
+            settings = dict(zip(options, choice, strict=True))
+            mode = MODES[settings["dp_mode"]]
+            replicas, rest = divmod(devices, settings["tensor_group_size"] * settings["pipeline_group_size"])
+            if rest or ("data_group_size" in fixed and replicas != config.layout.data_group_size):
+                continue
+            if settings["placement"] == "auto" and settings["dp_mode"] != "zero3" and "placement" not in fixed:
+                continue  # At its least, this is `cpu`.
+            if mode.outer and replicas == 1 and "dp_mode" not in fixed:
+                continue
+            if settings["pipeline_group_size"] == 1 and settings["pp_mode"] != options["pp_mode"][0]:
+                continue
+            if "quant_bits" in mode.defaults and replicas > 1:
+                settings["link_mbit"] = config.replicas.link_mbit or f"{self._machines.bandwidth:g}"
+            yield settings | {"data_group_size": replicas}
+
+    def _try_micro_batches(self, layout: dict[str, Any]) -> None:
+        batch = self._config.batch
+        is_fixed = "micro_batch_size" in self._fixed
+        shape = (layout["tensor_group_size"], layout["pipeline_group_size"], bool(MODES[layout["dp_mode"]].outer))
+        for size in [batch.micro_batch_size] if is_fixed else [1 << n for n in range(batch.batch_size.bit_length())]:
+            settings = layout | {"micro_batch_size": size}
+            config = self._config.replace(**settings, world_size=None, rank=None)
+            tokens = config.sequences_per_update * config.data.seq_length
+            speed_limit = tokens / least_seconds(self._model_sizes, config, self._machines)
+            if speed_limit <= self._merit_to_beat(shape):
+                continue
+            if not fits(self._model_sizes, config):
+                return
+            for bits, cost in self._boundary_options(config):
+                compressed, _ = with_link_choice(self._model_sizes, config.replace(**bits), self._machines)
+                speed = tokens / sum(step_seconds(self._model_sizes, compressed, self._machines).values())
+                merit = speed * (1 - cost) * (1 - _LOCAL_UPDATE_COST if config.mode.outer else 1)
+                if merit > self._merit_to_beat(shape):
+                    self._best[shape] = Candidate(settings | bits, speed, merit)
+
+    def _boundary_options(self, config: Config) -> list[tuple[dict[str, int], float]]:
+        if self._exact or config.layout.pipeline_group_size == 1 or not _BITS_FLAGS.isdisjoint(self._fixed):
+            return [({}, 0.0)]
+        return [({"forward_bits": b, "backward_bits": b} if b else {}, cost) for b, cost in BITS_AND_COSTS.items()]
+
+    def _merit_to_beat(self, shape: tuple[int, int, bool]) -> float:
+        merits = sorted((candidate.merit for candidate in self._best.values()), reverse=True)
+        last_listed = merits[_LISTED - 1] if len(merits) >= _LISTED else 0.0
+        return _MARGIN * max(last_listed, self._best[shape].merit if shape in self._best else 0.0)

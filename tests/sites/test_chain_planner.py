@@ -1,0 +1,32 @@
+from highball.comm.rpc import sites_pb2 as pb
+from highball.sites.host.chain_planner import ChainPlanner
+
+PLANNER = ChainPlanner([6e6] * 12, head_flops=6e6, width=256, seq_length=128)
+
+
+def machine(memory=10**9, gflops=50, mbit=10_000, round_trip=0.0, **offer):
+    sizes = {"state_bytes": [100] * 14, "kept_bytes": [1] * 14, "sequences": 16, "micro_batch": 8}
+    offer = pb.StageOffer(memory=memory, gflops=gflops, **sizes, **offer)
+    return pb.SiteReport(offer=offer, up_mbit=mbit, down_mbit=mbit, round_trip=round_trip)
+
+
+def test_stages_are_cut_to_each_machines_speed_and_memory():
+    assert PLANNER.arrange([machine(gflops=30), machine(gflops=100)]) == ([0, 1], [3, 9])
+    assert PLANNER.arrange([machine(memory=320), machine()]) == ([0, 1], [2, 10])
+    assert PLANNER.arrange([machine(memory=700), machine(memory=700)]) is None
+    assert PLANNER.arrange([machine()] * 13) is None
+
+
+def test_a_slower_link_gets_fewer_bits_and_more_micro_batches_under_way():
+    fast, medium, slow = (
+        PLANNER.tune([machine(mbit=mbit, round_trip=delay)] * 2, [6, 6], 16)
+        for mbit, delay in ((10_000, 0), (8, 0.05), (1, 0.5))
+    )
+    assert fast.forward_bits == fast.backward_bits == 32 and 4 < medium.forward_bits < 32 and slow.forward_bits == 4
+    assert slow.lead > fast.lead
+
+
+def test_given_bits_and_memory_are_respected():
+    tight = machine(memory=720, mbit=1, round_trip=0.5, forward_bits=16)
+    tuning = PLANNER.tune([tight, tight], [6, 6], 16)
+    assert (tuning.micro_batch, tuning.lead, tuning.forward_bits, tuning.backward_bits) == (1, 1, 16, 4)
