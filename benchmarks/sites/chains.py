@@ -162,7 +162,7 @@ def measure_small_machines(corpus: Path, scratch: Path, steps: int = 24) -> None
     print(f"The machines' peaks were {', '.join(f'{peak / 1e9:.2f}' for peak in peaks.values())} GB.")
     sent = max(record["pp_bytes"] for record in run.site_records(1))
     print(
-        f"The first stage sent at most {sent:,} bytes for an update. An uncompressed boundary has {2 * 128 * 768 * 4:,}."
+        f"The first stage sent at most {sent:,} bytes an update. An uncompressed boundary has {2 * 128 * 768 * 4:,}."
     )
     common.print_targets(
         [

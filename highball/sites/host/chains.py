@@ -98,6 +98,8 @@ class Chains:
             directive = protocol.directive()
         directive.name = machine.name
         directive.assignment.CopyFrom(self.assignment_of(machine))
+        if pipeline and not self.is_training(pipeline):
+            directive.pause = pipeline.waiting
         must_restart = report.assignment.pipeline and not self._has_its_layers(machine)
         machine.expires_at = now + protocol.longest_silence + (_RESTART_SECONDS if must_restart else 0)
         return directive
@@ -340,6 +342,7 @@ class Chains:
         report.site = pipeline.id
         report.name = pipeline.name
         report.serial = 1 + next(self._numbers)
+        report.sequences = report.full_sequences = pipeline.sequences
         report.sync_bytes = 0
         report.up_mbit = min(each.up_mbit for each in reports)
         report.down_mbit = min(each.down_mbit for each in reports)
