@@ -11,6 +11,7 @@ from benchmarks import common
 from benchmarks.memory import Peak
 from highball.data.config import DataConfig
 from highball.data.data import DataOpener
+from highball.data.rules import DataRules, Reading
 from highball.data.tokenizer import Tokenizer
 
 
@@ -19,7 +20,7 @@ def open_data(path: Path, tokenizer_name: str, cache: str) -> tuple[float, int]:
     tokenizer = Tokenizer(tokenizer_name)
     started = time.perf_counter()
     with Peak() as peak:
-        data = DataOpener(DataConfig(task_name=str(path)), tokenizer, Path(cache), 60).open(1)
+        data = DataOpener(Reading(DataConfig(task_name=str(path)), tokenizer, DataRules()), Path(cache), 60).open(1)
     data.train.take(32)  # This maps pages of the cache, which the system can take back at any time.
     return time.perf_counter() - started, peak.above_start
 

@@ -61,10 +61,15 @@ def load_architecture(settings: ModelConfig, vocabulary: int | None = None) -> P
         raise UsageError("--model-name is missing. Give a Hugging Face model, such as distilbert/distilgpt2.")
     config = read_config(settings.model_name)
     description = f"{settings.model_name} ({config.model_type})"
-    if not compat.has_causal_lm(config) or getattr(config, "is_encoder_decoder", False):
+    if not compat.auto_class(config) or getattr(config, "is_encoder_decoder", False):
         raise UsageError(f"--model-name {description} is not a decoder-only language model.")
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"--model-name {description} is quantized, and cannot be trained. Use the unquantized model.")
+    if quantization := getattr(config, "quantization_config", None):
+        if quantization.get("quant_method") != "mxfp4":
+            raise UsageError(
+                f"--model-name {description} is quantized, and cannot be trained. Use the unquantized model, "
+                "with --lora-rank and --base-bits 4 if memory is short."
+            )
+        del config.quantization_config  # gpt-oss is published in no other form. Its experts are unpacked as they load.
     text_config = config.get_text_config()
     # Each entry is a flag, the value that it gives, and the config's value.
     stated: list[tuple[str, Any, Any]] = [

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from highball.common.errors import UsageError
-from highball.common.settings import Settings, flag
+from highball.common.settings import Settings, flag, flag_name
 
 
 def _parse_integers(flag_name: str, text: str) -> list[int]:
@@ -20,6 +20,11 @@ class ModelConfig(Settings):
     model_name: str | None = flag(None, "A Hugging Face model: its Hub id, or a folder.", per_rank=True)
     tokenizer_name: str | None = flag(
         None, "A Hub id, a folder, or `bytes` for the built-in one. Default: the model's.", per_rank=True
+    )
+    chat_template: str | None = flag(
+        None,
+        "A Jinja file, or a model, whose chat template is used and exported. Default: the tokenizer's.",
+        per_rank=True,
     )
     load_pretrained_model: bool = flag(True, "false starts from the config, with random weights.")
     model_type: str | None = flag(None, "h3 builds an H3 model; any other type is checked against the config.")
@@ -46,6 +51,12 @@ class ModelConfig(Settings):
         None, "Modules to adapt, such as q_proj,v_proj. Default: every linear layer of the blocks."
     )
 
+    lora_dropout: float | None = flag(None, "Dropout on the adapters' inputs. Default: none.", at_least=0, below=1)
+    lora_train: str | None = flag(
+        None, "Modules to train whole beside the adapters, such as embed_tokens,lm_head: peft's modules_to_save."
+    )
+    base_bits: int | None = flag(None, "Keep the blocks' frozen matrices in NF4, as QLoRA does.", choices=(4,))
+
     def check(self) -> None:
         self.layers_by_stage()
         self.attention_blocks()
@@ -53,6 +64,9 @@ class ModelConfig(Settings):
             raise UsageError("--attention-layers needs --model-type h3.")
         if self.lora_rank is None and (self.lora_alpha or self.lora_targets):
             raise UsageError("--lora-alpha and --lora-targets need --lora-rank.")
+        for name in ("lora_dropout", "lora_train", "base_bits"):
+            if self.lora_rank is None and getattr(self, name) is not None:
+                raise UsageError(f"{flag_name(name)} needs --lora-rank.")
 
     @property
     def family(self) -> str | None:

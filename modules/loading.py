@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from highball.comm.compression.mask import key_of
 from highball.common import compat
@@ -141,6 +142,12 @@ class _Reader:
         for name, target in list(remaining.items()):
             if (key := self._key_for(target)) is not None:
                 self._files.read_into(key, remaining.pop(name))
+            elif f"{name}_blocks" in self._files.locations:
+                value = convert_moe_packed_tensors(
+                    *(self._files.read(f"{name}_{part}") for part in ("blocks", "scales"))
+                )
+                check_shape(self._files.model_name, name, value, target)
+                remaining.pop(name).copy_(value)
         for first, sources in self._converted.items():
             converter = next(rule for rule in self._converters if sources[0][1] in rule.source_patterns)
             siblings = [first.replace(converter.target_patterns[0], target) for target in converter.target_patterns]

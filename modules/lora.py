@@ -29,13 +29,32 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D) and type(module).__name__.endswith(("Linear", "Conv1D"))
 
 
+def whole_modules(model: PreTrainedModel, settings: ModelConfig) -> dict[str, nn.Module]:
+    """Return the modules that --lora-train names, and any that share their weights, as a tied head does."""
+    modules = {name: module for name, module in model.named_modules() if name and list(module.parameters())}
+    named: dict[str, nn.Module] = {}
+    for target in map(str.strip, settings.lora_train.split(",")) if settings.lora_train else ():
+        found = {name: module for name, module in modules.items() if f".{name}".endswith(f".{target}")}
+        if not found:
+            known = sorted({name.rsplit(".")[-1] for name, module in modules.items() if not list(module.children())})
+            raise UsageError(f"--lora-train names {target!r}, but the model's modules are: {', '.join(known)}.")
+        named |= found
+    trained = {parameter for module in named.values() for parameter in module.parameters()}
+    inside = {inner for module in named.values() for inner in module.modules()}
+    sharing = {
+        n: m for n, m in modules.items() if m not in inside and not trained.isdisjoint(m.parameters(recurse=False))
+    }
+    return named | sharing
+
+
 def adapter_config(model: PreTrainedModel, settings: ModelConfig) -> Any:
     """Return the `peft.LoraConfig` for the flags. Only the linear layers inside the blocks can be adapted."""
     from peft import LoraConfig
 
     assert settings.lora_rank is not None
     in_blocks = set(find_blocks(model).modules())
-    layers = {name: m for name, m in model.named_modules() if m in in_blocks and _is_linear(m)}
+    whole = {inner for module in whole_modules(model, settings).values() for inner in module.modules()}
+    layers = {name: m for name, m in model.named_modules() if m in in_blocks and _is_linear(m) and m not in whole}
     if settings.lora_targets is not None:
         targets = [target.strip() for target in settings.lora_targets.split(",")]
         for target in targets:
@@ -48,23 +67,27 @@ def adapter_config(model: PreTrainedModel, settings: ModelConfig) -> Any:
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        lora_dropout=settings.lora_dropout or 0.0,
         target_modules=list(layers),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
 
 
 def add_adapters(model: PreTrainedModel, settings: ModelConfig) -> None:
-    """Add LoRA adapters to the model in place, and freeze its other parameters."""
+    """Add LoRA adapters to the model in place, and freeze its other parameters but for those of --lora-train."""
     with contextlib.suppress(ImportError):  # peft would import it anyway, and works without it.
         import_bitsandbytes()
     from peft import inject_adapter_in_model
 
+    whole = whole_modules(model, settings)
     try:
         inject_adapter_in_model(adapter_config(model, settings), model)
     except ValueError as error:
         raise UsageError(
             f"peft cannot adapt these layers; name others with --lora-targets: {first_line(error)}"
         ) from None
+    for module in whole.values():
+        module.requires_grad_(True)
 
 
 def initialize_adapter(name: str, weight: Tensor, generator: torch.Generator) -> None:

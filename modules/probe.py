@@ -19,12 +19,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from highball.common.compat import tree_leaves
+from highball.common.compat import packed_documents, tree_leaves
 from highball.common.errors import UsageError, first_line
 from highball.modules.head import LogitStep
 from highball.modules.skeleton import probing
 
 FRONT = -1
+_COMPARED_BLOCKS = 12  # Enough to hold every kind of block. Deeper down, rounding errors have grown.
 
 
 @dataclass
@@ -39,6 +40,7 @@ class ModelProbe:
     block_outputs: dict[int, Any] = field(default_factory=dict)
     places: dict[Tensor, set[int]] = field(default_factory=lambda: defaultdict(set))  # Where each parameter is used.
     read_whole: set[Tensor] = field(default_factory=set)  # Parameters with a use at FRONT that is not a lookup.
+    separates_documents: bool = False  # Whether `run_model` can keep packed documents from seeing each other.
     logit_steps: list[LogitStep] = field(default_factory=list)  # What the model does to its head's output.
 
     @property
@@ -136,7 +138,36 @@ def probe_model(model: PreTrainedModel, seq_length: int) -> ModelProbe:
         raise unsupported(model, "its logits are not a plain function of its head's output")
     _check_causal(model, probe)
     probe.places = dict(probe.places)
+    probe.separates_documents = _separates_documents(model, probe)
     return probe
+
+
+def run_model(model: PreTrainedModel, tokens: Tensor, starts: Tensor | None) -> Any:
+    """Call the model. Where `starts` is true, a document begins at position 0, and sees no earlier one."""
+    if starts is None:
+        with packed_documents(None):
+            return model(input_ids=tokens, use_cache=False)
+    columns = torch.arange(tokens.shape[1], device=tokens.device)
+    positions = columns - (columns * starts).cummax(dim=1).values
+    with packed_documents(starts.cumsum(dim=1)):
+        return model(input_ids=tokens, position_ids=positions, use_cache=False)
+
+
+def _separates_documents(model: PreTrainedModel, probe: ModelProbe) -> bool:
+    """Run one document at the start of a sequence, and after another. Recurrent layers and ALiBi tell them apart."""
+    document = probe.tokens[0, :4]
+    tokens = torch.stack([torch.cat([document, document.flip(0)]), torch.cat([document.flip(0), document])])
+    starts = (torch.arange(2 * len(document)) == len(document)).expand(2, -1)
+    outputs: list[Tensor] = []
+    with ExitStack() as hooks, probing(model):
+        for block in probe.blocks[:_COMPARED_BLOCKS]:
+            hooks.enter_context(block.register_forward_hook(lambda _, args, out: outputs.append(tree_leaves(out)[0])))
+        try:
+            run_model(model, tokens, starts)
+        except Exception:  # It takes no positions, or none beyond the shortest --seq-length.
+            return False
+    pairs = [(out[0, : len(document)], out[1, len(document) :]) for out in outputs if out.shape[:2] == tokens.shape]
+    return bool(pairs) and all((first - second).abs().max() <= 1e-3 * first.abs().max() for first, second in pairs)
 
 
 def _check_causal(model: PreTrainedModel, probe: ModelProbe) -> None:

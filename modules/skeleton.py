@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from highball.comm.compression.mask import key_of
 from highball.common import compat
@@ -38,7 +38,7 @@ def parameters_on_meta() -> Iterator[None]:
 def build_skeleton(config: PreTrainedConfig, adapt: Callable[[PreTrainedModel], None] | None = None) -> PreTrainedModel:
     """Build the model with placeholders for parameters. `adapt` may first add modules to it, such as adapters."""
     with parameters_on_meta():
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model = compat.auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
         if adapt:
             adapt(model)
     longest = max(sum(parameter.shape) for parameter in model.parameters())

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from highball.common import compat
 from highball.common.errors import UsageError, first_line
 from highball.modules.blocks import BlockRunner
 from highball.modules.derived import DerivedTensorCache
 from highball.modules.experts import RouterLoss
 from highball.modules.head import Head
-from highball.modules.probe import FRONT, ModelProbe, first_tensor
+from highball.modules.probe import FRONT, ModelProbe, first_tensor, run_model
 from highball.modules.skeleton import probing
 from highball.modules.tied import TiedMatrix
 
@@ -102,18 +101,19 @@ class Stage:
             name: buffer for name, buffer in self.model.named_buffers() if name in stored and buffer not in elsewhere
         }
 
-    def forward(self, tokens: Tensor, received: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, tokens: Tensor, received: Tensor | None, starts: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """Run the stage on `tokens`, (sequences, length), and on the previous stage's output, `received`.
 
         Return the input of the next stage, or on the last stage that of the head, and the experts' auxiliary loss if
-        there is one.
+        there is one. `starts` marks the documents that must not see earlier ones, if the model can do that.
         """
         self._received = received
         self.router_loss.reset()
         self.runner.begin_forward()
         try:
-            with compat.skip_packed_sequence_check():
-                self.model(input_ids=tokens, use_cache=False)
+            run_model(self.model, tokens, starts if self.probe.separates_documents else None)
         except _EndOfStage as end:
             auxiliary = self.router_loss.take(len(tokens))
             return self.runner.move_to(None, end.hidden), auxiliary
@@ -167,7 +167,9 @@ class Stage:
                 hidden, _ = self.forward(probe.tokens, received)
                 actual = self.head.logits(hidden) if self.last else hidden
         except Exception as error:  # Any architecture's own code runs here.
-            raise self._cannot_split(f"a trial of the stage failed ({first_line(error)})") from error
+            raise self._cannot_split(
+                f"a stage fails without the others ({first_line(error)}), as where blocks share keys and values"
+            ) from error
         if not torch.equal(actual, expected):
             raise self._cannot_split("its blocks need more from earlier ones than the activation between them")
 

@@ -28,8 +28,9 @@ class WeightFiles:
     def read(self, name: str) -> Tensor:
         """Return a memory-mapped tensor, which takes memory only where it is touched and only while it lives."""
         file, key = self.locations[name]
-        path = _locate(self.model_name, file)
+        path = locate_file(self.model_name, file)
         if path is None:
+            _refuse_if_unanswered(self.model_name, file)
             raise UsageError(f"{self.model_name} lacks the weight file {file}. Download or copy it again.")
         with _reading(path):
             if not path.endswith(".safetensors"):
@@ -62,13 +63,14 @@ def check_shape(model_name: str, name: str, found: Tensor, wanted: Tensor) -> No
 def open_hub_files(model_name: str) -> WeightFiles:
     """Open weights in the Hugging Face format: safetensors or pickled, in one file or in several with an index."""
     for file in _FILE_NAMES:
-        if (path := _locate(model_name, file)) is None:
+        if (path := locate_file(model_name, file)) is None:
             continue
         if not file.endswith(".json"):
             return WeightFiles(model_name, {key: (file, key) for key in keys_in(path)})
         with _reading(path):
             shards = json.loads(Path(path).read_bytes())["weight_map"]
         return WeightFiles(model_name, {key: (shard, key) for key, shard in shards.items()})
+    _refuse_if_unanswered(model_name, "the weights")
     raise UsageError(
         f"{model_name} has no weights: there is no {_FILE_NAMES[0]} or {_FILE_NAMES[2]}. "
         "To start from random ones, pass --load-pretrained-model false."
@@ -84,7 +86,7 @@ def keys_in(path: str) -> list[str]:
             return list(tensors.keys())
 
 
-def _locate(model_name: str, file: str) -> str | None:
+def locate_file(model_name: str, file: str) -> str | None:
     """Return a file's local path, downloading it if need be, or None if the model has no such file."""
     if os.path.isdir(model_name):
         path = os.path.join(model_name, file)
@@ -95,12 +97,24 @@ def _locate(model_name: str, file: str) -> str | None:
 
 
 _downloaded: dict[tuple[str, str], str | None] = {}  # Each call to the Hub's client costs a request.
+_unanswered: set[str] = set()
+
+
+def _refuse_if_unanswered(model_name: str, what: str) -> None:
+    if model_name in _unanswered:
+        raise UsageError(
+            f"Cannot download {what} of {model_name}: the Hub does not answer, or HF_HUB_OFFLINE is set. "
+            "This may be an outage, so check the network and try again."
+        )
 
 
 def _download(model_name: str, file: str) -> str | None:
     try:
         return str(hf_hub_download(model_name, file))
-    except (RemoteEntryNotFoundError, FileNotFoundError):  # The second is "not in the cache", when offline.
+    except RemoteEntryNotFoundError:
+        return None
+    except FileNotFoundError:  # The file is not in the cache, and the Hub has not said whether it exists.
+        _unanswered.add(model_name)
         return None
     except Exception as error:  # The HTTP client's errors share no base with the Hub's.
         raise UsageError(f"Cannot fetch {file} of {model_name}: {first_line(error)}") from None

@@ -17,7 +17,17 @@ class OptimizerConfig(Settings):
         choices=("adam", "adamw", "fusedadam", "8bit-adam", "muon"),
     )
     lr: float = flag(1e-4, "Peak learning rate.", at_least=0)
-    scheduler: str = flag("linear", "How the rate falls after its warm-up.", choices=("linear", "cosine", "constant"))
+    scheduler: str = flag(
+        "linear",
+        "How the rate falls after its warm-up. wsd keeps it stable, and then lets it fall over --decay-steps.",
+        choices=("linear", "cosine", "constant", "wsd"),
+    )
+    decay_steps: int | None = flag(
+        None, "Under wsd, the last updates, in which the rate falls. Default: a tenth.", at_least=0
+    )
+    min_lr: float | None = flag(
+        None, "The rate at which the warm-up starts and every schedule ends. Default: 0.", at_least=0
+    )
     warmup_steps: int = flag(0, "Updates over which the rate rises from zero.", at_least=0)
     total_scheduler_steps: int | None = flag(
         None, "Updates after which the rate has fallen to zero. Default: the whole run.", at_least=1
@@ -27,6 +37,12 @@ class OptimizerConfig(Settings):
     adam_eps: float = flag(1e-6, "Added to AdamW's denominator.", above=0)
     weight_decay: float = flag(0.01, "Applies to tensors of two or more dimensions.", at_least=0)
     clip_grad: float = flag(1.0, "Largest norm of the whole model's gradient; 0 turns clipping off.", at_least=0)
+
+    def check(self) -> None:
+        if self.decay_steps is not None and self.scheduler != "wsd":
+            raise UsageError(f"--decay-steps needs --scheduler wsd, but that is {self.scheduler}.")
+        if (self.min_lr or 0) > self.lr:
+            raise UsageError(f"--min-lr is {self.min_lr:g}, but must be at most --lr, which is {self.lr:g}.")
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,28 @@
 
 import math
 
+from highball.optimizer.config import OptimizerConfig
 
-def rate_factor(scheduler: str, update: int, warmup: int, total: int) -> float:
+_DECAY_SHARE = 0.1
+
+
+def rate_factor(config: OptimizerConfig, update: int, total: int) -> float:
     """Return the fraction of the peak learning rate for an update. Updates are counted from 0."""
+    floor = config.min_lr / config.lr if config.min_lr else 0.0
+    return floor + (1 - floor) * _shape(config, update, total)
+
+
+def _shape(config: OptimizerConfig, update: int, total: int) -> float:
+    warmup = config.warmup_steps
     if update < warmup:
         return update / warmup
-    progress = min(1.0, (update - warmup) / max(1, total - warmup))
-    if scheduler == "linear":
+    if config.scheduler == "linear":
         return max(0.0, (total - update) / max(1, total - warmup))
-    if scheduler == "cosine":
-        return max(0.0, 0.5 * (1 + math.cos(math.pi * progress)))
-    return 1.0
+    if config.scheduler == "constant":
+        return 1.0
+    decay_start = warmup
+    if config.scheduler == "wsd":
+        decay_steps = math.ceil(_DECAY_SHARE * total) if config.decay_steps is None else config.decay_steps
+        decay_start = max(warmup, total - decay_steps)
+    progress = min(1.0, max(0, update - decay_start) / max(1, total - decay_start))
+    return max(0.0, 0.5 * (1 + math.cos(math.pi * progress)))

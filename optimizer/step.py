@@ -101,7 +101,7 @@ class OptimizerStep:
         return self._config.lr * self._rate_factor(update)
 
     def _rate_factor(self, update: int) -> float:
-        return rate_factor(self._config.scheduler, update, self._config.warmup_steps, self.schedule_length)
+        return rate_factor(self._config, update, self.schedule_length)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps_taken": self.sharded_optimizer.steps_taken, "loss_scale": self.loss_scale.state()}

@@ -39,6 +39,7 @@ class MicroBatch:
     tokens: Tensor  # (sequences, length), on the host.
     counted: Tensor  # Of the same shape. It is true where predicting that token counts in the loss.
     seed: int = 0  # The seed of its dropout, so that no generator's state need be saved.
+    starts: Tensor | None = None  # Of the same shape. It is true where a masked document begins.
 
 
 @dataclass
@@ -226,7 +227,8 @@ class Executor:
             state.input.requires_grad_(objective is not None)
         default_generator_of(self.device).manual_seed(micro_batch.seed)
         with torch.autocast(stage.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            hidden, state.auxiliary_loss = stage.forward(upload(micro_batch.tokens, stage.device), state.input)
+            starts = None if micro_batch.starts is None else upload(micro_batch.starts, stage.device)
+            hidden, state.auxiliary_loss = stage.forward(upload(micro_batch.tokens, stage.device), state.input, starts)
         loss: Tensor | float = 0.0
         if objective is not None and state.auxiliary_loss is not None:
             loss = state.auxiliary_loss.detach().double() * objective.sequence_weight

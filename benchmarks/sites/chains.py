@@ -161,9 +161,7 @@ def measure_small_machines(corpus: Path, scratch: Path, steps: int = 24) -> None
     print(f"\nThe held-out loss went from {first:.3f} to {run.held_out_loss():.3f}.")
     print(f"The machines' peaks were {', '.join(f'{peak / 1e9:.2f}' for peak in peaks.values())} GB.")
     sent = max(record["pp_bytes"] for record in run.site_records(1))
-    print(
-        f"The first stage sent at most {sent:,} bytes an update. An uncompressed boundary has {2 * 128 * 768 * 4:,}."
-    )
+    print(f"The first stage sent at most {sent:,} bytes an update. An uncompressed boundary has {2 * 128 * 768 * 4:,}.")
     common.print_targets(
         [
             common.target_row("peak of training the whole model / the cap", [whole[0] / _MEMORY_CAP], 1, at_most=False),

@@ -40,6 +40,7 @@ class StartingPoint:
     imported: bool = False
     schedule_length: int = 0
     exact_updates: int = 0
+    data_rules: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ class ProbeRequest(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., reply_bytes: _Optional[int] = ...) -> None: ...
 
 class SiteReport(_message.Message):
-    __slots__ = ("site", "serial", "name", "machine", "settings_digest", "state", "step", "entries", "sequences", "full_sequences", "own_data", "held", "leases", "update_seconds", "waiting_share", "up_mbit", "down_mbit", "round_trip", "sync_seconds", "sync_bytes", "round_compute_seconds", "offer", "assignment", "broken_generation")
+    __slots__ = ("site", "serial", "name", "machine", "settings_digest", "state", "step", "entries", "sequences", "full_sequences", "own_data", "held", "leases", "update_seconds", "waiting_share", "up_mbit", "down_mbit", "round_trip", "sync_seconds", "sync_bytes", "round_compute_seconds", "offer", "assignment", "broken_generation", "trained")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         JOINING: _ClassVar[SiteReport.State]
@@ -176,6 +176,7 @@ class SiteReport(_message.Message):
     OFFER_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     BROKEN_GENERATION_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_FIELD_NUMBER: _ClassVar[int]
     site: str
     serial: int
     name: str
@@ -200,7 +201,8 @@ class SiteReport(_message.Message):
     offer: StageOffer
     assignment: Assignment
     broken_generation: str
-    def __init__(self, site: _Optional[str] = ..., serial: _Optional[int] = ..., name: _Optional[str] = ..., machine: _Optional[str] = ..., settings_digest: _Optional[str] = ..., state: _Optional[_Union[SiteReport.State, str]] = ..., step: _Optional[int] = ..., entries: _Optional[int] = ..., sequences: _Optional[int] = ..., full_sequences: _Optional[int] = ..., own_data: _Optional[bool] = ..., held: _Optional[_Iterable[int]] = ..., leases: _Optional[int] = ..., update_seconds: _Optional[float] = ..., waiting_share: _Optional[float] = ..., up_mbit: _Optional[float] = ..., down_mbit: _Optional[float] = ..., round_trip: _Optional[float] = ..., sync_seconds: _Optional[float] = ..., sync_bytes: _Optional[float] = ..., round_compute_seconds: _Optional[float] = ..., offer: _Optional[_Union[StageOffer, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., broken_generation: _Optional[str] = ...) -> None: ...
+    trained: int
+    def __init__(self, site: _Optional[str] = ..., serial: _Optional[int] = ..., name: _Optional[str] = ..., machine: _Optional[str] = ..., settings_digest: _Optional[str] = ..., state: _Optional[_Union[SiteReport.State, str]] = ..., step: _Optional[int] = ..., entries: _Optional[int] = ..., sequences: _Optional[int] = ..., full_sequences: _Optional[int] = ..., own_data: _Optional[bool] = ..., held: _Optional[_Iterable[int]] = ..., leases: _Optional[int] = ..., update_seconds: _Optional[float] = ..., waiting_share: _Optional[float] = ..., up_mbit: _Optional[float] = ..., down_mbit: _Optional[float] = ..., round_trip: _Optional[float] = ..., sync_seconds: _Optional[float] = ..., sync_bytes: _Optional[float] = ..., round_compute_seconds: _Optional[float] = ..., offer: _Optional[_Union[StageOffer, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., broken_generation: _Optional[str] = ..., trained: _Optional[int] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("host", "settings_digest", "name", "step", "entries", "turn_ids", "pause", "finished", "leads", "pace", "sets_pace", "report_seconds", "revoked", "log_bytes_per_second", "assignment")
@@ -251,14 +253,16 @@ class LeaseRequest(_message.Message):
     def __init__(self, site: _Optional[str] = ..., number: _Optional[int] = ..., count: _Optional[int] = ..., first_step: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Sequences(_message.Message):
-    __slots__ = ("ranges", "tokens", "counted")
+    __slots__ = ("ranges", "tokens", "counted", "starts")
     RANGES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     COUNTED_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
     ranges: _containers.RepeatedScalarFieldContainer[int]
     tokens: bytes
     counted: bytes
-    def __init__(self, ranges: _Optional[_Iterable[int]] = ..., tokens: _Optional[bytes] = ..., counted: _Optional[bytes] = ...) -> None: ...
+    starts: bytes
+    def __init__(self, ranges: _Optional[_Iterable[int]] = ..., tokens: _Optional[bytes] = ..., counted: _Optional[bytes] = ..., starts: _Optional[bytes] = ...) -> None: ...
 
 class StageOffer(_message.Message):
     __slots__ = ("memory", "state_bytes", "kept_bytes", "boundary_bytes", "passing_bytes", "gflops", "on_gpu", "sequences", "micro_batch", "forward_bits", "backward_bits")

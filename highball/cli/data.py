@@ -1,7 +1,9 @@
 """`highball data` shows how the training data is read, without training."""
 
 import itertools
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from highball.common.errors import UsageError
 from highball.common.logs import escape_control_characters, print_logs
@@ -14,6 +16,9 @@ _FLAGS = {
     "seq_length",
     "text_field",
     "text_documents",
+    "skip_bad_rows",
+    "chat_template",
+    "document_masks",
     "cache_dir",
     "timeout",
 }
@@ -28,10 +33,13 @@ def main(arguments: Sequence[str], description: str) -> None:
         raise UsageError("Give the data with --task-name, and a tokenizer with --tokenizer-name or --model-name.")
     print_logs(results_on_stdout=True)
     from highball.data.data import DataOpener
+    from highball.data.rules import DataRules, Reading
     from highball.data.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(tokenizer_name)
-    previews = DataOpener(config.data, tokenizer, config.cache_folder, config.network.timeout).preview()
+    tokenizer = Tokenizer(tokenizer_name, config.model.chat_template)
+    previews = DataOpener(
+        Reading(config.data, tokenizer, DataRules()), config.cache_folder, config.network.timeout
+    ).preview()
     for number, preview in enumerate(previews, start=1):
         stats = preview.stats
         sample = preview.first_sample
@@ -43,8 +51,17 @@ def main(arguments: Sequence[str], description: str) -> None:
         if stats.samples:
             print(f"cut short: {stats.cut_short}\nleft out: {stats.left_out}")
         print(f"digest: {preview.digest}\nfirst sample{' (⟦…⟧ is not counted)' if not sample.counted.all() else ''}:")
-        text = ""
-        for in_loss, run in itertools.groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
-            decoded = tokenizer.decode(token for token, _ in run)
-            text += decoded if in_loss else f"⟦{decoded}⟧"
-        print(escape_control_characters(text))
+        print(escape_control_characters(_marked_text(sample.tokens, sample.counted, tokenizer.decode)))
+
+
+def _marked_text(tokens: Any, counted: Any, decode: Callable[[Any], str]) -> str:
+    """The whole text is decoded at once and then cut, since a run of tokens that is decoded alone may lose a space."""
+    text = decode(tokens)
+    pieces = []
+    taken = start = 0
+    for in_loss, run in itertools.groupby(counted):
+        taken += len(list(run))
+        stop = max(start, len(os.path.commonprefix([text, decode(tokens[:taken])])))
+        pieces.append(text[start:stop] if in_loss else f"⟦{text[start:stop]}⟧")
+        start = stop
+    return "".join(pieces)

@@ -134,5 +134,5 @@ def _show_results(checkpoints: str, metrics: Path, replicas: int) -> None:
             f"{ring / sent:.3g} times less."
         )
     model, _ = load_model([checkpoints], ModelConfig())
-    sample = continuation(model, _PROMPT, 50, temperature=0.6, seed=0, chat=False, device=torch.device("cpu"))
+    sample = continuation(model, list(_PROMPT.encode()), 50, temperature=0.6, seed=0, device=torch.device("cpu"))
     print(f"A sample: {escape_control_characters(_PROMPT + sample)}")

@@ -10,7 +10,7 @@ from highball.training.config.flags import Parser, build_config
 _FLAGS = {
     *("model_name", "tokenizer_name", "precision", "use_cuda", "cuda_id", "cache_dir"),
     *("evaluation_data", "evaluation_num_batch", "task_name", "text_field", "text_documents"),
-    *("seq_length", "batch_size", "micro_batch_size"),
+    *("seq_length", "batch_size", "micro_batch_size", "skip_bad_rows", "document_masks", "chat_template"),
 }
 
 
@@ -27,6 +27,7 @@ def main(arguments: Sequence[str], description: str) -> None:
     print_logs(results_on_stdout=True)
     from highball.comm.control.rendezvous import Rendezvous
     from highball.comm.transport.groups import build_groups
+    from highball.data.rules import DataRules
     from highball.modules.architecture import check_fits, max_positions
     from highball.pipeline_parallel.executor import Executor
     from highball.pipeline_parallel.schedules import forward_only
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str], description: str) -> None:
     from highball.training.hardware import settle_hardware
     from highball.training.metrics.reporter import perplexity
     from highball.training.model.stored import load_model
-    from highball.training.startup import open_data
+    from highball.training.run_data import open_data
 
     alone = Rendezvous(config.network, 0, 1)
     hardware = settle_hardware(config, alone)
@@ -45,7 +46,9 @@ def main(arguments: Sequence[str], description: str) -> None:
         length = state["settings"]["seq_length"] if state else usual
         config = config.replace(seq_length=length)
     check_fits(model.architecture, model.tokenizer.size, config.data.seq_length)
-    data = open_data(config, model.tokenizer)
+    if state and parsed.document_masks is None:
+        config = config.replace(document_masks=state["settings"].get("document_masks", "auto"))
+    data = open_data(config, model, DataRules.stored(state["lineage"].get("data")) if state else DataRules())
     assert data.evaluation is not None
     data.warn_if_trained_on(state["lineage"]["trained"] if state else {})
     model.start(hardware)

@@ -15,7 +15,7 @@ from highball.training.config.flags import Parser, build_config, build_section
 # Files of an earlier model that are deleted, because a loader would mix them with the new ones.
 _MODEL_FILES = """model*.safetensors* pytorch_*.bin* pytorch_*.pt adapter_config.json adapter_model.* config.json
     generation_config.json tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json
-    added_tokens.json vocab.json merges.txt chat_template.j*"""
+    added_tokens.json vocab.json merges.txt chat_template.j* *processor_config.json"""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class ExportConfig(Settings):
     """Export"""
 
     adapter: bool = flag(False, "Of a LoRA run, write the adapter and not a merged model.")
+    best: bool = flag(False, "Take the checkpoint that --keep-best has kept, and not the newest.")
+    dtype: str = flag("fp32", "Of the exported weights.", choices=("fp32", "bf16", "fp16"))
     overwrite: bool = flag(False, "Replace the model in a folder that is not empty.")
 
 
@@ -54,17 +56,21 @@ def main(arguments: Sequence[str], description: str) -> None:
     from safetensors import SafetensorError
 
     from highball.modules.export import save_model
+    from highball.training.hardware import DTYPES
     from highball.training.model.card import FIRST_LINE, model_card
-    from highball.training.model.stored import load_model
+    from highball.training.model.stored import best_paths, load_model
 
-    model, state = load_model(parsed.paths, build_config(parsed).model)
+    model, state = load_model(best_paths(parsed.paths) if options.best else parsed.paths, build_config(parsed).model)
     if options.adapter and not model.settings.lora_rank:
         raise UsageError("--adapter needs a run with --lora-rank, but this one trained all its weights.")
     try:
         output.mkdir(parents=True, exist_ok=True)
         # A failure halfway must not leave a folder that loads as something else.
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=output) as draft:
-            save_model(model.stage.model, model.settings, Path(draft), options.adapter)
+            model.quantized.unpack()
+            save_model(model.stage.model, model.settings, Path(draft), options.adapter, DTYPES[options.dtype])
+            for name, data in model.processor_files.items():
+                Path(draft, name).write_bytes(data)
             model.tokenizer.hf.save_pretrained(draft)
             card = Path(draft, "README.md")
             existing_card = output / "README.md"

@@ -17,6 +17,11 @@ class SampleConfig(Settings):
     max_new_tokens: int = flag(100, "It stops sooner at an end token, or at the model's last position.", at_least=1)
     temperature: float = flag(0.8, "0 takes the likeliest token every time.", at_least=0)
     chat: bool = flag(False, "Treat the prompt as a user's turn, and print the answer.")
+    system: str | None = flag(None, "A system prompt for --chat.")
+
+    def check(self) -> None:
+        if self.system and not self.chat:
+            raise UsageError("--system needs --chat.")
 
 
 def main(arguments: Sequence[str], description: str) -> None:
@@ -32,13 +37,14 @@ def main(arguments: Sequence[str], description: str) -> None:
         raise UsageError("Give the model, with --checkpoint-path or --model-name.")
     print_logs(results_on_stdout=True)
     from highball.comm.control.rendezvous import Rendezvous
+    from highball.data.rules import DataRules
     from highball.training.hardware import settle_hardware
-    from highball.training.model.sampling import continuation
+    from highball.training.model.sampling import continuation, prompt_tokens
     from highball.training.model.stored import load_model
 
     device = settle_hardware(config, Rendezvous(config.network, 0, 1)).device
-    model, _ = load_model(parsed.paths, config.model)
-    text = continuation(
-        model, parsed.prompt, sampling.max_new_tokens, sampling.temperature, config.data.seed, sampling.chat, device
-    )
+    model, state = load_model(parsed.paths, config.model)
+    rules = DataRules.stored(state["lineage"].get("data")) if state else DataRules()
+    prompt = prompt_tokens(model.tokenizer, rules, parsed.prompt, sampling.chat, sampling.system)
+    text = continuation(model, prompt, sampling.max_new_tokens, sampling.temperature, config.data.seed, device)
     print(escape_control_characters(text if sampling.chat else parsed.prompt + text))

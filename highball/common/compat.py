@@ -101,11 +101,13 @@ def end_coalescing(backend: Any) -> Any:
 # transformers
 
 
-def has_causal_lm(config: Any) -> bool:
-    """Return whether `AutoModelForCausalLM` has a model class for this config."""
-    from transformers import AutoModelForCausalLM
+def auto_class(config: Any) -> Any:
+    """Return the class that builds a text generator from this config, or None. It may wrap a vision tower too."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return type(config) in AutoModelForCausalLM._model_mapping
+    return next(
+        (c for c in (AutoModelForCausalLM, AutoModelForImageTextToText) if type(config) in c._model_mapping), None
+    )
 
 
 def attention_implementation(config: Any) -> str:
@@ -155,16 +157,15 @@ def eager_experts(configs: Iterable[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def skip_packed_sequence_check() -> Iterator[None]:
-    """Stop transformers from searching the position ids for packed sequences.
+def packed_documents(documents: Tensor | None) -> Iterator[None]:
+    """Tell transformers which document each token belongs to, as (sequences, length), or that there is only one.
 
-    It searches in every forward pass, and the host waits for the GPU's answer. Highball's positions never restart
-    within a sequence, so the search would find nothing.
+    It would otherwise search the position ids in every forward pass, and the host would wait for the GPU's answer.
     """
     from transformers import masking_utils
 
     search = masking_utils.find_packed_sequence_indices
-    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    masking_utils.find_packed_sequence_indices = lambda position_ids: documents
     try:
         yield
     finally:

@@ -1,7 +1,8 @@
 """Turns files and Hub data sets into batches of tokens.
 
-`locate` parses --task-name. `readers` reads rows from files, `documents` interprets each row, and `packing` tokenizes
-the documents and packs them into sequences. Local files are tokenized once (`token_cache`), while Hub data sets are
+`locate` parses --task-name. `readers` reads rows from files, `documents` interprets each row, `encoding` tokenizes
+the documents (a conversation through `chat`), and `packing` packs them into sequences.
+ Local files are tokenized once (`token_cache`), while Hub data sets are
 streamed (`stream`, `hub`). Either becomes a `source.Source`, and a `mixture.Mixture` interleaves the sources.
 `data.DataOpener` puts these together.
 """

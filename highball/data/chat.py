@@ -1,102 +1,197 @@
-"""Tokenizes a conversation with the tokenizer's chat template, so that the loss covers only the assistant's turns."""
+"""Turns a conversation into training examples: the chat template's text, and the parts that the assistant produces.
 
+A turn's part begins where the template's generation prompt ends, and ends with the token that closes the turn. Some
+templates drop a turn's reasoning once the user has spoken again. Such a conversation becomes one example for each turn.
+"""
+
+import dataclasses
+import os
 import re
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from highball.common.errors import UsageError
+from highball.data.chat_template import ADVICE, ChatTemplate
+from highball.data.conversations import Conversation
+from highball.data.markers import TOOLS, MarkedConversation, Part, without_markers
+from highball.data.tokenizer import Tokenizer
 
-from highball.common.errors import UsageError, first_line
-from highball.data.documents import Document
-from highball.data.tokenizer import Tokenizer, Tokens
-
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
-_MAX_TOKEN_CHARACTERS = 256
-# Two private-use characters, which mark where an answer starts and ends in the rendered text.
-_OPEN = "\U000f0000"
-_CLOSE = "\U000f0001"
+_TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]"
+_EMPTY_REASONING = re.compile(r"\s*(?:<[\w:]*think\w*>\s*)?</[\w:]*think\w*>\s*")
+_MOST_REMEMBERED = 256
 
 
-def encode_chat(tokenizer: Tokenizer, document: Document, seq_length: int) -> tuple[Tokens, NDArray[np.bool_]]:
-    """Return the conversation's tokens and their loss mask, both of shape (tokens,)."""
-    text = _render(tokenizer, document, document.messages or [])
-    spans = _answer_spans(tokenizer, document, text)
-    # A sample is truncated to one sequence anyway, and tokenizing a huge one would take gigabytes.
-    max_characters = max(1 << 20, _MAX_TOKEN_CHARACTERS * seq_length)
-    tokens, ends = tokenizer.encode_with_ends(text[:max_characters])
-    loss_mask = np.zeros(len(tokens), np.bool_)
-    for start, stop in spans:
-        last_token = min(int(np.searchsorted(ends, stop)), len(ends) - 1)
-        loss_mask |= (ends > start) & (ends <= ends[last_token])
-    return tokens, loss_mask
+class Span(NamedTuple):
+    """Characters that count in the loss."""
+
+    start: int
+    stop: int
+    ends_generation: bool = False  # Its last token is one at which `generate` must stop.
 
 
-def _render(tokenizer: Tokenizer, document: Document, turns: list[dict[str, Any]], prompt: bool = False) -> str:
-    template = None if tokenizer.own_template else PLAIN_TEMPLATE
-    try:
-        text = tokenizer.hf.apply_chat_template(
-            turns, chat_template=template, tokenize=False, add_generation_prompt=prompt
-        )
-    except Exception as error:  # A template may raise anything.
-        raise UsageError(
-            f"{document.where}: the chat template refuses this conversation: {first_line(error)}"
-        ) from None
-    return str(text)
+class Example(NamedTuple):
+    text: str
+    spans: list[Span]
+    needs_end: bool = False  # The tokenizer's end token must follow, or the model would never learn to stop.
 
 
-def _answer_spans(tokenizer: Tokenizer, document: Document, text: str) -> list[tuple[int, int]]:
-    """Return the range of characters that each answer covers in `text`, the rendered conversation."""
-    messages = document.messages or []
-    answers = [
-        number
-        for number, message in enumerate(messages)
-        if message["role"] == "assistant" and number >= document.prompt_turns
-    ]
-
-    # Render again with markers around each answer. This works if the template copies the answers unchanged.
-    marked_messages = [_marked(message) if number in answers else message for number, message in enumerate(messages)]
-    marked = _render(tokenizer, document, marked_messages)
-    markers = re.finditer(f"[{_OPEN}{_CLOSE}]", marked)
-    offsets = [marker.start() - markers_before for markers_before, marker in enumerate(markers)]
-    has_tool_calls = any("tool_calls" in message for message in messages)
-    if (
-        not has_tool_calls
-        and len(offsets) == 2 * len(answers)
-        and marked.replace(_OPEN, "").replace(_CLOSE, "") == text
-    ):
-        bounds = zip(offsets[::2], offsets[1::2], strict=True)
-        return [(start, _end_of_turn(tokenizer, text, stop)) for start, stop in bounds]
-
-    # The template rewrites answers, so compare the rendering before each answer with the one after it.
-    spans = []
-    for number in answers:
-        before = _render(tokenizer, document, messages[:number], prompt=True)
-        after = _render(tokenizer, document, messages[: number + 1])
-        if not (text.startswith(before) and text.startswith(after)):
-            raise UsageError(
-                f"{document.where}: the chat template rewrites earlier turns, so the answers cannot be located."
-            )
-        spans.append((len(before), len(after.rstrip())))
-    return spans
+class _Rendering(NamedTuple):
+    marked: MarkedConversation
+    text: str
+    offsets: dict[int, int]  # Of the markers.
 
 
-def _end_of_turn(tokenizer: Tokenizer, text: str, stop: int) -> int:
-    """Return an offset just inside the token that ends the answer at `stop`, since the model must learn that too.
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer, date: str) -> None:
+        self.template = ChatTemplate(tokenizer, date)
+        self._added_tokens = tokenizer.added_tokens
+        others = [token for token in tokenizer.added_tokens if token.strip() == token and not re.fullmatch(_TAG, token)]
+        tag = "|".join([_TAG, *map(re.escape, sorted(others, key=len, reverse=True))])
+        self._next_tag = re.compile(rf"\s*(?:{tag})")
+        self._next_tags = re.compile(rf"\s*((?:{tag})+)")
+        # What the template writes around a turn, which does not depend on the turn's text.
+        self._prompts: dict[tuple[object, ...], str] = {}
+        self._endings: dict[str, str] = {}
 
-    That is a special token if one follows any whitespace, and otherwise whatever follows any spaces.
-    """
-    rest = text[stop:].lstrip()
-    if not rest.startswith(tokenizer.added_tokens):
-        rest = text[stop:].lstrip(" ")
-    return len(text) - len(rest) + 1
+    def examples(self, given: Conversation) -> list[Example]:
+        """Raise a `UsageError` if the template would lose a part of the conversation."""
+        conversation, text = self.template.adapt(given)
+        if example := self._example(conversation, text):
+            return [example]
+        examples = []
+        for turn in conversation.trained:
+            so_far = dataclasses.replace(conversation, messages=conversation.messages[: turn + 1], trained=[turn])
+            example = self._example(so_far, self.template.render(so_far))
+            assert example is not None, "Nothing follows its only trained turn."
+            examples.append(example)
+        return examples
+
+    def _example(self, conversation: Conversation, text: str) -> Example | None:
+        """Return None if later turns change what a trained one says."""
+        marked = MarkedConversation(conversation)
+        unmarked, offsets = without_markers(self.template.render(marked.conversation))
+        last_turn = len(conversation.messages) - 1
+        for part in marked.parts:
+            if part.opening in offsets or part.opening + 1 in offsets:
+                continue
+            if part.turn in conversation.trained and part.turn < last_turn:
+                return None
+            if part.turn in conversation.trained or not part.is_reasoning:
+                raise UsageError(f"the chat template leaves out {_describe(part, conversation)}. {ADVICE}")
+        rendering = _Rendering(marked, text, offsets)
+        spans = []
+        for turn in conversation.trained:
+            span = self._span_by_markers(rendering, turn) if unmarked == text else None
+            span = span or self._span_by_prefixes(conversation, text, turn)
+            if span is None:
+                return None
+            spans.append(span)
+        if last_turn not in conversation.trained:
+            return Example(text, spans)
+        if spans[-1].ends_generation and text.endswith(self._added_tokens, 0, spans[-1].stop):
+            return Example(text, spans)
+        return Example(text, [*spans[:-1], Span(spans[-1].start, len(text))], needs_end=True)
+
+    def _span_by_markers(self, rendering: _Rendering, turn: int) -> Span | None:
+        marked, text, offsets = rendering
+        own = [part for part in marked.parts if part.turn == turn]
+        start = self._start_of_turn(rendering, turn, own)
+        if start is None or any(part.opening not in offsets or part.opening + 1 not in offsets for part in own):
+            return None
+        if own and start > min(offsets[part.opening] for part in own):
+            return None
+        start = _after_empty_reasoning(text, start)
+        ending = self._ending(marked.conversation)
+        if call := next((part for part in own if part.field == "tool_calls"), None):
+            alone, offsets_alone = without_markers(self.template.render(marked.conversation, turn + 1))
+            rest = alone[offsets_alone.get(call.opening, len(alone)) :].rstrip()
+            at = offsets[call.opening]
+            shared = _shared_length(rest, text[at : at + len(rest)])
+            stop = at + len(rest[:shared].rstrip())
+            if ending and (shared == len(rest) or text.endswith(ending, 0, stop)):
+                return Span(start, stop, ends_generation=True)
+        elif own and own[-1].is_reasoning:  # Only the template knows what closes reasoning that no answer follows.
+            return None
+        else:
+            stop = offsets[own[-1].opening + 1] if own else start
+        return self._with_end_of_turn(text, start, stop, ending)
+
+    def _start_of_turn(self, rendering: _Rendering, turn: int, own: list[Part]) -> int | None:
+        marked, text, offsets = rendering
+        conversation = marked.conversation
+        if turn == 0:
+            return offsets.get(own[0].opening) if own else None
+        role = conversation.messages[turn - 1]["role"]
+        closing = next((part.opening + 1 for part in reversed(marked.parts) if part.turn == turn - 1), None)
+        if role == "assistant" or closing not in offsets:
+            return None
+        key = (role, turn == 1, bool(conversation.tools), repr(conversation.arguments))
+        if (prompt := self._prompts.get(key)) is None:
+            before, offsets_before = without_markers(self.template.render(conversation, turn, with_prompt=True))
+            if closing not in offsets_before:
+                return None
+            prompt = before[offsets_before[closing] :].lstrip()
+            if len(self._prompts) < _MOST_REMEMBERED:
+                self._prompts[key] = prompt
+        at = offsets[closing]
+        while text[at : at + 1].isspace():
+            at += 1
+        shared = _shared_length(prompt, text[at : at + len(prompt)])
+        return at + shared if shared or not prompt else None
+
+    def _ending(self, conversation: Conversation) -> str:
+        """Return the tags with which the template closes a last answer. Some, such as GLM's, have none."""
+        key = repr(conversation.arguments)
+        if key not in self._endings:
+            messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+            trial = MarkedConversation(Conversation(messages, [1], None, conversation.arguments))
+            rendered = self.template.render(trial.conversation)
+            text, offsets = without_markers(rendered)
+            always_prompts = rendered == self.template.render(trial.conversation, with_prompt=True)
+            found = (self._next_tag if always_prompts else self._next_tags).match(text, offsets.get(3, len(text)))
+            if len(self._endings) >= _MOST_REMEMBERED:
+                self._endings = {}
+            self._endings[key] = found[0].lstrip() if found else ""
+            return found[0].lstrip() if found else ""
+        return self._endings[key]
+
+    def _with_end_of_turn(self, text: str, start: int, stop: int, ending: str) -> Span:
+        """Without an ending of its own, a turn ends with the tag that opens the next one, or else with its newline."""
+        tag = self._next_tag.match(text, stop)
+        if tag is None:
+            return Span(start, min(len(text), len(text) - len(text[stop:].lstrip(" ")) + 1))
+        at = tag.end() - len(tag[0].lstrip())
+        if ending and text.startswith(ending, at):
+            return Span(start, at + len(ending), ends_generation=True)
+        return Span(start, tag.end(), ends_generation=not ending)
+
+    def _span_by_prefixes(self, conversation: Conversation, text: str, turn: int) -> Span | None:
+        """Compare the text before a turn with the text after it. This renders twice for each turn, and so is slower."""
+        after = self.template.render(conversation, turn + 1).rstrip()
+        if not text.startswith(after):
+            return None
+        before = self.template.render(conversation, turn, with_prompt=True) if turn else ""
+        start = _after_empty_reasoning(text, _shared_length(before, after))
+        if ending := self._ending(conversation):
+            return Span(start, len(after), ends_generation=after.endswith(ending))
+        return self._with_end_of_turn(text, start, len(after), ending)
 
 
-def _marked(message: dict[str, Any]) -> dict[str, Any]:
-    """Put markers around a message's content, inside any outer whitespace, which templates often trim."""
-    content = message["content"]
-    start = len(content) - len(content.lstrip())
-    stop = max(start, len(content.rstrip()))
-    return {**message, "content": content[:start] + _OPEN + content[start:stop] + _CLOSE + content[stop:]}
+def _describe(part: Part, conversation: Conversation) -> str:
+    if part.turn == TOOLS:
+        return "the row's tools"
+    return f"the {part.field} of message {part.turn + 1} ({conversation.messages[part.turn]['role']})"
+
+
+def _shared_length(expected: str, found: str) -> int:
+    """Return the length of the two texts' common beginning, short of any tag in which they part."""
+    if found.startswith(expected):
+        return len(expected)
+    length = len(os.path.commonprefix([expected, found]))
+    opening = expected.rfind("<", 0, length)
+    return opening if opening > expected.rfind(">", 0, length) else length
+
+
+def _after_empty_reasoning(text: str, start: int) -> int:
+    """An empty reasoning block is not trained on, since that would teach the model never to reason."""
+    empty = _EMPTY_REASONING.match(text, start)
+    return empty.end() if empty else start

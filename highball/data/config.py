@@ -12,12 +12,18 @@ class DataConfig(Settings):
 
     task_name: str | None = flag(
         None,
-        "Training data, as SOURCE[:WEIGHT],… A source is a file, a folder, a glob, or a Hub data set "
+        "Training data, as SOURCE[:WEIGHT],… A source is a file, a folder, a glob, a file's URL, or a Hub data set "
         "NAME[@CONFIG][#SPLIT].",
         per_rank=True,
     )
     text_field: str | None = flag(None, "The field to train on, where rows have none of the usual ones.")
     text_documents: str = flag("file", "What one document of a text file is.", choices=("file", "paragraph", "line"))
+    skip_bad_rows: bool = flag(False, "Count the rows that cannot be used in a warning, instead of stopping at one.")
+    document_masks: str = flag(
+        "auto",
+        "Keep packed documents from attending to each other. auto does so for chats and for prompts with answers.",
+        choices=("auto", "true", "false"),
+    )
     seq_length: int = flag(1024, "Tokens in a sequence.", at_least=2, at_most=1 << 24)
     shuffle: bool = flag(True, "Take the sequences in a random order.")
     seed: int = flag(1, "Of the data order, the initial weights, dropout and masks.")

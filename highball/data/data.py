@@ -8,21 +8,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from highball.common import digests
 from highball.common.errors import UsageError
 from highball.common.text import counted
-from highball.data.config import DataConfig
-from highball.data.hub import hub_splits
-from highball.data.locate import HubSpec, LocalSpec, SourceSpec, locate
+from highball.data.hub import download, hub_splits, revision_of
+from highball.data.locate import HubSpec, LocalSpec, SourceSpec, UrlSpec, locate
 from highball.data.mixture import Mixture
 from highball.data.packing import DataStats, Packed
 from highball.data.readers import format_of
+from highball.data.rules import Reading
 from highball.data.source import LocalSource, Source, held_out_count
 from highball.data.stream import StreamSource
 from highball.data.token_cache import tokenized
-from highball.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +58,22 @@ class Data:
             if start < trained.get(whole, 0):
                 log.warning("The checkpoint was trained on data of %s that is now evaluated.", source.name)
 
+    @property
+    def tokens_per_epoch(self) -> int | None:
+        """Of all training sources together, padding included. It is None unless all of them are local."""
+        sources = self.train.sources
+        if not sources or not all(isinstance(source, LocalSource) for source in sources):
+            return None
+        return int(sum(stop - start for _, start, stop in (source.extent for source in sources)))
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        return {token for source in self.train.sources for token in source.stats.stop_tokens}
+
+    @property
+    def has_document_masks(self) -> bool:
+        return any(source.stats.masked for source in [*self.train.sources, *self.evaluated])
+
     def digests(self) -> dict[str, object]:
         """Return the values that ranks compare to check that they all have the same data."""
         evaluation = self.evaluation and digests.digest(*self.evaluation)
@@ -88,19 +101,23 @@ def _is_among(file: str, others: Sequence[str]) -> bool:
 
 
 class DataOpener:
-    """Opens the sources that the flags name. A stream retries failed reads for `retry_seconds`."""
+    """Opens the sources that the flags name. A stream retries failed reads for `retry_seconds`.
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, cache: Path, retry_seconds: float) -> None:
-        self._config = config
-        self._tokenizer = tokenizer
+    The revisions of Hub data sets that are opened for the first time are added to the rules.
+    """
+
+    def __init__(self, reading: Reading, cache: Path, retry_seconds: float) -> None:
+        self._reading = reading
+        self._config = reading.config
+        self._tokenizer = reading.tokenizer
         self._cache = cache
         self._retry_seconds = retry_seconds
         self._hub_splits: dict[tuple[str | None, ...], dict[str, list[str]]] = {}
 
     def open(self, batch_size: int) -> Data:
         config = self._config
-        train_specs = locate("--task-name", config.task_name) if config.task_name else []
-        evaluation_specs = locate("--evaluation-data", config.evaluation_data) if config.evaluation_data else []
+        train_specs = self._locate("--task-name", config.task_name) if config.task_name else []
+        evaluation_specs = self._locate("--evaluation-data", config.evaluation_data) if config.evaluation_data else []
         evaluation_specs = [self._evaluation_split(spec, train_specs) for spec in evaluation_specs]
         train_specs = [self._without_evaluation_files(spec, evaluation_specs) for spec in train_specs]
         train = [self._open_source(spec, evaluation_specs) for spec in train_specs]
@@ -118,22 +135,30 @@ class DataOpener:
     def preview(self) -> list[Preview]:
         """Describe each training source. Unlike `open`, this accepts one that is shorter than a sequence."""
         previews = []
-        for spec in locate("--task-name", str(self._config.task_name)):
+        for spec in self._locate("--task-name", str(self._config.task_name)):
             if isinstance(spec, LocalSpec):
-                cached = tokenized(spec.name, spec.train, self._tokenizer, self._config, self._cache)
+                cached = tokenized(spec.name, spec.train, self._reading, self._cache)
                 stats = cached.stats
                 digest = cached.digest
-                tokens = cached.tokens[: self._config.seq_length]
-                loss_mask = np.ones(len(tokens), np.bool_) if cached.skipped is None else ~cached.skipped[: len(tokens)]
+                length = min(stats.tokens, self._config.seq_length)
+                beginning = cached.read(0, length, length, 0)
             else:
                 source = self._open_source(spec)
                 assert isinstance(source, StreamSource)
-                stats, (tokens, loss_mask) = source.first_window()
-                digest = digests.digest(tokens, loss_mask)
-            length = min(stats.first_length, self._config.seq_length)
-            first_sample = Packed(tokens[:length], loss_mask[:length])
+                stats, beginning = source.first_window()
+                digest = digests.digest(beginning.tokens, beginning.counted)
+            stats.log_losses(spec.name)
+            first_sample = beginning.rows(slice(min(stats.first_length, self._config.seq_length)))
             previews.append(Preview(spec.weight, isinstance(spec, HubSpec), stats, digest, first_sample))
         return previews
+
+    def _locate(self, flag: str, text: str) -> list[SourceSpec]:
+        return [
+            LocalSpec(spec.name, spec.weight, (download(spec, self._cache, self._retry_seconds),))
+            if isinstance(spec, UrlSpec)
+            else spec
+            for spec in locate(flag, text, self._reading.is_first_release)
+        ]
 
     def _evaluation_split(self, spec: SourceSpec, train_specs: list[SourceSpec]) -> SourceSpec:
         """Choose the split to evaluate on: validation, or else test if the same data set is not also trained on."""
@@ -148,7 +173,9 @@ class DataOpener:
             log.info("Evaluation uses the split %s of %s.", split, spec.repository)
             return dataclasses.replace(spec, split=split)
         also_trained_on = any(
-            isinstance(other, LocalSpec) and _is_among(spec.train[0], other.train) for other in train_specs
+            isinstance(other, LocalSpec) and _is_among(file, other.train)
+            for other in train_specs
+            for file in spec.train
         )
         for split, files in (("validation", spec.validation), ("test", () if also_trained_on else spec.test)):
             if files:
@@ -173,7 +200,7 @@ class DataOpener:
 
     def _open_source(self, spec: SourceSpec, held_out: Sequence[SourceSpec] = ()) -> Source:
         if isinstance(spec, LocalSpec):
-            cached = tokenized(spec.name, spec.train, self._tokenizer, self._config, self._cache)
+            cached = tokenized(spec.name, spec.train, self._reading, self._cache)
             return LocalSource(spec.name, cached, self._config)
         urls = self._urls(spec)
         evaluation_urls = {url for other in held_out if isinstance(other, HubSpec) for url in self._urls(other)}
@@ -183,7 +210,7 @@ class DataOpener:
             urls = [url for url in urls if url not in evaluation_urls]
         elif evaluation_urls > set(urls):
             raise UsageError(f"--evaluation-data includes the training data {spec.name}. Name other files alone.")
-        return StreamSource(spec.name, urls, self._tokenizer, self._config, self._retry_seconds)
+        return StreamSource(spec.name, urls, self._reading, self._retry_seconds)
 
     def _urls(self, spec: HubSpec) -> list[str]:
         splits = self._splits(spec)
@@ -195,7 +222,10 @@ class DataOpener:
     def _splits(self, spec: HubSpec) -> dict[str, list[str]]:
         key = (spec.repository, spec.config, spec.split if format_of(spec.split or "") else None)
         if key not in self._hub_splits:
-            self._hub_splits[key] = hub_splits(spec)
+            revisions = self._reading.rules.revisions
+            self._hub_splits[key] = hub_splits(spec, revisions.get(spec.repository))
+            if revision := revision_of(self._hub_splits[key]):
+                revisions.setdefault(spec.repository, revision)
         return self._hub_splits[key]
 
     def _hold_out(self, source: Source, train: list[Source]) -> Source:
@@ -237,7 +267,7 @@ class DataOpener:
             _HELD_OUT_EVERY,
             _HELD_OUT_DOCUMENTS,
         )
-        shared = (self._tokenizer, self._config, self._retry_seconds)
+        shared = (self._reading, self._retry_seconds)
         train_stream = StreamSource(
             source.name, source.urls, *shared, keep=lambda file, document: not is_held_out(file, document)
         )

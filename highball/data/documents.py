@@ -1,35 +1,41 @@
-"""Interprets a row of data as plain text, a prompt with its answer, or a conversation."""
+"""Interprets a row of data as plain text, a prompt with its answer, a conversation, or tokens."""
 
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from highball.common.errors import UsageError
 from highball.common.text import abbreviated_list
+from highball.data.conversations import SYSTEM_FIELDS, Conversation, conversation_of, message_list
+from highball.data.fields import Fields, as_text, checked_text, field_key
 
+IGNORED = -100  # The label of a token that is outside the loss.
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _PROMPT_FIELDS = ("prompt", "instruction", "question", "query", "inputs_pretokenized", "inputs", "input")
 _ANSWER_FIELDS = ("completion", "response", "answer", "output", "targets_pretokenized", "targets", "target")
-_ROLES = {"human": "user", **dict.fromkeys(("gpt", "bot", "model", "chatgpt", "ai"), "assistant")}
-_SYSTEM_FIELDS = ("system", "system_prompt")
+_MASK_FIELDS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Document:
-    """One unit of training data before tokenization. One with a `prompt` or `messages` is called a sample."""
+    """One unit of training data. One in which only a part counts in the loss is called a sample."""
 
     where: str  # The file and line, for error messages.
     fields: str  # The names of the row's fields that were used.
     text: str = ""  # The loss covers these tokens.
     prompt: str | None = None  # This precedes the text, and the loss does not cover it.
-    messages: list[dict[str, Any]] | None = None
-    prompt_turns: int = 0  # This many leading messages are outside the loss, whatever their role.
-    continues: bool = False  # A long text is read in parts, and this is true for all but the last.
-
-
-def field_key(name: object) -> str:
-    return str(name).strip().lower()
+    conversation: Conversation | None = None
+    tokens: NDArray[np.int64] | None = None  # Of a row that is already tokenized,
+    counted: NDArray[np.bool_] | None = None  # and its loss mask, unless all of them count.
+    unused: tuple[str, ...] = ()  # The row's other fields.
+    # A long text is read in parts.
+    is_first_part: bool = True
+    is_last_part: bool = True
+    problem: str = ""  # Why the row is skipped, under --skip-bad-rows.
 
 
 def has_known_fields(names: list[str], text_field: str | None) -> bool:
@@ -37,144 +43,159 @@ def has_known_fields(names: list[str], text_field: str | None) -> bool:
     keys = {field_key(name) for name in names}
     if text_field is not None:
         return field_key(text_field) in keys
-    return not keys.isdisjoint(("text", *_CHAT_FIELDS)) or not (
+    return not keys.isdisjoint(("text", "input_ids", *_CHAT_FIELDS)) or not (
         keys.isdisjoint(_PROMPT_FIELDS) or keys.isdisjoint(_ANSWER_FIELDS)
     )
 
 
 def documents_of(row: Any, where: str, text_field: str | None) -> Iterator[Document]:
     """Yield the documents in a row. A row whose text is empty has none."""
+    if text_field is None and type(row) is dict and len(row) == 1 and isinstance(row.get("text"), str):
+        row = row["text"]
     if isinstance(row, str) and text_field is None:
-        row = {"text": row}
+        if row and not row.isspace():
+            yield Document(where, "text", checked_text(row, where))
+        return
     if not isinstance(row, Mapping):
         raise UsageError(f"{where}: a row must be an object with fields, but this is {json.dumps(row)[:60]}.")
-    fields = {field_key(name): value for name, value in row.items()}
-    if len(fields) < len(row):
-        raise UsageError(
-            f"{where}: two fields differ only in case or spaces, among {abbreviated_list(row, 8)}. Rename one."
-        )
+    fields = Fields(row, where)
+    for document in _interpret(fields, text_field):
+        document.unused += fields.unused()
+        yield document
+
+
+def _interpret(row: Fields, text_field: str | None) -> list[Document]:
     if text_field is not None:
-        yield from _text_document(fields, field_key(text_field), where, text_field)
-    elif "definition" in fields and "instances" in fields:
-        yield from _natural_instructions(fields, where)
-    elif chat := next((name for name in _CHAT_FIELDS if fields.get(name)), None):
-        messages = _parse_messages(fields[chat], where)
-        system = next((fields[name] for name in _SYSTEM_FIELDS if fields.get(name)), None)
-        if system and all(message["role"] != "system" for message in messages):
-            messages.insert(0, {"role": "system", "content": _as_text(system, "system", where)})
-        yield Document(where, chat, messages=messages)
-    elif pair := _prompt_and_answer_fields(fields):
-        yield _prompted_document(fields, *pair, where)
-    elif any(value not in (None, "") for value in fields.values()):
-        yield from _text_document(fields, "text", where, None)
+        return _text_documents(row, field_key(text_field), text_field)
+    has_text = row.first_of(("text", *_CHAT_FIELDS, *_ANSWER_FIELDS))
+    if row.first_of(["input_ids"]) and (row.first_of(("labels", *_MASK_FIELDS)) or not has_text):
+        return [_tokenized_document(row)]
+    if "definition" in row.values and "instances" in row.values:
+        return _natural_instructions(row)
+    if chat := row.first_of(_CHAT_FIELDS):
+        turns = message_list(row, chat)
+        return [Document(row.where, chat, conversation=conversation_of(row, [], turns))] if turns else []
+    if pair := _prompt_and_answer_fields(row):
+        return [_prompted_document(row, *pair)]
+    is_blank = not row.unused() or ("text" not in row.values and has_known_fields(list(row.values), None))
+    return [] if is_blank else _text_documents(row, "text", None)
 
 
-def _text_document(fields: Mapping[str, Any], name: str, where: str, text_field: str | None) -> Iterator[Document]:
-    if name not in fields:
+def _text_documents(row: Fields, name: str, text_field: str | None) -> list[Document]:
+    if name not in row.values:
         wanted = f"no field {text_field!r} (--text-field)" if text_field else "no text, prompt and answer, or messages"
         raise UsageError(
-            f"{where}: the row has {wanted}. It has {abbreviated_list(fields, 8)}. Name one with --text-field."
+            f"{row.where}: the row has {wanted}. It has {abbreviated_list(row.values, 8)}. Name one with --text-field."
         )
-    if (text := _as_text(fields[name], name, where)) and not text.isspace():
-        yield Document(where, name, text)
+    text = row.text(name)
+    return [Document(row.where, name, text)] if text and not text.isspace() else []
 
 
-def _prompt_and_answer_fields(fields: Mapping[str, Any]) -> tuple[str, str] | None:
+def _tokenized_document(row: Fields) -> Document:
+    def integers(name: str) -> NDArray[np.int64]:
+        values = row.nested(name)
+        if not isinstance(values, list) or not set(map(type, values)) <= {int, bool}:
+            raise UsageError(f"{row.where}: {name} must be a list of whole numbers.")
+        if len(values) != len(row.nested("input_ids")):
+            raise UsageError(f"{row.where}: {name} must be as long as input_ids, but has {len(values):,} values.")
+        return np.array(values, np.float64).clip(-(1 << 40), 1 << 40).astype(np.int64)
+
+    tokens = integers("input_ids")
+    counted = np.ones(len(tokens), np.bool_)
+    names = [name for name in ("labels", *_MASK_FIELDS) if row.first_of([name])]
+    for name in names:
+        values = integers(name)
+        counted &= values != (IGNORED if name == "labels" else 0)
+        if name == "labels" and (values != tokens)[counted].any():
+            raise UsageError(
+                f"{row.where}: each of the labels must be the token at its position, or {IGNORED}. Do not shift them."
+            )
+    kept = integers("attention_mask") != 0 if row.first_of(["attention_mask"]) else slice(None)
+    mask = None if counted[kept].all() else counted[kept]
+    return Document(row.where, " and ".join(["input_ids", *names]), tokens=tokens[kept], counted=mask)
+
+
+def _prompt_and_answer_fields(row: Fields) -> tuple[str, str] | None:
     """Return the names of the row's prompt and answer fields, if it has both. Fields with a value are preferred."""
+
+    def any_of(names: tuple[str, ...]) -> str | None:
+        return next((name for name in names if name in row.values), None)
+
     # Tables fill absent cells with nulls or blanks, so a row with `text` is a pair only if it has an answer.
-    answers = [name for name in _ANSWER_FIELDS if fields.get(name) not in (None, "")]
-    if not answers and not fields.get("text"):
-        answers = [name for name in _ANSWER_FIELDS if name in fields]
-    prompts = [name for name in _PROMPT_FIELDS if name in fields]
-    prompts.sort(key=lambda name: fields[name] in (None, ""))
-    return (prompts[0], answers[0]) if prompts and answers else None
+    answer = row.first_of(_ANSWER_FIELDS) or (None if row.first_of(["text"]) else any_of(_ANSWER_FIELDS))
+    prompt = answer and (row.first_of(_PROMPT_FIELDS) or any_of(_PROMPT_FIELDS))
+    return (prompt, answer) if prompt and answer else None
 
 
-def _prompted_document(fields: Mapping[str, Any], prompt_field: str, answer_field: str, where: str) -> Document:
-    names = f"{prompt_field} and {answer_field}"
-    asked = fields[prompt_field]
-    answered = fields[answer_field]
-    if isinstance(asked, list) and isinstance(answered, list):
-        return Document(where, names, messages=_parse_messages(asked + answered, where), prompt_turns=len(asked))
-    answer = _as_text(answered, answer_field, where)
-    parts = {prompt_field: _as_text(asked, prompt_field, where)}
-    for name in (*_SYSTEM_FIELDS, "text", *_PROMPT_FIELDS, "context"):
-        # Other fields add to the prompt, unless they only repeat it: `text` is often the whole sample again.
-        extra = fields.get(name)
-        if not isinstance(extra, str) or not extra.strip():
-            continue
-        if name == "text":
-            repeats = parts[prompt_field].strip() in extra
-        else:
-            repeats = any(extra in part for part in parts.values())
-        if not repeats:
-            parts[name] = checked_text(extra, where)
-    order = sorted(parts, key=lambda name: (name not in _SYSTEM_FIELDS, name != "text"))
-    names = f"{', '.join(order)} and {answer_field}"
+def _prompted_document(row: Fields, prompt_field: str, answer_field: str) -> Document:
+    if _holds_messages(row.values[prompt_field]) or _holds_messages(row.values[answer_field]):
+        asked, answered = (
+            message_list(row, name)
+            if _holds_messages(row.values[name])
+            else [{"role": role, "content": row.text(name)}]
+            for name, role in ((prompt_field, "user"), (answer_field, "assistant"))
+        )
+        conversation = conversation_of(row, asked, answered)
+        return Document(row.where, f"{prompt_field} and {answer_field}", conversation=conversation)
+    if row.first_of(["tools"]) and row.nested("tools"):
+        raise UsageError(f"{row.where}: a prompt and its answer have no place for tools. Store the row as messages.")
+    answer = row.text(answer_field)
+    parts = _parts_of_prompt(row, prompt_field, answer)
+    order = sorted(parts, key=lambda name: (name not in SYSTEM_FIELDS, name != "history", name != "text"))
     prompt = "\n\n".join(parts[name] for name in order)
     if order[-1] != "prompt" and not (prompt[-1:].isspace() or answer[:1].isspace()):
         prompt += "\n"  # A `prompt` is taken as it stands; the other fields are bare sentences.
-    return Document(where, names, answer, prompt)
+    return Document(row.where, f"{', '.join(order)} and {answer_field}", answer, prompt)
 
 
-def _natural_instructions(fields: Mapping[str, Any], where: str) -> Iterator[Document]:
-    """Yield one sample for each instance of a task in the Natural Instructions format."""
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.startswith(('[{"role"', "[{'role'")))
+
+
+def _parts_of_prompt(row: Fields, prompt_field: str, answer: str) -> dict[str, str]:
+    """Other fields add to the prompt, unless they repeat it, as a `text` or `prompt` that was built from them does."""
+    asked = row.text(prompt_field)
+    parts = {prompt_field: asked}
+    others = {
+        name: row.text(name)
+        for name in (*SYSTEM_FIELDS, "text", *_PROMPT_FIELDS, "context")
+        if name != prompt_field and isinstance(row.values.get(name), str | int | float)
+    }
+    is_built_from_others = any(
+        others.get(name) and others[name] in asked for name in ("instruction", "question", "query")
+    )
+    for name, text in others.items():
+        if name == "text":
+            repeats = asked.strip() in text and (answer.strip() in text or text.strip().startswith(asked.strip()))
+        else:
+            repeats = text in parts.values() or (is_built_from_others and text in asked)
+        if text.strip() and not repeats:
+            parts[name] = text
+    if history := "history" in row.values and row.nested("history"):
+        parts["history"] = _history_text(history, row.where)
+    return parts
+
+
+def _history_text(history: Any, where: str) -> str:
+    """Write Alpaca's earlier rounds as the row's own round is written."""
+    if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        raise UsageError(f"{where}: history must be a list of pairs, each an instruction and its answer.")
+    return "\n\n".join("\n".join(as_text(text, "history", where) for text in pair) for pair in history)
+
+
+def _natural_instructions(row: Fields) -> list[Document]:
+    """Return one sample for each instance of a task in the Natural Instructions format."""
 
     def first(value: Any) -> Any:
         return value[0] if isinstance(value, list) and value else value
 
-    definition = _as_text(first(fields["definition"]), "Definition", where)
-    for number, instance in enumerate(fields["instances"] or [], start=1):
-        at = f"{where}, instance {number}"
+    definition = as_text(first(row.take("definition")), "Definition", row.where)
+    documents = []
+    for number, instance in enumerate(row.take("instances") or [], start=1):
+        at = f"{row.where}, instance {number}"
         if not isinstance(instance, Mapping) or not {"input", "output"} <= instance.keys():
             raise UsageError(f"{at}: an instance needs an input and an output.")
-        prompt = f"{definition}\n\nInput: {_as_text(instance['input'], 'input', at)}\nOutput:"
-        yield Document(at, "Definition and Instances", " " + _as_text(first(instance["output"]), "output", at), prompt)
-
-
-def _parse_messages(value: Any, where: str) -> list[dict[str, Any]]:
-    """Convert messages in the OpenAI or ShareGPT format to the form that chat templates take."""
-    if isinstance(value, str):  # A table stores them in one cell, as JSON.
-        try:
-            value = json.loads(value)
-        except ValueError as error:
-            raise UsageError(f"{where}: the messages are not valid JSON: {error}.") from None
-    if not isinstance(value, list) or not all(isinstance(message, Mapping) for message in value):
-        raise UsageError(f"{where}: messages must be a list of objects, each with a role and content.")
-    messages = []
-    for message in value:
-        fields = {field_key(name): item for name, item in message.items() if item is not None}
-        role = fields.pop("role", fields.pop("from", None))
-        content = fields.pop("content", fields.pop("value", None))
-        if not isinstance(role, str) or (content is None and "tool_calls" not in fields):
-            raise UsageError(
-                f"{where}: each message needs a role and content, but one has {abbreviated_list(message)}."
-            )
-        if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
-            content = "".join(_as_text(part["text"], "content", where) for part in content)
-        role = _ROLES.get(field_key(role), field_key(role))
-        messages.append({**fields, "role": role, "content": _as_text(content or "", "content", where)})
-    return messages
-
-
-def _as_text(value: Any, name: str, where: str) -> str:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)
-    if not isinstance(value, str):
-        found = "null" if value is None else f"a {type(value).__name__}"
-        raise UsageError(f"{where}: {name} must be text, but it is {found}.")
-    return checked_text(value, where)
-
-
-def checked_text(text: str, where: str) -> str:
-    """Return the text, or raise an error if it is not valid UTF-8.
-
-    Files are decoded leniently, so that a bad byte can be reported here together with its line.
-    """
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            near = text[max(0, error.start - 20) : error.end + 20].encode(errors="replace").decode()
-            raise UsageError(f"{where}: the text is not valid UTF-8 near {near!r}. Save the file as UTF-8.") from None
-    return text
+        prompt = f"{definition}\n\nInput: {as_text(instance['input'], 'input', at)}\nOutput:"
+        answer = " " + as_text(first(instance["output"]), "output", at)
+        documents.append(Document(at, "Definition and Instances", answer, prompt))
+    return documents

@@ -1,7 +1,8 @@
-"""Parses the value of --task-name or --evaluation-data into local files and Hub data sets."""
+"""Parses the value of --task-name or --evaluation-data into local files, URLs and Hub data sets."""
 
 import glob
 import itertools
+import json
 import logging
 import math
 import os
@@ -10,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from highball.common.errors import UsageError
-from highball.common.text import abbreviated_list, counted
-from highball.data.readers import COMPRESSED_SUFFIXES, KNOWN_SUFFIXES, format_of
+from highball.common.text import abbreviated_list, counted, without_credentials
+from highball.data.readers import COMPRESSED_SUFFIXES, KNOWN_SUFFIXES, format_of, is_data_file
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,6 @@ TASKS = {
 }
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test"}
 _SPLIT_WORDS |= dict.fromkeys(("valid", "validation", "val", "dev", "eval"), "validation")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,19 @@ class HubSpec:
     split: str | None
 
 
+@dataclass(frozen=True)
+class UrlSpec:
+    """One file that is downloaded, and then read as a local one. `name` has no password, unlike `url`."""
+
+    name: str
+    weight: float
+    url: str
+
+
 SourceSpec = LocalSpec | HubSpec
 
 
-def locate(flag: str, text: str) -> list[SourceSpec]:
+def locate(flag: str, text: str, is_first_release: bool = False) -> list[SourceSpec | UrlSpec]:
     """Parse `text`, the value of `flag`, which has the form SOURCE[:WEIGHT],…
 
     A path may itself contain commas and colons, so the longest interpretation that names something on disk is used.
@@ -69,7 +78,7 @@ def locate(flag: str, text: str) -> list[SourceSpec]:
                 f"{flag} has {','.join(parts[:length])!r}, "
                 "but each part must be SOURCE or SOURCE:WEIGHT, with a weight above 0."
             )
-        specs.append(_spec_of(flag, name, weight))
+        specs.append(_spec_of(flag, name, weight, is_first_release))
         parts = parts[length:]
     return specs
 
@@ -106,20 +115,22 @@ def _natural_order(path: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path)] + [path]
 
 
-def _spec_of(flag: str, name: str, weight: float) -> SourceSpec:
+def _spec_of(flag: str, name: str, weight: float, is_first_release: bool) -> SourceSpec | UrlSpec:
     target = name
     if name in TASKS and not _matching_paths(name):
         target, reason = TASKS[name]
         log.info("%s is read from %s%s.", name, target, f": {reason}" if reason else "")
     if matches := _matching_paths(target):
-        return _local_spec(flag, name, weight, matches)
+        return _local_spec(flag, name, weight, matches, is_first_release)
+    if re.match(r"[a-z][a-z0-9+]*://", name):
+        return UrlSpec(without_credentials(name), weight, name)
     hub = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([^#]+))?(?:#(.+))?", target)
-    if not hub or format_of(hub[1]) or os.path.isdir(os.path.dirname(hub[1])):
+    if not hub or format_of(hub[1]) or hub[1].endswith(".zip") or os.path.isdir(os.path.dirname(hub[1])):
         raise UsageError(f"{flag} names {target}, but no such file or folder exists.")
     return HubSpec(name, weight, hub[1], hub[2], hub[3])
 
 
-def _local_spec(flag: str, name: str, weight: float, matches: list[str]) -> LocalSpec:
+def _local_spec(flag: str, name: str, weight: float, matches: list[str], is_first_release: bool) -> LocalSpec:
     """Collect the data files among the matching paths, and assign them to splits by their names."""
     if len(matches) == 1 and os.path.isfile(matches[0]):
         return LocalSpec(name, weight, (matches[0],))
@@ -129,7 +140,11 @@ def _local_spec(flag: str, name: str, weight: float, matches: list[str]) -> Loca
         return _natural_instructions(name, weight, Path(matches[0]))
     expanded = [_files_under(match) if os.path.isdir(match) else [match] for match in matches]
     found = list(dict.fromkeys(itertools.chain.from_iterable(expanded)))
-    files = [file for file in found if format_of(file) and not _NOT_DATA.fullmatch(os.path.basename(file))]
+    files = [file for file in found if is_data_file(file)]
+    if is_first_release:  # It knew fewer suffixes, and read a saved data set's cache too.
+        files = [file for file in files if not file.lower().endswith((".pq", ".parq", ".feather", ".lz4"))]
+    else:
+        files = [file for file in files if not _is_cache_of_saved_set(file)]
     if not files:
         raise UsageError(f"{flag} names {name}, but no data file is there. Names must end in one of: {KNOWN_SUFFIXES}.")
     if others := sorted(set(found) - set(files)):
@@ -147,6 +162,19 @@ def _local_spec(flag: str, name: str, weight: float, matches: list[str]) -> Loca
     validation = tuple(file for file in files if splits[file] == "validation")
     test = tuple(file for file in files if splits[file] == "test")
     return LocalSpec(name, weight, train, validation, test)
+
+
+def _is_cache_of_saved_set(file: str) -> bool:
+    """`map` leaves its results beside the files that `save_to_disk` wrote, which state.json lists."""
+    state = Path(file).with_name("state.json")
+    if not (file.endswith(".arrow") and state.is_file()):
+        return False
+    try:
+        return os.path.basename(file) not in [
+            entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]
+        ]
+    except (ValueError, KeyError, TypeError):  # Some other program's file.
+        return False
 
 
 def _files_under(folder: str) -> list[str]:

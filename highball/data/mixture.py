@@ -69,7 +69,7 @@ class Mixture:
         parts = [read(source, int((source_indices == index).sum())) for index, source in enumerate(self.sources)]
         by_source = joined(parts)
         order = np.argsort(np.argsort(source_indices, kind="stable"))  # The inverse of sorting by source.
-        return Packed(by_source.tokens[order], by_source.counted[order])
+        return by_source.rows(order)
 
     def _source_index(self, number: int) -> int:
         """Return which source supplies the sequence with this number.

@@ -1,4 +1,4 @@
-"""Tokenizes documents and packs them into one stream of tokens, which is later cut into sequences.
+"""Packs documents into one stream of tokens, which is later cut into sequences.
 
 Plain text continues across sequences. A sample (a prompt and its answer, or a conversation) is never split, since an
 answer must see its prompt. Instead the rest of the sequence is padded, and a sample that is longer than a sequence is
@@ -6,6 +6,7 @@ truncated.
 """
 
 import itertools
+import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -16,26 +17,46 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from highball.common import text
 from highball.common.background import JobThread
 from highball.common.errors import UsageError
-from highball.data.chat import encode_chat
 from highball.data.documents import Document
-from highball.data.tokenizer import Tokenizer, Tokens
+from highball.data.encoding import Encoded, Encoder
+from highball.data.rules import Reading
+from highball.data.tokenizer import Tokens
+
+log = logging.getLogger(__name__)
 
 _GROUP_CHARACTERS = 1 << 20
 _GROUPS_AHEAD = 2
-_Encoded = tuple[Iterator[Tokens], Iterator[Tokens]]  # The tokens of the texts, and those of the prompts.
+_MOST_NAMES = 20
 
 
 class Packed(NamedTuple):
-    """Token ids and their loss mask. Both have the shape (tokens,), or both have (sequences, seq_length)."""
+    """Token ids and their masks. All have the shape (tokens,), or all have (sequences, seq_length)."""
 
     tokens: NDArray[Any]
     counted: NDArray[np.bool_]  # The loss mask: whether predicting this token counts in the loss.
+    starts: NDArray[np.bool_]  # Whether a document begins here that must not see the ones before it.
+
+    @classmethod
+    def unmasked(cls, tokens: NDArray[Any], counted: NDArray[np.bool_] | None = None) -> "Packed":
+        return cls(
+            tokens, np.ones(tokens.shape, np.bool_) if counted is None else counted, np.zeros(tokens.shape, np.bool_)
+        )
+
+    def rows(self, which: Any) -> "Packed":
+        return Packed(self.tokens[which], self.counted[which], self.starts[which])
+
+    def as_sequences(self, length: int) -> "Packed":
+        """Cut flat arrays into sequences. Nothing predicts a masked document's first token, so it does not count."""
+        whole = len(self.tokens) // length * length
+        tokens, counted, starts = (array[:whole].reshape(-1, length) for array in self)
+        return Packed(tokens, counted & ~starts, starts)
 
 
 def joined(parts: Sequence[Packed]) -> Packed:
-    return Packed(np.concatenate([part.tokens for part in parts]), np.concatenate([part.counted for part in parts]))
+    return Packed(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
 
 
 @dataclass
@@ -51,8 +72,36 @@ class DataStats:
     chats: int = 0  # Samples that are conversations.
     first_length: int = 0  # The number of tokens in the first document.
     fields: list[str] = field(default_factory=list)  # The fields of the rows that were used.
+    unused: list[str] = field(default_factory=list)  # Some of their other fields.
+    masked: int = 0  # Documents that do not see the ones before them.
+    stop_tokens: list[int] = field(default_factory=list)  # That end the assistant's turns.
+    bad_rows: int = 0  # That --skip-bad-rows has skipped,
+    first_problem: str = ""  # and why the first of them was.
+
+    def note(self, document: Document) -> None:
+        if document.problem:
+            self.bad_rows += 1
+            self.first_problem = self.first_problem or document.problem
+            return
+        self.documents += document.is_last_part
+        if document.fields not in self.fields:
+            self.fields.append(document.fields)
+        for name in document.unused:
+            if name not in self.unused and len(self.unused) < _MOST_NAMES:
+                self.unused.append(name)
+
+    def log_losses(self, name: str) -> None:
+        """Say what of the rows is not trained on."""
+        if self.unused:
+            log.info("%s: these fields are not used: %s.", name, ", ".join(field[:40] for field in self.unused))
+        if self.bad_rows:
+            log.warning(
+                "%s: %s skipped. The first: %s", name, text.counted(self.bad_rows, "bad row"), self.first_problem
+            )
 
     def check_trainable(self, name: str, seq_length: int) -> None:
+        if self.bad_rows and not self.documents:
+            raise UsageError(f"All {self.bad_rows:,} rows of {name} are skipped. The first: {self.first_problem}")
         if self.samples and not self.counted:
             raise UsageError(
                 f"No token of {name} counts in the loss: all its {self.samples:,} samples have no answer, or a prompt "
@@ -71,7 +120,9 @@ def grouped(documents: Iterable[Document]) -> Iterator[list[Document]]:
     size = 0
     for document in documents:
         group.append(document)
-        size += 64 + len(document.text) + len(document.prompt or "") + 512 * len(document.messages or ())
+        size += 64 + len(document.text) + len(document.prompt or "")
+        size += 512 * len(document.conversation.messages) if document.conversation else 0
+        size += 0 if document.tokens is None else 4 * len(document.tokens)
         if size >= _GROUP_CHARACTERS:
             yield group
             group = []
@@ -83,97 +134,82 @@ def grouped(documents: Iterable[Document]) -> Iterator[list[Document]]:
 class Packer:
     """Packs successive groups of documents. `filled` is the number of tokens that are already in the stream."""
 
-    def __init__(self, tokenizer: Tokenizer, seq_length: int, filled: int = 0) -> None:
+    def __init__(self, reading: Reading, filled: int = 0, after_sample: bool = False) -> None:
         self.stats = DataStats(tokens=filled)
-        self._tokenizer = tokenizer
-        self._seq_length = seq_length
-        self._end = np.array([tokenizer.end], np.int32)
+        self.after_sample = after_sample  # Whether the stream ends with one.
+        self._encoder = Encoder(reading)
+        self._masks = reading.document_masks
+        self._seq_length = reading.config.seq_length
+        self._end = np.array([reading.tokenizer.end], np.int32)
 
     def pack(self, documents: Sequence[Document]) -> Packed:
-        return self._concatenate(documents, *self._encode(documents))
+        return self._concatenate(self._encoder.encode(documents))
 
     def pack_all(self, groups: Iterable[Sequence[Document]]) -> Iterator[Packed]:
         """Pack each group like `pack`, while background threads tokenize the groups that follow it."""
         workers = [JobThread("tokenizer") for _ in range(_GROUPS_AHEAD)]
-        pending: deque[tuple[Sequence[Document], Future[_Encoded]]] = deque()
-
-        def pack_oldest() -> Packed:
-            documents, encoded = pending.popleft()
-            return self._concatenate(documents, *encoded.result())
-
+        pending: deque[Future[Iterator[Encoded]]] = deque()
         try:
             for group, worker in zip(groups, itertools.cycle(workers)):
-                pending.append((group, worker.submit(partial(self._encode, group))))
+                pending.append(worker.submit(partial(self._encoder.encode, group)))
                 if len(pending) > _GROUPS_AHEAD:
-                    yield pack_oldest()
+                    yield self._concatenate(pending.popleft().result())
             while pending:
-                yield pack_oldest()
+                yield self._concatenate(pending.popleft().result())
         finally:
             for worker in workers:
                 worker.close()
             # After an error, the process must not exit while a thread is inside the tokenizer's native code.
-            wait([encoded for _, encoded in pending])
-
-    def _encode(self, documents: Sequence[Document]) -> _Encoded:
-        prompts = [document.prompt for document in documents if document.prompt is not None]
-        encode = self._tokenizer.encode_lazily
-        encoded_texts = encode([document.text for document in documents])
-        encoded_prompts = encode(prompts) if prompts else iter(())
-        return encoded_texts, encoded_prompts
-
-    def _concatenate(self, documents: Sequence[Document], texts: Iterator[Tokens], prompts: Iterator[Tokens]) -> Packed:
-        runs: list[Tokens] = [self._end[:0]]
-        sample_masks: list[tuple[int, NDArray[np.bool_]]] = []
-        stats = self.stats
-        start = self.stats.tokens
-        for document, text in zip(documents, texts, strict=True):
-            if document.fields not in stats.fields:
-                stats.fields.append(document.fields)
-            if document.messages is None and document.prompt is None:
-                runs += [text] if document.continues else [text, self._end]
-                stats.tokens += len(text) + (not document.continues)
-            elif sample := self._pack_sample(document, text, prompts):
-                sample_masks.append((stats.tokens - start, sample.counted))
-                runs.append(sample.tokens)
-                stats.tokens += len(sample.tokens)
-            stats.documents += not document.continues
-            stats.first_length = stats.first_length or stats.tokens
-        counted = np.ones(stats.tokens - start, np.bool_)
-        for offset, mask in sample_masks:
-            counted[offset : offset + len(mask)] = mask
-        stats.counted += int(counted.sum())
-        return Packed(np.concatenate(runs), counted)
+            wait(pending)
 
     def finish(self) -> Packed:
         """Pad the last sequence of samples. The last, partial sequence of plain text is left unused."""
-        padding = self._padding(-self.stats.tokens % self._seq_length if self.stats.samples else 0)
-        self.stats.tokens += len(padding.tokens)
-        return padding
+        count = -self.stats.tokens % self._seq_length if self.stats.samples else 0
+        self.stats.tokens += count
+        return Packed(self._end.repeat(count), np.zeros(count, np.bool_), np.zeros(count, np.bool_))
 
-    def _pack_sample(self, document: Document, answer: Tokens, prompts: Iterator[Tokens]) -> Packed | None:
-        """Return the sample, preceded by padding if it does not fit in the current sequence.
+    def _concatenate(self, encoded: Iterable[Encoded]) -> Packed:
+        stats = self.stats
+        first = stats.tokens
+        runs: list[Tokens] = [self._end[:0]]
+        loss_masks: list[tuple[int, NDArray[np.bool_]]] = []
+        starts = []
+        for document, parts, counted, stop_tokens in encoded:
+            stats.note(document)
+            if document.problem or (counted is not None and not self._admit_sample(document, counted, stop_tokens)):
+                continue
+            if counted is not None:
+                parts = [parts[0][: self._seq_length]]
+                if len(parts[0]) > (room := -stats.tokens % self._seq_length):
+                    loss_masks.append((stats.tokens - first, np.zeros(room, np.bool_)))
+                    runs.append(self._end.repeat(room))
+                    stats.tokens += room
+                loss_masks.append((stats.tokens - first, counted[: self._seq_length]))
+            is_masked = self._masks == "true" or (self._masks == "auto" and (self.after_sample or counted is not None))
+            if is_masked and document.is_first_part and any(map(len, parts)):
+                starts.append(stats.tokens - first)
+            self.after_sample = counted is not None
+            runs += parts
+            stats.tokens += sum(map(len, parts))
+            stats.first_length = stats.first_length or stats.tokens
+        packed = Packed(
+            np.concatenate(runs), np.ones(stats.tokens - first, np.bool_), np.zeros(stats.tokens - first, np.bool_)
+        )
+        for offset, mask in loss_masks:
+            packed.counted[offset : offset + len(mask)] = mask
+        packed.starts[starts] = True
+        stats.masked += len(starts)
+        stats.counted += int((packed.counted & ~packed.starts).sum())
+        return packed
 
-        The result is None if none of its tokens counts in the loss.
-        """
-        if document.messages is not None:
-            self.stats.chats += 1
-            tokens, counted = encode_chat(self._tokenizer, document, self._seq_length)
-            if self._tokenizer.end not in tokens[-2:]:
-                tokens = np.append(tokens, self._end)
-                counted = np.append(counted, counted[-2:].any())
-        else:
-            prompt = np.concatenate([np.array(self._tokenizer.start, np.int32), next(prompts)])
-            tokens = np.concatenate([prompt, answer, self._end])
-            counted = (np.arange(len(tokens)) >= len(prompt)) & (len(answer) > 0)
-        counted[0] = False  # It would be predicted from another document.
-        self.stats.samples += 1
-        self.stats.cut_short += len(tokens) > self._seq_length
-        sample = Packed(tokens[: self._seq_length], counted[: self._seq_length])
-        if not sample.counted.any():
-            self.stats.left_out += 1
-            return None
-        room = -self.stats.tokens % self._seq_length
-        return joined([self._padding(room), sample]) if len(sample.tokens) > room else sample
-
-    def _padding(self, count: int) -> Packed:
-        return Packed(self._end.repeat(count), np.zeros(count, np.bool_))
+    def _admit_sample(self, document: Document, counted: NDArray[np.bool_], stop_tokens: Iterable[int]) -> bool:
+        """Count a sample, and return whether any of its tokens within one sequence counts in the loss."""
+        stats = self.stats
+        counted[:1] = False  # It would be predicted from another document.
+        has_loss = bool(counted[: self._seq_length].any())
+        stats.samples += 1
+        stats.chats += document.conversation is not None
+        stats.cut_short += len(counted) > self._seq_length
+        stats.left_out += not has_loss
+        stats.stop_tokens += {*stop_tokens}.difference(stats.stop_tokens)
+        return has_loss

@@ -1,38 +1,53 @@
 """Reads documents from a file in any supported format, compression and encoding, in constant memory."""
 
-import bz2
-import codecs
 import csv
-import gzip
-import importlib
 import io
 import itertools
 import json
 import lzma
 import re
 import sys
+import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import PurePosixPath
 from typing import IO, Any
 
+from xopen import xopen
+
 from highball.common.errors import UsageError, first_line
-from highball.data.config import DataConfig
-from highball.data.documents import Document, checked_text, documents_of, field_key, has_known_fields
+from highball.data import first_release
+from highball.data.documents import Document, documents_of, has_known_fields
+from highball.data.fields import checked_text, field_key
+from highball.data.rules import Reading
+from highball.data.tables import table_rows
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
 
 MAX_ROW_CHARACTERS = 1 << 28
 _PIECE_CHARACTERS = 1 << 16
 _HEADER_LINES = 20
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **{f".{name}": name for name in ("json", "parquet", "arrow")},
+    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    ".json": "json",
 }
+_DECODER = json.JSONDecoder(strict=False)
 KNOWN_SUFFIXES = ", ".join(_FORMATS)
 
-Rows = Iterator[tuple[str, Any]]  # Each row comes after its location, such as "a.csv, line 3".
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, ZstdError, zipfile.BadZipFile)
+
+# Each row comes after its location, such as "a.csv, line 3". A line that is broken comes as its `UsageError`.
+Rows = Iterator[tuple[str, Any]]
 
 
 def format_of(name: str) -> str | None:
@@ -40,71 +55,78 @@ def format_of(name: str) -> str | None:
     return _FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix)
 
 
-def read_documents(name: str, raw: IO[bytes], config: DataConfig) -> Iterator[Document]:
+def is_data_file(path: str) -> bool:
+    return bool(format_of(path)) and not _NOT_DATA.fullmatch(PurePosixPath(path).name)
+
+
+def read_documents(name: str, raw: IO[bytes], reading: Reading) -> Iterator[Document]:
     """Yield the documents of the file `name`, whose content is the seekable stream `raw`."""
     try:
-        file_format = format_of(name)
-        if file_format == "text":
-            yield from _text_documents(name, _open_text(raw), config.text_documents)
-            return
-        if file_format in ("parquet", "arrow"):
-            rows = _table_rows(name, raw)
-        elif file_format == "csv":
-            rows = _csv_rows(name, _open_text(raw), config.text_field)
+        if name.lower().endswith(".zip"):
+            yield from _archive_documents(name, raw, reading)
+        elif format_of(name) == "text":
+            yield from _text_documents(name, _open_text(name, raw), reading.config.text_documents)
         else:
-            rows = _json_rows(name, _open_text(raw), config.text_field)
-        for where, row in rows:
-            yield from documents_of(row, where, config.text_field)
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+            yield from _row_documents(_rows(name, raw, reading), reading)
+    except _DAMAGE as error:
         raise UsageError(f"Cannot read {name}; it may be cut short or damaged: {first_line(error)}") from None
 
 
-def _open_text(raw: IO[bytes]) -> IO[str]:
-    """Open a stream as text, detecting its compression and encoding from the first bytes."""
-    magic = raw.read(6)
-    raw.seek(0)
-    openers: dict[bytes, Callable[[Any], Any]] = {
-        b"\x1f\x8b": gzip.open,
-        b"\x28\xb5\x2f\xfd": _open_zstd,
-        b"\x50\x2a\x4d\x18": _open_zstd,  # pzstd starts with a skippable frame.
-        b"\xfd7zXZ\x00": lzma.open,
-        **{b"BZh%d1A" % level: bz2.open for level in range(1, 10)},
-    }
-    stream = next((opener(raw) for start, opener in openers.items() if magic.startswith(start)), raw)
-    start = stream.read(256)
-    stream.seek(0)
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return io.TextIOWrapper(stream, "utf-32")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return io.TextIOWrapper(stream, "utf-16")
-    # UTF-16 without a byte order mark shows as zeros in every other byte.
-    even_zeros = start[::2].count(0)
-    odd_zeros = start[1::2].count(0)
-    if abs(odd_zeros - even_zeros) > len(start) / 16:
-        return io.TextIOWrapper(stream, "utf-16-le" if odd_zeros > even_zeros else "utf-16-be")
-    return io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape")
+def _rows(name: str, raw: IO[bytes], reading: Reading) -> Rows:
+    file_format = format_of(name)
+    if file_format in ("parquet", "arrow"):
+        return table_rows(name, raw, file_format, keeps_nulls=reading.is_first_release)
+    read_rows = _csv_rows if file_format == "csv" else _json_rows
+    return read_rows(name, _open_text(name, raw), reading.config.text_field)
 
 
-def _open_zstd(raw: IO[bytes]) -> Any:
-    zstd: Any = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+def _row_documents(rows: Rows, reading: Reading) -> Iterator[Document]:
+    interpret = first_release.documents_of if reading.is_first_release else documents_of
+    text_field = reading.config.text_field
+    for where, row in rows:
+        try:
+            if isinstance(row, UsageError):
+                raise row
+            yield from interpret(row, where, text_field)
+        except UsageError as error:
+            if not reading.config.skip_bad_rows:
+                raise
+            yield Document(where, "", problem=str(error))
 
-    class ZstdFile(zstd.ZstdFile):
-        def read1(self, size: int = -1) -> bytes:
-            try:
-                return bytes(super().read1(size))
-            except zstd.ZstdError as error:
-                raise OSError(str(error)) from None
 
-        read = read1
+def _archive_documents(name: str, raw: IO[bytes], reading: Reading) -> Iterator[Document]:
+    with zipfile.ZipFile(raw) as archive:
+        members = [
+            member for member in sorted(archive.namelist()) if is_data_file(member) and "__MACOSX/" not in member
+        ]
+        if not members:
+            raise UsageError(f"{name} holds no data file. Names must end in one of: {KNOWN_SUFFIXES}.")
+        for member in members:
+            with archive.open(member) as file:
+                yield from read_documents(f"{name}/{member}", file, reading)
 
-    return ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
+
+def _open_text(name: str, raw: IO[bytes]) -> IO[str]:
+    """Decompress a stream, and decode it as UTF-8, or as the UTF-16 or UTF-32 that its first bytes show."""
+    suffix = PurePosixPath(name.lower()).suffix
+    if suffix == ".lz4":
+        import pyarrow
+
+        raw = io.BufferedReader(pyarrow.CompressedInputStream(raw, "lz4"))
+    # xopen tells by the content, but does not know the frame with which pzstd begins.
+    decompressed: Any = xopen(raw, "rb", threads=0, format="zst" if suffix.startswith(".zst") else None)
+    stream = io.BufferedReader(decompressed, _PIECE_CHARACTERS)
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "strict")
 
 
-def _lines(name: str, text: IO[str]) -> Iterator[str]:
-    for number in itertools.count(1):
-        if not (line := text.readline(MAX_ROW_CHARACTERS)):
-            return
-        if len(line) == MAX_ROW_CHARACTERS:
+def _lines(name: str, text: IO[str], start: str = "") -> Iterator[str]:
+    """`start` is what has already been read of the text."""
+    first_lines = io.StringIO(start + text.readline(MAX_ROW_CHARACTERS), newline="\n")
+    for number, line in enumerate(
+        itertools.chain(first_lines, iter(partial(text.readline, MAX_ROW_CHARACTERS), "")), 1
+    ):
+        if len(line) >= MAX_ROW_CHARACTERS:
             raise UsageError(f"{name}, line {number}: a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
         yield line
 
@@ -112,31 +134,32 @@ def _lines(name: str, text: IO[str]) -> Iterator[str]:
 def _json_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
     """Yield the rows of a JSON or JSON Lines file. Its first characters overrule a name that ends in .jsonl."""
     start = text.read(4096)
-    text.seek(0)
     if format_of(name) is None and not start.lstrip().startswith(("{", "[")):
         raise UsageError(f"Cannot tell the format of {name}. Its name must end in one of: {KNOWN_SUFFIXES}.")
     if format_of(name) != "jsonl" or re.match(r"\s*(\[|\{\s*\n)", start):
-        for where, value in _json_values(name, text):
+        for where, value in _json_values(name, start, text):
             if start.lstrip().startswith("["):
                 yield where, value
             else:
                 yield from _nested_rows(name, where, value, text_field)
         return
-    for number, line in enumerate(_lines(name, text), start=1):
+    for number, line in enumerate(_lines(name, text, start), start=1):
         # Concatenated files have byte order marks and DOS end-of-file characters in the middle.
         if line := line.lstrip("\ufeff").strip().removesuffix("\x1a"):
+            where = f"{name}, line {number}"
             try:
-                yield f"{name}, line {number}", json.loads(line, strict=False)
+                yield where, _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                raise UsageError(f"{name}, line {number}: not valid JSON ({problem}). Fix or remove it.") from None
+                yield where, UsageError(f"{where}: not valid JSON ({problem}). Fix or remove it.")
 
 
-def _json_values(name: str, text: IO[str]) -> Rows:
-    """Yield the elements of a JSON list, or consecutive JSON values, without loading the whole file."""
-    decoder = json.JSONDecoder(strict=False)
+def _json_values(name: str, buffer: str, text: IO[str]) -> Rows:
+    """Yield the elements of a JSON list, or consecutive JSON values, without loading the whole file.
+
+    `buffer` is what has been read so far. ijson would give no line numbers, and refuses the NaN that pandas writes.
+    """
     gap = re.compile(r"[\s,\ufeff\x1a]*")
-    buffer = ""
     at = 0
     line = 1
     in_list = False
@@ -152,7 +175,7 @@ def _json_values(name: str, text: IO[str]) -> Rows:
         if ended and at == len(buffer) and not in_list:
             return
         try:
-            value, end = decoder.raw_decode(buffer, at)
+            value, end = _DECODER.raw_decode(buffer, at)
         except json.JSONDecodeError as error:
             if ended or len(buffer) - at >= MAX_ROW_CHARACTERS:
                 limit = "" if ended else f", or a row of over {MAX_ROW_CHARACTERS:,} characters"
@@ -173,8 +196,12 @@ def _json_values(name: str, text: IO[str]) -> Rows:
 def _nested_rows(name: str, where: str, value: Any, text_field: str | None) -> Rows:
     """Yield the rows that a JSON object holds one level down, or else the object itself.
 
-    This covers {"data": [rows]}, and CocktailSGD's mmlu-cot.json, which maps subjects to prompts.
+    This covers {"data": [rows]}, an object of columns, and CocktailSGD's mmlu-cot.json, which maps subjects to prompts.
     """
+    if isinstance(value, dict) and has_known_fields(list(value), text_field) and (columns := _as_columns(value)):
+        rows = enumerate(zip(*columns, strict=True), start=1)
+        yield from ((f"{where}, row {number}", dict(zip(value, cells, strict=True))) for number, cells in rows)
+        return
     if isinstance(value, dict) and not has_known_fields(list(value), text_field) and "Instances" not in value:
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         if PurePosixPath(name).name.startswith("mmlu-cot.json"):
@@ -185,6 +212,19 @@ def _nested_rows(name: str, where: str, value: Any, text_field: str | None) -> R
             yield from ((f"{where}, row {number}", row) for number, row in enumerate(lists[0], start=1))
             return
     yield where, value
+
+
+def _as_columns(value: dict[str, Any]) -> list[list[Any]] | None:
+    """Return the columns of an object that maps each field to a list, or as pandas does to an object by row number."""
+    columns = [
+        list(column.values()) if isinstance(column, dict) and all(map(str.isdecimal, column)) else column
+        for column in value.values()
+    ]
+    if not all(isinstance(column, list) and len(column) == len(columns[0]) > 0 for column in columns):
+        return None
+    # One row may have lists too: of messages, or of tokens.
+    known = (column for key, column in zip(value, columns, strict=True) if field_key(key) not in ("labels", "tools"))
+    return columns if any(isinstance(column[0], str | list) for column in known) else None
 
 
 def _csv_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
@@ -208,9 +248,9 @@ def _csv_rows(name: str, text: IO[str], text_field: str | None) -> Rows:
         if is_blank or [field_key(cell.lstrip("\ufeff")) for cell in cells] == keys:  # Or it repeats the header.
             continue
         if any(cell.strip() for cell in cells[len(keys) :]):
-            raise UsageError(
-                f"{where}: {len(cells)} cells under {len(keys)} columns. Quote text that holds {separator!r}."
-            )
+            problem = f"{len(cells)} cells under {len(keys)} columns. Quote text that holds {separator!r}."
+            yield where, UsageError(f"{where}: {problem}")
+            continue
         if separator == "\t" and any(cell.count("\t") >= cell.count("\n") * (len(keys) - 1) > 0 for cell in cells):
             raise UsageError(
                 f"{where}: a quote that opens a cell here seems to swallow the rows below. Quote the cell."
@@ -242,21 +282,6 @@ def _find_header(name: str, lines: Iterator[str], text_field: str | None) -> tup
     )
 
 
-def _table_rows(name: str, raw: IO[bytes]) -> Rows:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        if format_of(name) == "parquet":
-            batches = pyarrow.parquet.ParquetFile(raw, pre_buffer=False).iter_batches(256, use_threads=False)
-        else:
-            batches = pyarrow.ipc.open_stream(raw)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))
-    except pyarrow.ArrowException as error:
-        raise OSError(str(error)) from None
-
-
 def _text_documents(name: str, text: IO[str], unit: str) -> Iterator[Document]:
     """Yield one document for each `unit` of a text file: "file", "paragraph" or "line".
 
@@ -265,6 +290,7 @@ def _text_documents(name: str, text: IO[str], unit: str) -> Iterator[Document]:
     pending = ""
     number = 1
     started = False
+    is_first_part = True
     for line in iter(lambda: text.readline(_PIECE_CHARACTERS), ""):
         where = f"{name}, line {number}"
         if "\0" in line:
@@ -273,14 +299,16 @@ def _text_documents(name: str, text: IO[str], unit: str) -> Iterator[Document]:
         started = started or not line.isspace()
         pending += checked_text(line, where) if started else ""
         if started and line.endswith("\n") and (unit == "line" or (unit == "paragraph" and line.isspace())):
-            yield Document(where, "text", pending.rstrip())
+            yield Document(where, "text", pending.rstrip(), is_first_part=is_first_part)
             pending = ""
             started = False
+            is_first_part = True
         elif len(pending) > _PIECE_CHARACTERS and not line.isspace():
             # Tokenizers split before a lone space anyway, so a cut there changes no token.
             space = re.search(r"\w( )\w", pending[-2000:])
             cut = len(pending) - 2000 + space.start(1) if space else len(pending.rstrip()) - 1
-            yield Document(where, "text", pending[:cut], continues=True)
+            yield Document(where, "text", pending[:cut], is_first_part=is_first_part, is_last_part=False)
+            is_first_part = False
             pending = pending[cut:]
     if started:
-        yield Document(f"{name}, line {number}", "text", pending.rstrip())
+        yield Document(f"{name}, line {number}", "text", pending.rstrip(), is_first_part=is_first_part)

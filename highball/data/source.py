@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from highball.comm.compression.mask import Mask, key_of
 from highball.comm.compression.reference import permuted
-from highball.data.chat import PLAIN_TEMPLATE
+from highball.data.chat_template import PLAIN_TEMPLATE
 from highball.data.config import DataConfig
 from highball.data.packing import DataStats, Packed
 from highball.data.token_cache import CachedTokens
@@ -82,6 +82,7 @@ class Source(ABC):
         """
         stats = self.stats
         log.info("%s: %s (%s).", self.name, size, "; ".join(stats.fields))
+        stats.log_losses(self.name)
         if stats.cut_short or stats.left_out:
             log.warning(
                 "%s: of %d samples, %d were cut short at --seq-length %d, and %d are left out as no answer remains.",
@@ -164,8 +165,4 @@ class LocalSource(Source):
 
     def _read(self, rows: NDArray[np.int64]) -> Packed:
         length = self._config.seq_length
-        stored = slice(self.rows.start * length, self.rows.stop * length)
-        tokens = self.cached.tokens[stored].reshape(-1, length)[rows].astype(np.int32)
-        if self.cached.skipped is None:
-            return Packed(tokens, np.ones(tokens.shape, np.bool_))
-        return Packed(tokens, ~self.cached.skipped[stored].reshape(-1, length)[rows])
+        return self.cached.read(self.rows.start * length, self.rows.stop * length, length, rows)

@@ -17,13 +17,12 @@ import numpy as np
 from highball.comm.compression.mask import key_of
 from highball.common.background import JobThread
 from highball.common.digests import digest_of_json
-from highball.data.config import DataConfig
 from highball.data.documents import Document
 from highball.data.hub import open_remote
 from highball.data.packing import DataStats, Packed, Packer, grouped, joined
 from highball.data.readers import read_documents
+from highball.data.rules import Reading
 from highball.data.source import OrderSettings, Source
-from highball.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +49,7 @@ class StreamSource(Source):
         self,
         name: str,
         urls: Sequence[str],
-        tokenizer: Tokenizer,
-        config: DataConfig,
+        reading: Reading,
         retry_seconds: float,
         keep: Callable[[int, int], bool] | None = None,
         max_documents: int | None = None,
@@ -62,8 +60,9 @@ class StreamSource(Source):
         # which makes only the whole stream overlap the part that is held out for evaluation.
         self.extent = (digest_of_json(self.urls[:1]), 0, 1 if keep is None else 0)
         self.stats = DataStats()
-        self._tokenizer = tokenizer
-        self._config = config
+        self._reading = reading
+        self._tokenizer = reading.tokenizer
+        self._config = config = reading.config
         self._retry_seconds = retry_seconds
         self._keep = keep
         self._max_documents = max_documents
@@ -77,8 +76,7 @@ class StreamSource(Source):
         parts: list[Packed] = []
         while not parts or count:
             sequences = self._current_sequences()
-            rows = slice(self._taken, self._taken + count)
-            part = Packed(sequences.tokens[rows], sequences.counted[rows])
+            part = sequences.rows(slice(self._taken, self._taken + count))
             parts.append(part)
             self._taken += len(part.tokens)
             count -= len(part.tokens)
@@ -87,7 +85,7 @@ class StreamSource(Source):
     def peek(self, count: int) -> Packed:
         sequences = self._current_sequences()
         rows = np.arange(self._taken, self._taken + count) % len(sequences.tokens)
-        return Packed(sequences.tokens[rows], sequences.counted[rows])
+        return sequences.rows(rows)
 
     def first(self, limit: int) -> Packed:
         parts: list[Packed] = []
@@ -95,7 +93,7 @@ class StreamSource(Source):
             parts.append(window.sequences)
             if window.ends_epoch or sum(len(part.tokens) for part in parts) >= limit:
                 break
-        return Packed(*(array[:limit] for array in joined(parts)))
+        return joined(parts).rows(slice(limit))
 
     def first_window(self) -> tuple[DataStats, Packed]:
         """Return the statistics of the first window, and its unshuffled tokens, of shape (tokens,)."""
@@ -141,6 +139,8 @@ class StreamSource(Source):
             self.stats = window.stats
             self.log_summary(self._tokenizer, self._config.seq_length, f"streamed from {len(self.urls):,} files")
         else:
+            if window.stats.bad_rows:
+                window.stats.log_losses(self.name)
             self._taken -= len(self._window.sequences.tokens)
         self._window = window
 
@@ -152,24 +152,23 @@ class StreamSource(Source):
             groups = grouped(self._documents(cursor, shuffle))
             ends_epoch = False
             while not ends_epoch:
-                packer = Packer(self._tokenizer, length, filled=len(start["tokens"]))
-                parts = [Packed(np.array(start["tokens"], np.int32), np.array(start["counted"], np.bool_))]
+                packer = Packer(self._reading, len(start["tokens"]), start.get("after_sample", False))
+                parts = [Packed.unmasked(np.array(start["tokens"], np.int32), np.array(start["counted"], np.bool_))]
+                parts[0].starts[start.get("starts", [])] = True
                 while not ends_epoch and packer.stats.tokens < WINDOW_SEQUENCES * length:
                     group = next(groups, None)
                     ends_epoch = group is None
                     parts.append(packer.finish() if group is None else packer.pack(group))
                 if (start["file"], start["document"]) == (0, 0):
                     packer.stats.check_trainable(self.name, length)
-                tokens, counted = joined(parts)
-                order = list(range(len(tokens) // length))
-                whole = len(order) * length
+                flat = joined(parts)
+                order = list(range(len(flat.tokens) // length))
+                rest = flat.rows(slice(len(order) * length, None))
                 if shuffle:
                     _shuffle(order, self._config.seed, start["epoch"], start["file"], start["document"])
-                sequences = Packed(
-                    tokens[:whole].reshape(-1, length)[order], counted[:whole].reshape(-1, length)[order]
-                )
-                yield _Window(start, sequences, packer.stats, ends_epoch)
-                start = {**cursor, "tokens": tokens[whole:].tolist(), "counted": counted[whole:].tolist()}
+                yield _Window(start, flat.as_sequences(length).rows(order), packer.stats, ends_epoch)
+                start = {**cursor, "tokens": rest.tokens.tolist(), "counted": rest.counted.tolist()}
+                start |= {"starts": np.flatnonzero(rest.starts).tolist(), "after_sample": packer.after_sample}
             start = {**_BEGINNING, "epoch": start["epoch"] + 1}
 
     def _documents(self, cursor: dict[str, Any], shuffle: bool) -> Iterator[Document]:
@@ -181,7 +180,7 @@ class StreamSource(Source):
             skip = cursor["document"] if place == cursor["file"] else 0
             url = self.urls[order[place]]
             with open_remote(url, self._retry_seconds) as raw:
-                documents = enumerate(read_documents(url, raw, self._config))
+                documents = enumerate(read_documents(url, raw, self._reading))
                 for number, document in itertools.islice(documents, skip, self._max_documents):
                     cursor.update(file=place, document=number + 1)
                     if self._keep is None or self._keep(order[place], number):

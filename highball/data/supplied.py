@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from highball.common.errors import UsageError
-from highball.data.packing import Packed
+from highball.data.documents import IGNORED
+from highball.data.packing import DataStats, Packed
 from highball.data.source import Source
-
-IGNORED = -100
 
 # batches(first_sequence, count) returns token ids of shape (count, seq_length), or a tuple of those and labels.
 Batches = Callable[[int, int], Any]
@@ -23,6 +22,7 @@ class SuppliedSource(Source):
 
     name = digest = "the supplied batches"
     extent = (name, 0, 0)
+    stats = DataStats()
 
     def __init__(self, batches: Batches, length: int, vocabulary: int) -> None:
         self._batches = batches
@@ -65,4 +65,4 @@ class SuppliedSource(Source):
         counted = labels.astype(np.int64) != IGNORED
         if (labels != tokens)[counted].any():
             raise UsageError(f"{call} gave labels that are neither the token at their position nor {IGNORED}.")
-        return Packed(tokens.astype(np.int32), counted)
+        return Packed.unmasked(tokens.astype(np.int32), counted)

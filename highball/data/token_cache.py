@@ -1,8 +1,13 @@
 """Tokenizes local files once, into a memory-mapped cache.
 
-An entry is a folder with three files. `tokens` holds the token ids. `skipped` holds one byte for each token, which is 1
-if the token is outside the loss; it is empty for plain text. `meta.json` holds statistics and a digest. An entry is
-named after everything that decides its content, and is renamed into place only once it is complete.
+An entry is a folder with four files:
+
+    tokens      the token ids
+    skipped     a byte for each token, which is 1 if the token is outside the loss. It is empty for plain text
+    starts      a byte for each token, which is 1 where a masked document begins. It is empty if none does
+    meta.json   statistics and a digest
+
+An entry is named after everything that decides its content, and is renamed into place only once it is complete.
 """
 
 import dataclasses
@@ -26,15 +31,14 @@ from rich.progress import DownloadColumn, Progress
 from highball.common.digests import digest_of_json
 from highball.common.errors import HighballError, UsageError
 from highball.common.text import byte_size
-from highball.data.config import DataConfig
 from highball.data.documents import Document
 from highball.data.packing import DataStats, Packed, Packer, grouped
 from highball.data.readers import read_documents
-from highball.data.tokenizer import Tokenizer
+from highball.data.rules import Reading
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # Raise it when the same files would give other tokens.
+VERSION = 2  # Of an entry's layout. Version 1 had no `starts`.
 _VERIFIED_BYTES = 1 << 27  # Larger entries are checked by size alone, to keep a second start quick.
 
 
@@ -42,17 +46,31 @@ _VERIFIED_BYTES = 1 << 27  # Larger entries are checked by size alone, to keep a
 class CachedTokens:
     tokens: NDArray[Any]
     skipped: NDArray[np.bool_] | None
+    starts: NDArray[np.bool_] | None
     stats: DataStats
     digest: str
 
+    def read(self, first: int, stop: int, length: int, rows: Any) -> Packed:
+        """Cut the tokens from `first` to `stop` into sequences of `length`, and return some of those."""
 
-def tokenized(name: str, files: Sequence[str], tokenizer: Tokenizer, config: DataConfig, cache: Path) -> CachedTokens:
+        def picked(array: NDArray[Any]) -> Any:
+            return array[first:stop].reshape(-1, length)[rows]
+
+        tokens = picked(self.tokens).astype(np.int32)
+        packed = Packed.unmasked(tokens, None if self.skipped is None else ~picked(self.skipped))
+        if self.starts is None:
+            return packed
+        starts = np.array(picked(self.starts))
+        return Packed(tokens, packed.counted & ~starts, starts)
+
+
+def tokenized(name: str, files: Sequence[str], reading: Reading, cache: Path) -> CachedTokens:
     """Return the tokens of these files, from the cache if it has them. Ranks that share a cache tokenize only once."""
     stamps = _file_stamps(files)
-    key = [VERSION, tokenizer.digest, config.text_field, config.text_documents, [stamp[0] for stamp in stamps]]
+    key = [*reading.cache_key(), [stamp[0] for stamp in stamps]]
     for_any_length = cache / "tokens" / digest_of_json(key)
     # The packing of samples depends on the sequence length, while that of plain text does not.
-    for_length = for_any_length.with_suffix(f".{config.seq_length}")
+    for_length = for_any_length.with_suffix(f".{reading.config.seq_length}")
     try:
         for_any_length.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(for_any_length.with_suffix(".lock")):
@@ -60,7 +78,7 @@ def tokenized(name: str, files: Sequence[str], tokenizer: Tokenizer, config: Dat
                 return cached
             draft = for_any_length.with_suffix(".draft")
             try:
-                stats = _write_entry(draft, name, files, stamps, tokenizer, config)
+                stats = _write_entry(draft, name, files, stamps, reading)
                 if _file_stamps(files) != stamps:
                     raise UsageError(f"{name} changed while it was being read. Start again once it is complete.")
                 entry = for_length if stats.samples else for_any_length
@@ -88,12 +106,15 @@ def _open_entry(entry: Path, stamps: list[list[Any]]) -> CachedTokens | None:
         stats = DataStats(**meta["tally"])
         tokens = np.memmap(entry / "tokens", meta["dtype"], "r")
         skipped = np.memmap(entry / "skipped", np.bool_, "r") if stats.samples else None
-        lengths_match = len(tokens) == stats.tokens and (skipped is None or len(skipped) == stats.tokens)
+        starts = np.memmap(entry / "starts", np.bool_, "r") if stats.masked else None
+        lengths_match = all(array is None or len(array) == stats.tokens for array in (tokens, skipped, starts))
         if meta["files"] != stamps or not lengths_match:
             return None
         if tokens.nbytes <= _VERIFIED_BYTES and _digest(entry) != meta["digest"]:
             return None
-        return CachedTokens(tokens, skipped, stats, meta["digest"])
+        if tokens.nbytes <= _VERIFIED_BYTES and starts is not None and starts.sum() != stats.masked:
+            return None
+        return CachedTokens(tokens, skipped, starts, stats, meta["digest"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -107,30 +128,36 @@ def _digest(entry: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _write_entry(
-    draft: Path, name: str, files: Sequence[str], stamps: list[list[Any]], tokenizer: Tokenizer, config: DataConfig
-) -> DataStats:
+def _write_entry(draft: Path, name: str, files: Sequence[str], stamps: list[list[Any]], reading: Reading) -> DataStats:
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
-    dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
-    packer = Packer(tokenizer, config.seq_length)
-    with open(draft / "tokens", "wb") as tokens, open(draft / "skipped", "wb") as skipped:
+    dtype = "<u2" if reading.tokenizer.size <= 1 << 16 else "<u4"
+    packer = Packer(reading)
+    with (
+        open(draft / "tokens", "wb") as tokens,
+        open(draft / "skipped", "wb") as skipped,
+        open(draft / "starts", "wb") as starts,
+    ):
 
         def append(packed: Packed) -> None:
-            if packer.stats.samples:
-                skipped.seek(tokens.tell() // np.dtype(dtype).itemsize)  # Any text before this becomes zeros.
-                skipped.write((~packed.counted).tobytes())
+            for file, is_needed, values in (
+                (skipped, packer.stats.samples, ~packed.counted),
+                (starts, packer.stats.masked, packed.starts),
+            ):
+                if is_needed:
+                    file.seek(tokens.tell() // np.dtype(dtype).itemsize)  # Any text before this becomes zeros.
+                    file.write(values.tobytes())
             tokens.write(packed.tokens.astype(dtype).tobytes())
 
-        for packed in packer.pack_all(grouped(_documents(name, files, config))):
+        for packed in packer.pack_all(grouped(_documents(name, files, reading))):
             append(packed)
         append(packer.finish())
         if packer.stats.samples:
             skipped.truncate(packer.stats.tokens)
-        _sync(tokens)
-        _sync(skipped)
+        for file in (tokens, skipped, starts):
+            _sync(file)
     if not packer.stats.counted:
-        packer.stats.check_trainable(name, config.seq_length)
+        packer.stats.check_trainable(name, reading.config.seq_length)
     with open(draft / "meta.json", "w") as meta:
         stats = dataclasses.asdict(packer.stats)
         json.dump({"version": VERSION, "files": stamps, "dtype": dtype, "tally": stats, "digest": _digest(draft)}, meta)
@@ -143,7 +170,7 @@ def _sync(file: IO[Any]) -> None:
     os.fsync(file.fileno())
 
 
-def _documents(name: str, files: Sequence[str], config: DataConfig) -> Iterator[Document]:
+def _documents(name: str, files: Sequence[str], reading: Reading) -> Iterator[Document]:
     """Yield the documents of all files, with a progress bar on a terminal."""
     total = sum(map(os.path.getsize, files))
     console = Console(file=sys.stderr)
@@ -154,9 +181,10 @@ def _documents(name: str, files: Sequence[str], config: DataConfig) -> Iterator[
         done = 0
         for file in files:
             try:
-                with open(file, "rb") as raw:
-                    for number, document in enumerate(read_documents(file, raw, config)):
-                        if number % 64 == 0:
+                # Opened by descriptor, so that xopen goes by the content and not by the name.
+                with open(os.open(file, os.O_RDONLY), "rb") as raw:
+                    for number, document in enumerate(read_documents(file, raw, reading)):
+                        if number % 1024 == 0 and not raw.closed:
                             progress.update(task, completed=done + raw.tell())
                         yield document
             except OSError as error:

@@ -1,11 +1,16 @@
 """One small interface to Hugging Face tokenizers and to the built-in byte tokenizer."""
 
 import array
+import bisect
+import io
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import tokenizers
@@ -14,12 +19,14 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from highball.common.digests import digest_of_json
 from highball.common.errors import UsageError, first_line
+from highball.common.text import byte_size
 from highball.modules.architecture import refuse_missing_folder
 
 BYTES = "bytes"
 # A tokenizer needs about 150 bytes of memory for each character, so longer texts are encoded in pieces.
 _LONG_TEXT_CHARACTERS = 1 << 20
 _PIECE_CHARACTERS = 1 << 16
+_MAX_TEMPLATE_FILE_BYTES = 16 << 20
 Tokens = NDArray[np.int32]
 
 
@@ -27,16 +34,18 @@ class Tokenizer:
     """Wraps the Hugging Face tokenizer `hf`.
 
     `end` is the id of the EOS token. `start` holds the id of the BOS token if the tokenizer adds one, and is otherwise
-    empty. The encoding methods add neither.
+    empty. The encoding methods add neither. `chat_template` is the value of that flag.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, chat_template: str | None = None) -> None:
         self.name = name
         self.hf: Any = _byte_tokenizer() if name == BYTES else _load(name)
         if self.hf.eos_token_id is None:
             raise UsageError(f"The tokenizer {name} has no end token (eos_token). Give --tokenizer-name one that has.")
         self.end: int = self.hf.eos_token_id
         self.added_tokens: tuple[str, ...] = tuple(self.hf.get_added_vocab())
+        if chat_template:
+            self.hf.chat_template = _load_template(chat_template)
         self.own_template = self.hf.chat_template
         self._backend = getattr(self.hf, "backend_tokenizer", None)
         if self._backend is not None:
@@ -86,15 +95,60 @@ class Tokenizer:
             encoded += self.encode(batch)
         return np.concatenate(encoded)
 
-    def encode_with_ends(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
-        """Return the tokens, and the offset of the character that follows each one."""
+    def encode_located(self, texts: Sequence[str]) -> Iterator["LocatedTokens"]:
+        """Like `encode_lazily`, for texts of which only a part counts in the loss."""
+        if self.name == BYTES:
+            return (_LocatedBytes(tokens, text) for tokens, text in zip(self.encode(texts), texts, strict=True))
         if self._backend is None:
-            raise UsageError(f"The tokenizer {self.name} has no tokenizer.json, which chat data needs.")
-        found = self._backend.encode(text, add_special_tokens=False)
-        return np.array(found.ids, np.int32), np.array([end for _, end in found.offsets], np.int64)
+            return (_LocatedByPrefix(self, text) for text in texts)
+        return map(_LocatedByOffsets, self._backend.encode_batch(texts, add_special_tokens=False))
 
     def decode(self, tokens: Any) -> str:
-        return str(self.hf.decode([int(token) for token in tokens]))
+        return str(self.hf.decode([int(token) for token in tokens], clean_up_tokenization_spaces=False))
+
+
+class LocatedTokens(Protocol):
+    tokens: Tokens
+
+    def covering(self, start: int, stop: int) -> slice:
+        """Return the tokens that hold any of the characters from `start` to `stop`."""
+
+
+@dataclass
+class _LocatedBytes:
+    tokens: Tokens
+    text: str
+
+    def covering(self, start: int, stop: int) -> slice:
+        return slice(len(self.text[:start].encode()), len(self.text[:stop].encode()))
+
+
+class _LocatedByOffsets:
+    def __init__(self, encoding: Any) -> None:
+        self.tokens = np.frombuffer(array.array("i", encoding.ids), np.int32)
+        self._characters = encoding.token_to_chars
+
+    def covering(self, start: int, stop: int) -> slice:
+        indices = range(len(self.tokens))
+        first = bisect.bisect_right(indices, start, key=lambda index: self._characters(index)[1])
+        # Offsets may leave out a token's spaces, so a token belongs to the range if it begins or ends within it.
+        last = bisect.bisect_left(indices, (stop, stop + 1), first, key=self._characters)
+        return slice(first, last)
+
+
+class _LocatedByPrefix:
+    """For a tokenizer that gives no offsets."""
+
+    def __init__(self, tokenizer: Tokenizer, text: str) -> None:
+        self.tokens = tokenizer.encode([text])[0]
+        self._tokenizer = tokenizer
+        self._text = text
+
+    def covering(self, start: int, stop: int) -> slice:
+        before, through = self._tokenizer.encode([self._text[:start], self._text[:stop]])
+        shared = min(len(before), len(self.tokens))
+        differing = np.flatnonzero(before[:shared] != self.tokens[:shared])
+        return slice(int(differing[0]) if len(differing) else shared, len(through))
 
 
 def _pieces_of(text: str) -> Iterator[str]:
@@ -108,9 +162,34 @@ def _pieces_of(text: str) -> Iterator[str]:
         start = stop
 
 
-def _load(name: str) -> Any:
-    refuse_missing_folder("--tokenizer-name", name)
-    advice = "Give --tokenizer-name a Hub id, a folder with a tokenizer, or `bytes`."
+def _load_template(name: str) -> Any:
+    """Read a Jinja file, the template in a JSON file such as tokenizer_config.json, or a model's template."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        if path.stat().st_size > _MAX_TEMPLATE_FILE_BYTES:
+            raise UsageError(f"--chat-template {name} is larger than {byte_size(_MAX_TEMPLATE_FILE_BYTES)}.")
+        try:
+            data = path.read_bytes()
+            text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+            template = json.loads(text)["chat_template"] if path.suffix.lower() == ".json" else text
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"Cannot read a template from --chat-template {name}: {first_line(error)}") from None
+    elif path.suffix.lower() in (".jinja", ".j2", ".jinja2", ".json", ".txt"):
+        raise UsageError(f"--chat-template is {name}, but there is no such file.")
+    else:
+        template = _load(name, "--chat-template", "a Jinja file, or a model that has a template").chat_template
+    if isinstance(template, list):  # Named templates, as tokenizer_config.json lists them.
+        template = {entry["name"]: entry["template"] for entry in template}
+    if not template or "messages" not in str(template):
+        raise UsageError(f"--chat-template {name} holds no chat template.")
+    return template
+
+
+def _load(
+    name: str, flag: str = "--tokenizer-name", wanted: str = "a Hub id, a folder with a tokenizer, or `bytes`"
+) -> Any:
+    refuse_missing_folder(flag, name)
+    advice = f"Give {flag} {wanted}."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The Hub client and each tokenizer raise their own error types.

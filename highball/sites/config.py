@@ -26,11 +26,12 @@ def _names(*sections: type[Settings]) -> set[str]:
 RUN_FLAGS = {
     *_names(OptimizerConfig),
     *("total_steps", "seq_length", "seed", "shuffle"),
-    *("untie_embeddings", "lora_rank", "lora_alpha", "lora_targets"),
+    *("untie_embeddings", "lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "lora_train", "base_bits"),
+    "document_masks",
 }
 # The host's values of these are defaults, which a site may override.
 DEFAULT_FLAGS = {"batch_size", "micro_batch_size", "gradient_accumulate_step", "precision", "fp16", "compile"}
-_DATA_FLAGS = {"task_name", "text_field", "text_documents", "cache_dir"}
+_DATA_FLAGS = {"task_name", "text_field", "text_documents", "skip_bad_rows", "cache_dir"}
 
 HOST_FLAGS = {
     *RUN_FLAGS,
@@ -41,6 +42,7 @@ HOST_FLAGS = {
     *("num_heads", "attention_layers", "evaluation_data", "evaluation_steps", "evaluation_num_batch"),
     *("dp_mode", "sync_steps", "outer_lr", "outer_momentum", "error_decay", "sync_fragments", "sync_delay"),
     *("link_mbit", "project_name", "metrics_file", "job_id", "timeout", "heartbeat_timeout"),
+    *("chat_template", "epochs", "total_tokens", "tensorboard_dir"),
     *_names(PipelineConfig) - {"pp_mode"},
 }
 SITE_FLAGS = {

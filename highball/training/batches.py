@@ -29,16 +29,18 @@ def objective_of(
 
 
 def rows_of(sequences: Packed, start: int, count: int) -> Packed:
-    return Packed(sequences.tokens[start : start + count], sequences.counted[start : start + count])
+    return sequences.rows(slice(start, start + count))
 
 
 def micro_batches(sequences: Packed, size: int, *dropout_key: int) -> list[MicroBatch]:
-    parts = zip(
-        torch.from_numpy(sequences.tokens).long().split(size),
-        torch.from_numpy(sequences.counted).split(size),
-        strict=True,
-    )
-    return [MicroBatch(tokens, counted, key_of(*dropout_key, number)) for number, (tokens, counted) in enumerate(parts)]
+    batches = []
+    for number, first in enumerate(range(0, len(sequences.tokens), size)):
+        tokens, counted, starts = map(torch.from_numpy, rows_of(sequences, first, size))
+        needs_masks = sequences.starts[first : first + size, 1:].any()
+        batches.append(
+            MicroBatch(tokens.long(), counted, key_of(*dropout_key, number), starts if needs_masks else None)
+        )
+    return batches
 
 
 def replica_share(sequences: Packed, topology: Topology) -> Packed:

@@ -12,11 +12,10 @@ import highball
 from highball.comm.control.reachability import check_reachable
 from highball.comm.transport.groups import Groups
 from highball.common.background import set_failure_handler
-from highball.common.errors import PeerError, Stopped, UsageError
-from highball.data.data import Data, DataOpener
-from highball.data.source import LocalSource
-from highball.data.supplied import Batches, SuppliedSource
-from highball.data.tokenizer import Tokenizer
+from highball.common.errors import PeerError, Stopped
+from highball.data.data import Data
+from highball.data.rules import DataRules
+from highball.data.supplied import Batches
 from highball.data_parallel.data_parallel import DataParallel
 from highball.data_parallel.factory import create_data_parallel
 from highball.optimizer.loss_scale import LossScale
@@ -31,7 +30,6 @@ from highball.training.checkpoints.resume import ResumePlan
 from highball.training.checkpoints.saver import Saver
 from highball.training.config.run_config import Config
 from highball.training.elastic.group import ElasticGroup
-from highball.training.evaluation import check_evaluable
 from highball.training.hardware import keep_freed_memory, make_pools, settle_hardware
 from highball.training.link_choice import describe_kept_choice, settle_link
 from highball.training.metrics.profiling import Profiler, start_profiler
@@ -43,6 +41,7 @@ from highball.training.model.part import ModelPart, open_model, share_of
 from highball.training.plan.warning import warn_unless_it_fits
 from highball.training.replica_group import GroupFactory, ReplicaGroup
 from highball.training.requests import Requests
+from highball.training.run_data import open_data, record_data, total_steps
 from highball.training.shutdown import Shutdown, Supervisor
 from highball.training.state import RunHistory, RunState, TrainState
 from highball.training.trainer import Trainer
@@ -89,13 +88,17 @@ class Startup:
         hardware = self._hardware
         resume = ResumePlan(config, self._rendezvous, self._saver, self._group.live_run(self._saver))
         model = self._open_model(resume)
-        data = self._group.training_data(open_data(config, model.tokenizer, batches))
+        rules = resume.data_rules()
+        data = self._group.training_data(open_data(config, model, rules, batches))
         self._agree_on_contents(model, data)
         owns_the_run = self._group.owns_the_run
         progress = TrainState(total_steps(config, data), config.batch.gradient_accumulate_step if owns_the_run else 1)
         resume.set_position(progress, data, config.sequences_per_update)
+        progress.total_steps = total_steps(config, data, progress)
         if progress.done and resume.finished:
-            log.info("This run has already finished, at step %d. Raise --total-steps to go on.", progress.step)
+            log.info(
+                "This run has already finished, at step %d. Raise %s to go on.", progress.step, config.batch.length_flag
+            )
             return None
         if progress.done:
             log.warning(
@@ -105,7 +108,7 @@ class Startup:
         groups = self._connect(model)
         new_id = self._rendezvous.gather("run", secrets.token_hex(6))[0]
         history = self._group.fill(model.allocate()) or resume.fill(model, groups, new_id)
-        history.trained = data.trained_after(history.trained)
+        record_data(history, data, rules)
         if config.model.lora_rank:
             self._agreed["the base model"] = sorted(history.origin.items())
         pools = make_pools(config.memory, hardware)
@@ -125,7 +128,7 @@ class Startup:
         save = partial(checkpointer.emergency_save, on_progress=self._shutdown.supervisor.saving)
         emergency_save = save if owns_the_run else None
         requests = self._start_listening(emergency_save)
-        reporter = self._start_reporting(state, groups)
+        reporter = self._start_reporting(state, groups, data)
         data_parallel.prepare(progress.update)
         self._shutdown.training_begins(emergency_save)
         coordinator = self._group.coordinator(self._topology, state, executor, checkpointer, reporter, requests)
@@ -189,7 +192,7 @@ class Startup:
         first_share = replica_share(state.data.peek(config.sequences_per_update), config.topology)
         first_batches = iterations(first_share, config, 0, config.batch.micro_batch_size)
         if self._saver.enabled:
-            model.prepare_files()
+            model.prepare_files(DataRules.stored(state.history.data).stop_tokens)
         announce(state, self._topology, groups, self._hardware, first_share)
         if self._group.owns_the_run:
             announce_length(state)
@@ -219,7 +222,7 @@ class Startup:
         self._rendezvous.start_monitoring(timeout)
         return requests
 
-    def _start_reporting(self, state: RunState, groups: Groups) -> Reporter:
+    def _start_reporting(self, state: RunState, groups: Groups, data: Data) -> Reporter:
         config = self._config
         rendezvous = self._rendezvous
         model = state.model
@@ -242,28 +245,10 @@ class Startup:
         )
         profiler = start_profiler(config, rendezvous, self._hardware.device, progress.total_updates - progress.update)
         self._while_training.enter_context(_closing(profiler))
-        reporter = Reporter(config, progress, state.history.run_id, throughput, profiler, start_record)
+        reporter = Reporter(
+            config, progress, state.history.run_id, throughput, profiler, start_record, data.tokens_per_epoch
+        )
         return self._shutdown.cleanup.enter_context(reporter)
-
-
-def open_data(config: Config, tokenizer: Tokenizer, batches: Batches | None = None) -> Data:
-    data = DataOpener(config.data, tokenizer, config.cache_folder, config.network.timeout).open(config.batch.batch_size)
-    if data.evaluation is not None:
-        check_evaluable(data.evaluation)
-    return (
-        data.with_training_source(SuppliedSource(batches, config.data.seq_length, tokenizer.size)) if batches else data
-    )
-
-
-def total_steps(config: Config, data: Data) -> int:
-    """By default, a run is one pass over its data."""
-    if config.batch.total_steps:
-        return config.batch.total_steps
-    local = [source for source in data.train.sources if isinstance(source, LocalSource)]
-    if len(local) < len(data.train.sources):
-        raise UsageError("--total-steps is needed, since streamed or supplied data has no known length.")
-    sequences = sum(len(source.rows) for source in local)
-    return max(1, sequences // (config.batch.batch_size * config.layout.data_group_size))
 
 
 def _resolved_settings(state: RunState, precision: str) -> dict[str, Any]:
@@ -272,6 +257,7 @@ def _resolved_settings(state: RunState, precision: str) -> dict[str, Any]:
     sync_settings = config.sync_settings(state.history.chosen_for_link(config))
     chosen = {name: getattr(sync_settings, name) for name in config.mode.defaults}
     chosen |= {"precision": precision, "total_steps": state.progress.total_steps, "link_mbit": None}
+    chosen |= {"epochs": None, "total_tokens": None}
     if config.precision.compile == "auto":
         chosen["compile"] = str(bool(state.history.compiled)).lower()
     placement = dict.fromkeys(("rank", "cuda_id", "dist_url", "net_interface", "world_size"))

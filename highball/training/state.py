@@ -1,6 +1,7 @@
 """The state of a run, as one rank holds it."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +63,15 @@ class RunHistory:
     imported: bool = False  # It began from a checkpoint of CocktailSGD's.
     compiled: bool | None = None  # What --compile auto chose. Another choice would round differently.
     link: dict[str, Any] | None = None  # What --link-mbit was "asked", and the settings that it has "chosen".
+    data: dict[str, Any] | None = None  # Its `DataRules`. The first release stored none.
+    best: list[float] | None = None  # Under --keep-best: the step with the lowest validation loss, and that loss.
+
+    def note_validation(self, step: int, loss: float) -> bool:
+        """Return whether this loss is the lowest so far."""
+        is_best = loss < (self.best[1] if self.best else math.inf)
+        if is_best:
+            self.best = [step, loss]
+        return is_best
 
     def chosen_for_link(self, config: Config) -> dict[str, Any] | None:
         return self.link["chosen"] if self.link and self.link["asked"] == config.link_question else None

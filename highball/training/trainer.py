@@ -50,17 +50,20 @@ class Trainer:
             with self.coordinator.attempt():
                 self.update()
                 self.coordinator.after_update()
-            if self.progress.due(self.config.data.evaluation_steps):
-                self.evaluate()
-            if self.progress.due(self.config.checkpoints.checkpoint_steps):
+            is_best = self.progress.due(self.config.data.evaluation_steps) and self.evaluate()
+            if is_best or self.progress.due(self.config.checkpoints.checkpoint_steps):
                 self.coordinator.save()
         if not self.progress.done:
             raise Stopped(self.coordinator.stop_early())
         self.reporter.catch_up()
         if closing_bytes := self.data_parallel.finish():
             log.info("The closing average of the replicas sent %s from this rank.", byte_size(closing_bytes))
-        self.coordinator.finish()
-        self.evaluate()
+        if self.config.checkpoints.keep_best:  # The last checkpoint must know its loss.
+            self.evaluate()
+            self.coordinator.finish()
+        else:
+            self.coordinator.finish()
+            self.evaluate()
         self.reporter.ended(closing_bytes)
 
     def update(self) -> None:
@@ -86,7 +89,11 @@ class Trainer:
             self.progress.count_update(round(share.tokens.size * data_parallel.replicas_at_work))
         self.reporter.updated(result, data_parallel.replicas, peak_memory(self.executor.device))
 
-    def evaluate(self) -> None:
-        if self.held_out is not None:
-            with span("evaluation"), self.data_parallel.global_model():
-                self.reporter.evaluated(held_out_loss(self.executor, self.held_out, self.config.batch, self.groups))
+    def evaluate(self) -> bool:
+        """Returns whether --keep-best calls for a checkpoint."""
+        if self.held_out is None:
+            return False
+        with span("evaluation"), self.data_parallel.global_model():
+            loss = held_out_loss(self.executor, self.held_out, self.config.batch, self.groups)
+            self.reporter.evaluated(loss)
+        return self.config.checkpoints.keep_best and self.state.history.note_validation(self.progress.step, loss)

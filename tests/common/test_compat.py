@@ -108,9 +108,9 @@ def test_coalescing_reaches_the_backend(function):
         function(gloo_backend())
 
 
-def test_has_causal_lm_tells_language_models_from_others():
-    assert compat.has_causal_lm(samples.tiny_config("llama"))
-    assert not compat.has_causal_lm(ViTConfig())
+def test_auto_class_tells_language_models_from_others():
+    assert compat.auto_class(samples.tiny_config("llama"))
+    assert not compat.auto_class(ViTConfig())
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
@@ -167,13 +167,13 @@ def test_eager_experts_replaces_the_grouped_product_only_inside_the_block(monkey
 
 
 @torch.no_grad()
-def test_skip_packed_sequence_check_lets_attention_cross_a_restart():
+def test_packed_documents_lets_attention_cross_a_restart():
     model = samples.tiny_model("llama").eval()
 
     def logits():
         return model(TOKENS, position_ids=TOKENS % 4, use_cache=False).logits
 
     packed = logits()
-    with compat.skip_packed_sequence_check():
+    with compat.packed_documents(None):
         assert not torch.equal(logits(), packed)
     assert torch.equal(logits(), packed)

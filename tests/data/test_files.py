@@ -5,8 +5,13 @@ import io
 import json
 import os
 import shutil
+import threading
+import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from backports import zstd
@@ -34,6 +39,20 @@ def parquet():
     return out.getvalue()
 
 
+def feather():
+    out = io.BytesIO()
+    pyarrow.feather.write_feather(pyarrow.table({"text": [*TEXTS, None]}), out)
+    return out.getvalue()
+
+
+def archive():
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as files:
+        files.writestr("README.md", "not data")
+        files.writestr("set/rows.jsonl", JSONL)
+    return out.getvalue()
+
+
 FORMS = {
     "clean.jsonl": JSONL.encode(),
     "marked.jsonl": JSONL.encode("utf-8-sig"),
@@ -56,6 +75,14 @@ FORMS = {
     "excel.csv": ("sep=;\nA title\n\n" + table(";", ("Id", "Text")) + ";\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "tabs.tsv.gz": gzip.compress(table("\t").encode("utf-16")),
     "rows.parquet": parquet(),
+    "decompressed-by-a-browser.jsonl.gz": JSONL.encode(),
+    "compressed.jsonl": gzip.compress(JSONL.encode()),
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\x04\0\0\0abcd" + zstd.compress(JSONL.encode()),
+    "frame.jsonl.lz4": pyarrow.compress(JSONL.encode(), "lz4", asbytes=True),
+    "archive.zip": archive(),
+    "columns.json": json.dumps({"text": TEXTS, "id": [0, 1, 2, 3]}).encode(),
+    "pandas.json": json.dumps({"text": dict(enumerate(TEXTS))}).encode(),
+    "file-format.arrow": feather(),
 }
 
 
@@ -213,3 +240,32 @@ def test_a_huge_row_is_tokenized_in_pieces_to_the_same_tokens(hub_model):
     tokenizer._backend = RecordingBackend()
     short, long = tokenizer.encode(["short", text])
     assert long.tolist() == expected and len(short) == 1 and max(lengths) < len(text) / 10
+
+
+def test_a_saved_data_set_gives_its_own_rows_and_not_its_cache(tmp_path):
+    import datasets
+
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(tmp_path / "set")
+    datasets.load_from_disk(tmp_path / "set").map(lambda row: {"text": "changed"})
+    assert list((tmp_path / "set").glob("cache-*.arrow")) and all_tokens(tmp_path / "set") == CLEAN
+
+
+def test_a_files_url_is_downloaded_and_again_only_when_it_changes(tmp_path, caplog):
+    caplog.set_level("INFO")
+    (served := tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(JSONL.encode()))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/rows.jsonl.gz?signature=secret"
+        assert all_tokens(url) == all_tokens(f"{url}:2") == CLEAN and caplog.text.count("Downloading") == 1
+        served.write_bytes(b'{"text": "new"}')
+        assert all_tokens(url) == [*b"new", 256] and "secret" not in caplog.text
+        with pytest.raises(UsageError, match=r"Cannot download http://127.*absent\.jsonl"):
+            all_tokens(url.replace("rows.", "absent."))
+        server.shutdown()
+
+
+def test_bad_rows_are_counted_in_a_warning_when_the_user_asks_to_skip_them(tmp_path, caplog):
+    bad = '{oops\n{"body": "a"}\n{"messages": [{"role": "asistant", "content": "a"}]}\n{"input_ids": [999]}\n'
+    (tmp_path / "rows.jsonl").write_text(JSONL + bad)
+    assert all_tokens(tmp_path / "rows.jsonl", skip_bad_rows=True) == CLEAN
+    assert "4 bad rows skipped. The first: " in caplog.text and "line 5: not valid JSON" in caplog.text

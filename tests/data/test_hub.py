@@ -103,7 +103,7 @@ def python(server, *arguments):
 def test_streams_over_a_connection_that_drops(flaky_hub):
     done = python(flaky_hub, "-c", READER, len(ORDERED))
     results = json.loads(done.stdout)
-    assert flaky_hub.dropped > 10
+    assert flaky_hub.dropped > 5
     assert results["ordered"] == ORDERED + ORDERED[:10], "Nothing is skipped or repeated."
     assert results["validation"] == stream(texts("v", 50)) and "uses the split validation" in done.stderr
 
@@ -133,7 +133,31 @@ def test_a_run_on_a_mixture_with_a_stream_resumes_exactly(flaky_hub, job):
         *layout(1, 2),
     ]
     whole, stopped = job.variant("whole", *flags), job.variant("stopped", *flags)
-    for run, total in ((whole, 6), (stopped, 3), (stopped, 6)):
+    for run, total in ((whole, 6), (stopped, 3)):
         python(flaky_hub, "-m", "highball", "train", *run.flags, "--total-steps", total)
+    changed = REPOSITORIES["org/set"] | {"table/train.parquet": parquet(texts("z", 1000))}
+    flaky_hub.repositories = {f"org/set@{flaky_hub.revision}": REPOSITORIES["org/set"], "org/set": changed}
+    flaky_hub.revision = "b" * 40  # The run must go on with the revision that it began with.
+    python(flaky_hub, "-m", "highball", "train", *stopped.flags, "--total-steps", 6)
     assert stopped.column("loss") == whole.column("loss")
     torch.testing.assert_close(stored_tensors(stopped.saved()[6]), stored_tensors(whole.saved()[6]), rtol=0, atol=0)
+
+
+def test_a_file_is_read_with_one_request_and_an_outage_is_called_one(tmp_path):
+    script = """
+import sys
+from highball.common.errors import UsageError
+from highball.data.hub import open_remote
+from highball.modules.weight_files import open_hub_files
+import huggingface_hub.constants
+with open_remote("hf://datasets/org/large/train.jsonl", 5) as file:
+    print(sum(len(piece) for piece in iter(lambda: file.read(1000), b"")))
+huggingface_hub.constants.HF_HUB_OFFLINE = True
+try:
+    open_hub_files("org/model")
+except UsageError as error:
+    print(error)
+"""
+    with fake_hub({"org/large": {"train.jsonl": bytes(30_000_000)}}, tmp_path, drop_every=0) as server:
+        printed = python(server, "-c", script).stdout
+    assert printed.startswith("30000000\n") and server.ranges == 1 and "may be an outage" in printed

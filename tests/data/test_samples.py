@@ -41,12 +41,18 @@ def shown(task, tokenizer="bytes", seq_length=128):
         ({"text": "A passage.", "question": "Q", "answer": "A"}, "A passage.\n\nQ\n[A$]"),
         (
             {"prompt": CHAT[1:4], "completion": CHAT[4:]},
-            "User: assistant, say a\nAssistant: a\nUser: And é?\nAssistant: [Voilà é\n$]",
+            "User: assistant, say a\nAssistant: a\nUser: And é?\nAssistant:[ Voilà é\n$]",
         ),
+        ({"instruction": "Even? 1 or 0.", "input": 1, "output": 0}, "Even? 1 or 0.\n\n1\n[0$]"),
+        (
+            {"instruction": "C", "input": None, "output": "D", "system": "S", "history": [["A", "B"]]},
+            "S\n\nA\nB\n\nC\n[D$]",
+        ),
+        ({"prompt": "## Add. 2, 2 ## ", "instruction": "Add.", "input": "2, 2", "output": "4"}, "## Add. 2, 2 ## [4$]"),
         ({"inputs": "Q ", "targets": "A"}, "Q [A$]"),
         (
             {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]},
-            "User: Hi\nAssistant: [Yo\n$]",
+            "User: Hi\nAssistant:[ Yo\n$]",
         ),
         (
             {"Definition": ["Add."], "Instances": [{"input": "1, 1", "output": ["2", "two"]}]},

@@ -1,10 +1,10 @@
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support import plain, samples
-from tests.support.jobs import highball, layout, stored_tensors
+from tests.support.jobs import Job, highball, layout, stored_tensors
 
 TOKENS = torch.arange(32).view(2, 16)
 
@@ -52,3 +52,26 @@ def test_adapters_are_never_put_on_another_base(job, tmp_path):
     job.run("--lora-rank", 2, "--total-steps", 6, "--model-name", other).fails(2, "another model")
     export = ["export", "--checkpoint-path", job.checkpoints, "--output", tmp_path / "out"]
     highball(*export, "--model-name", other).fails(2, "not the base")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_qlora_with_whole_modules_follows_peft_on_bitsandbytes_and_loads_in_peft(tmp_path, models, corpus, family):
+    whole = "wte" if family == "gpt2" else "lm_head,norm"
+    job = Job(tmp_path, models(family), corpus, "--lora-rank", 4, "--base-bits", 4, "--lora-train", whole)
+    job.run(*layout(2, 1), "--lora-dropout", 0.1, "--evaluation-data", corpus).ok()
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = AutoModelForCausalLM.from_pretrained(job.model, quantization_config=quantization, device_map="cpu").train()
+    tokens = plain.byte_sequences(corpus)[:4]
+    assert job.column("loss")[0] == pytest.approx(base(tokens, labels=tokens).loss.item(), abs=1e-4)
+    exact = AutoModelForCausalLM.from_pretrained(job.model)
+    assert abs(job.column("loss")[0] - exact(tokens, labels=tokens).loss.item()) > 2e-4
+
+    adapted = PeftModel.from_pretrained(base, job.export("--adapter"), is_trainable=True)
+    assert adapted.peft_config["default"].lora_dropout == 0.1
+    for module in adapted.modules():
+        module.train(not isinstance(module, torch.nn.Dropout))  # bitsandbytes rounds more coarsely in evaluation.
+    merged = job.exported_model()
+    torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, rtol=0, atol=1e-3)
+    assert not merged.lm_head.weight.equal(exact.lm_head.weight)
+    held_out = plain.byte_sequences(corpus)[-7:]
+    assert job.column("valid.loss", "valid") == pytest.approx([merged(held_out, labels=held_out).loss.item()], abs=1e-4)

@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.schedule import rate_factor
 
 
@@ -12,9 +13,11 @@ def test_schedules_match_those_of_transformers(ours, theirs, warmup):
     # After its end, transformers' cosine rises again, and ours stays at zero.
     updates = range(max(warmup, 10) + 1 if ours == "cosine" else 15)
     expected = [schedule.lr_lambdas[0](update) for update in updates]
-    assert [rate_factor(ours, update, warmup, 10) for update in updates] == pytest.approx(expected)
+    assert [
+        rate_factor(OptimizerConfig(scheduler=ours, warmup_steps=warmup), update, 10) for update in updates
+    ] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine"])
 def test_the_rate_stays_at_its_floor_after_the_schedules_end(name):
-    assert [rate_factor(name, update, 0, 5) for update in range(5, 16)] == [0] * 11
+    assert [rate_factor(OptimizerConfig(scheduler=name), update, 5) for update in range(5, 16)] == [0] * 11

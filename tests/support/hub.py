@@ -9,22 +9,26 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-REVISION = "a" * 40
-
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         asked = re.fullmatch(r"(/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+(?:/(.*))?)?", path)
-        files = asked and self.server.repositories.get(asked[2])
+        # A repository's name stands for its latest revision, and NAME@REVISION for an earlier one.
+        earlier = re.search("/([0-9a-f]{40})", path)
+        self.revision = earlier[1] if earlier else self.server.revision
+        repositories = self.server.repositories
+        files = asked and (repositories.get(f"{asked[2]}@{self.revision}") or repositories.get(asked[2]))
         if not files:
             return self._send(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
         action, name = asked[3], asked[4] or ""
         if action == "resolve":
             return self._send_file(files[name]) if name in files else self._not_found()
         folders = {file.rsplit("/", 1)[0] for file in files if "/" in file}
-        entries = [{"type": "directory", "path": folder, "oid": REVISION} for folder in folders]
-        entries += [{"type": "file", "path": file, "size": len(data), "oid": REVISION} for file, data in files.items()]
+        entries = [{"type": "directory", "path": folder, "oid": self.revision} for folder in folders]
+        entries += [
+            {"type": "file", "path": file, "size": len(data), "oid": self.revision} for file, data in files.items()
+        ]
         if action == "tree":
             deep = "recursive=true" in self.path.lower()
             found = [
@@ -35,18 +39,19 @@ class _Handler(BaseHTTPRequestHandler):
             body = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
             return self._send(json.dumps([e for e in entries if re.search(rf'[="]{e["path"]}([&"]|$)', body)]).encode())
         return self._send(
-            json.dumps({"id": asked[2], "sha": REVISION, "siblings": [{"rfilename": f} for f in files]}).encode()
+            json.dumps({"id": asked[2], "sha": self.revision, "siblings": [{"rfilename": f} for f in files]}).encode()
         )
 
     do_HEAD = do_POST = do_GET
 
     def _not_found(self):
-        self._send(b"{}", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": REVISION})
+        self._send(b"{}", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.revision})
 
     def _send_file(self, data):
-        headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": REVISION}
+        headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": self.revision}
         if not (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             return self._send(data, 200, headers)
+        self.server.ranges += 1
         drop = self.server.drop_every and next(self.server.reads) % self.server.drop_every == 0
         self.server.dropped += bool(drop)
         return self._send(data[int(span[1]) : int(span[2]) + 1], 206, headers, drop)
@@ -68,7 +73,8 @@ def fake_hub(repositories, home, drop_every=0):
     """`server.env` points a new process at it. With `drop_every`, every so many reads of data are cut halfway."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.drop_every = repositories, drop_every
-        server.reads, server.dropped = itertools.count(), 0
+        server.reads, server.dropped, server.revision = itertools.count(), 0, "a" * 40
+        server.ranges = 0
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(home)}
         server.env |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         threading.Thread(target=server.serve_forever, daemon=True).start()

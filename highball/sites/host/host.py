@@ -104,6 +104,7 @@ class Host:
             settings.quorum,
             settings.lockstep,
             config.elastic.heartbeat_timeout,
+            config.sequences_per_update if run.counts_tokens else 0,
         )
         given = {name: value for name, value in config.sync_flags.items() if value is not None}
         choice = LinkChoice(run.layout, given, config.replicas.mbit, is_fixed=settings.lockstep)
@@ -114,7 +115,7 @@ class Host:
         self._service = HostService(run, folder, self._protocol, self._chains, self._invites.valid_hashes())
         self._checkpoints = HostCheckpoints(run, folder, saver)
         self._evaluator = Evaluator(run, folder)
-        self._evaluation: asyncio.Future[None] | None = None
+        self._evaluation: asyncio.Future[float] | None = None
         self._model_thread = JobThread("model")
         self._signalled_at: float | None = None
 
@@ -230,7 +231,8 @@ class Host:
     async def _do_what_is_due(self) -> None:
         if self._run.log.wants_snapshot:
             await self._take_snapshot()
-        if self._checkpoints.is_due:
+        is_best = self._run.config.checkpoints.keep_best and self._evaluator.is_due and await self._is_best()
+        if is_best or self._checkpoints.is_due:
             await self._save()
         is_evaluating = self._evaluation and not self._evaluation.done()
         if self._evaluator.is_due and (self._settings.lockstep or not is_evaluating):
@@ -255,18 +257,28 @@ class Host:
         step = self._protocol.ledger.step
         loss = await self._on_model_thread(self._evaluator.start)
 
-        async def record() -> None:
+        async def record() -> float:
             self._records.evaluated(step, await asyncio.wrap_future(loss))
+            return loss.result()
 
         self._evaluation = asyncio.create_task(record())
+
+    async def _is_best(self) -> bool:
+        """No sync closes meanwhile, so that a checkpoint can hold the very model that was evaluated."""
+        await self._start_evaluation()
+        assert self._evaluation is not None
+        return self._run.history.note_validation(self._protocol.ledger.step, await self._evaluation)
 
     async def _finish(self) -> None:
         protocol = self._protocol
         deadline = time.monotonic() + self._settings.linger
+        keeps_best = self._run.config.checkpoints.keep_best
+        if keeps_best:
+            await self._is_best()
         if trouble := await self._save():
             raise HighballError(f"The run has ended, but {trouble}. The same command writes its checkpoint.")
         held_out = self._run.data.evaluation
-        if held_out is not None:
+        if held_out is not None and not keeps_best:
             log.info("Evaluating on %s.", counted(len(held_out.tokens), "sequence"))
             await self._start_evaluation()
         while self._evaluation and not self._evaluation.done():

@@ -31,6 +31,7 @@ class Site:
     outcome: int = pb.Share.ACCEPTED  # Of its latest contribution,
     reason: str = ""  # and why.
     rejections: int = 0  # In a row.
+    counted: int | None = None  # Of the sequences that it has trained on, those that the run's step includes.
     has_joined: bool = False  # It has been ready to train.
 
     @property

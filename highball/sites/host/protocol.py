@@ -44,6 +44,8 @@ class Rules:
     quorum: int | None = None
     lockstep: bool = False
     silence_seconds: float = 10.0  # After which a site is gone.
+    # If set, the run's length is in tokens, and the step counts batches of this size from all sites together.
+    sequences_per_step: int = 0
 
 
 @dataclass
@@ -77,6 +79,7 @@ class HostProtocol:
         self._awaited_names = ledger.recent_names
         self._awaited_until = now + rules.silence_seconds
         self._starting = 0
+        self._sequences = self.step * rules.sequences_per_step  # That all sites have trained on.
         self._active: list[Site] = []
         self._pace_setter: Site | None = None
         self._shortage = ""
@@ -97,6 +100,15 @@ class HostProtocol:
     @property
     def report_seconds(self) -> float:
         return max(_FEWEST_REPORT_SECONDS, len(self.members.sites) / _REPORTS_PER_SECOND)
+
+    @property
+    def stride(self) -> float:
+        """The steps that pass during one update of the fastest site."""
+        if not self.rules.sequences_per_step:
+            return 1.0
+        return (
+            sum(s.sequences_per_second for s in self._active) * self.step_seconds / self.rules.sequences_per_step or 1.0
+        )
 
     @property
     def longest_silence(self) -> float:
@@ -145,6 +157,7 @@ class HostProtocol:
             self.note_started_site()
         self._check_membership_of_lockstep(site)
         if site.report is report and site.is_training:
+            self._count_sequences(site)
             self._follow(site, report.step)
         setter = self._pace_setter
         directive = self.directive()
@@ -212,7 +225,9 @@ class HostProtocol:
         self._active = [s for s in ready if s.is_training and now - s.heard_at < quiet + 4 * s.report.round_trip]
         sound = [site for site in self._active if site.sequences_per_second and not site.is_rejected]
         self._pace_setter = max(sound, key=lambda site: site.sequences_per_second, default=None)
-        leading = [site.report.update_seconds for site in self._active if self._leads(site)]
+        leading = [
+            site.report.update_seconds for site in self._active if self._leads(site) or site is self._pace_setter
+        ]
         self.step_seconds = min(filter(None, leading), default=self.step_seconds)
         self._shortage = "" if self.step >= rules.total_steps else self._describe_shortage(ready, now)
 
@@ -251,8 +266,18 @@ class HostProtocol:
         if self._leads(site):
             self.step = max(self.step, min(step, self.rules.total_steps))
 
+    def _count_sequences(self, site: Site) -> None:
+        """What a site had trained on before this process first heard of it is already in the step."""
+        trained = site.report.trained
+        if self.rules.sequences_per_step and site.counted is not None and not site.is_rejected:
+            self._sequences += max(0, trained - site.counted)
+            self.step = max(self.step, min(self._sequences // self.rules.sequences_per_step, self.rules.total_steps))
+        site.counted = trained
+
     def _leads(self, site: Site) -> bool:
         """A site whose batch is reduced, or whose work is rejected, must not use up the run's steps."""
+        if site.report.sequences < self.rules.sequences_per_step:
+            return False
         if self._pace_setter in (None, site) or self.rules.lockstep:
             return True
         return site.report.sequences == site.report.full_sequences and not site.is_rejected
@@ -355,7 +380,7 @@ class HostProtocol:
         ledger = self.ledger
         step = turn.step if self.rules.lockstep else self.step
         last = ledger.fragments[turn.fragment]
-        steps_since = max(turn.settings.sync_steps, step - last.step)
+        steps_since = max(turn.settings.sync_steps, round((step - last.step) / self.stride))
         for key, share in sync.shares.items():
             share.held_seconds = now - sync.arrived_at[key]
             self._weigh(share, steps_since, has_missed=bool(last.names) and share.name not in last.names)
@@ -364,7 +389,11 @@ class HostProtocol:
             step=step,
             sync=pb.Sync(turn=turn),
             shares=sorted(sync.shares.values(), key=lambda share: share.name),
-            turns=[self._schedule.turn_after(ledger, turn, step, self._settings(now) or settings_from(turn.settings))],
+            turns=[
+                self._schedule.turn_after(
+                    ledger, turn, step, self._settings(now) or settings_from(turn.settings), self.stride
+                )
+            ],
         )
 
     def _weigh(self, share: pb.Share, steps_since: int, has_missed: bool) -> None:

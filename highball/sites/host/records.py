@@ -13,7 +13,7 @@ from highball.sites.host.ledger import loss_of, used_shares
 from highball.sites.host.protocol import HostProtocol
 from highball.sites.host.setup import OpenRun
 from highball.training.config.run_config import Config
-from highball.training.metrics.reporter import Sink, perplexity, sink_makers
+from highball.training.metrics.reporter import Sink, epoch_field, perplexity, sink_makers
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,14 @@ def inner_rate(config: Config, step: int) -> float:
     """The sites' learning rate in the update that follows this step."""
     settings = config.optimizer
     length = settings.total_scheduler_steps or config.batch.total_steps or 0
-    return settings.lr * rate_factor(settings.scheduler, step, settings.warmup_steps, length)
+    return settings.lr * rate_factor(settings, step, length)
 
 
 class HostRecords:
     def __init__(self, run: OpenRun, protocol: HostProtocol) -> None:
         self._config = run.config
         self._protocol = protocol
+        self._tokens_per_epoch = run.data.tokens_per_epoch
         self._outcomes: dict[str, int] = {}  # By name, where the last contribution was clipped or rejected.
         self._recent: deque[tuple[float, int]] = deque()  # The time and size of the latest syncs.
         self._kept_syncs = _RATE_WINDOW_ROUNDS * len(run.layout.fragments)
@@ -74,8 +75,9 @@ class HostRecords:
             tokens=protocol.ledger.tokens,
             replicas=len(used_shares(entry)),
             sites=protocol.ledger.tokens_by_site,
-            step_s=protocol.step_seconds,
+            step_s=protocol.step_seconds / protocol.stride,
             tokens_per_s=sum(site.sequences_per_second for site in training) * protocol.rules.seq_length,
+            **epoch_field(protocol.ledger.tokens, self._tokens_per_epoch),
             sync_bytes=entry.sync.payload_bytes,
             sync_steps=entry.sync.turn.settings.sync_steps,
             outer_lr=entry.sync.lr,

@@ -35,7 +35,7 @@ class SequenceReader:
             start, stop = numbers.start - self._first, numbers.stop - self._first
             for block in range(start // self._rows, (stop - 1) // self._rows + 1):
                 rows = slice(max(0, start - block * self._rows), stop - block * self._rows)
-                parts.append(Packed(*(array[rows] for array in self._block(block))))
+                parts.append(self._block(block).rows(rows))
         return encode_sequences(joined(parts), ranges)
 
     @property

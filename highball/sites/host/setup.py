@@ -6,6 +6,8 @@ import logging
 import math
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,7 @@ from highball.common.errors import UsageError
 from highball.common.settings import flag_name
 from highball.common.text import byte_size, counted
 from highball.data.data import Data
+from highball.data.rules import DataRules
 from highball.data_parallel.outer.vectors import Segment
 from highball.optimizer.stateful import CONSTANT, WEIGHTS, TensorShard
 from highball.sites.config import DEFAULT_FLAGS, RUN_FLAGS, HostConfig
@@ -28,11 +31,13 @@ from highball.sites.host.global_model import store_tensor
 from highball.sites.host.sync_log import SyncLog, write_snapshot
 from highball.sites.layout import MAX_FRAGMENTS, Layout
 from highball.sites.model_files import MAX_FILE_BYTES
+from highball.training.checkpoints.format import step_of
 from highball.training.checkpoints.resume import ResumePlan
 from highball.training.checkpoints.saver import Saver
+from highball.training.checkpoints.search import best_checkpoint
 from highball.training.config.run_config import Config
 from highball.training.model.part import ModelPart, base_digests, open_model
-from highball.training.startup import open_data, total_steps
+from highball.training.run_data import open_data, record_data, total_steps
 from highball.training.state import RunHistory, TrainState
 
 log = logging.getLogger(__name__)
@@ -49,6 +54,7 @@ class OpenRun:
     layout: Layout
     log: SyncLog
     description: pb.Description  # Without the snapshots, which change.
+    counts_tokens: bool  # The run's length was given in epochs or tokens, so a step is one batch of any site's.
 
     @property
     def total_steps(self) -> int:
@@ -62,39 +68,57 @@ class OpenRun:
 
 def open_run(config: Config, host: HostConfig, folder: HostFolder, saver: Saver, alone: Rendezvous) -> OpenRun:
     model = ModelPart(*open_model(config.model), config.model, config.data.seq_length)
-    data = open_data(config, model.tokenizer)
-    sequences = config.replace(data_group_size=host.min_sites)  # By default, the first sites make one pass together.
-    given_steps = config.batch.total_steps
-    steps = given_steps or max(1, total_steps(sequences, data) // config.batch.gradient_accumulate_step)
-    config = config.replace(total_steps=steps)
-    model.prepare_files()
-    identity = _identity(config, model, data)
     is_new = not folder.run.exists()
-    if is_new:
-        _create_run(config, folder, model, data, identity, ResumePlan(config, alone, saver, None))
+    resume = ResumePlan(config, alone, saver, None) if is_new else None
+    with _advice_on_damage():
+        stored_history = None if resume else json.loads(read_record(folder.run, pb.StoredRun).history)
+    rules = resume.data_rules() if resume else DataRules.stored(stored_history and stored_history.get("data"))
+    data = open_data(config, model, rules)
+    is_given = config.batch.total_steps or config.batch.epochs or config.batch.total_tokens
+    counts_tokens = bool(is_given) and not (config.batch.total_steps or host.lockstep)
+    steps = config.batch.total_steps or _updates(config, data, 1 if counts_tokens else host.min_sites, bool(is_given))
+    config = config.replace(total_steps=steps, epochs=None, total_tokens=None)
+    identity = _identity(config, model, data)
+    if resume:
+        _create_run(config, folder, model, data, identity, resume, rules)
     elif not config.checkpoints.load_checkpoint:
         raise UsageError(f"--load-checkpoint is false, but {folder.root} holds a run. Use another --checkpoint-path.")
-    try:
+    model.prepare_files(rules.stop_tokens)
+    with _advice_on_damage():
         stored = read_record(folder.run, pb.StoredRun)
         _check_same_run(config, folder, stored, identity)
         layout = Layout(stored.run)
         if damaged := [tensor for tensor in stored.run.constants if not folder.is_intact(tensor.blob)]:
             raise Damaged(f"{folder.blob(damaged[0].blob)} is missing or changed.")
         sync_log = SyncLog(folder, layout, config.data.seq_length)
-    except Damaged as damage:
-        advice = "Restore it, or go on from the last checkpoint: give this path as --load-checkpoint-path to a new one."
-        raise UsageError(f"{damage} {advice}") from None
     history = RunHistory(**json.loads(stored.history))
-    config = config.replace(total_steps=given_steps or stored.total_steps or steps)
+    config = config.replace(total_steps=steps if is_given else stored.total_steps or steps)
     if not is_new:
         _check_same_weights(config, model, stored, history)
+        if saver.storage and config.checkpoints.keep_best and (best := best_checkpoint(saver.storage)):
+            history.best = [step_of(best[1]), best[0]]
         _check_checkpoints(saver, history, sync_log.ledger.step)
         log.info(
             "Resuming from step %d, after %s.", sync_log.ledger.step, counted(sync_log.ledger.entries, "log record")
         )
     description = _describe(config, host, folder, model, stored.run)
     _check_description_fits(description, layout)
-    return OpenRun(config, model, data, history, layout, sync_log, description)
+    return OpenRun(config, model, data, history, layout, sync_log, description, counts_tokens)
+
+
+def _updates(config: Config, data: Data, sites: int, rounds_up: bool) -> int:
+    """The updates in which this many sites, with the default batch, get through the run's data together."""
+    updates = total_steps(config.replace(data_group_size=sites), data) / config.batch.gradient_accumulate_step
+    return max(1, math.ceil(updates) if rounds_up else int(updates))
+
+
+@contextmanager
+def _advice_on_damage() -> Iterator[None]:
+    try:
+        yield
+    except Damaged as damage:
+        advice = "Restore it, or go on from the last checkpoint: give this path as --load-checkpoint-path to a new one."
+        raise UsageError(f"{damage} {advice}") from None
 
 
 def _identity(config: Config, model: ModelPart, data: Data) -> dict[str, Any]:
@@ -136,14 +160,20 @@ def _check_checkpoints(saver: Saver, history: RunHistory, step: int) -> None:
 
 
 def _create_run(
-    config: Config, folder: HostFolder, model: ModelPart, data: Data, identity: dict[str, Any], resume: ResumePlan
+    config: Config,
+    folder: HostFolder,
+    model: ModelPart,
+    data: Data,
+    identity: dict[str, Any],
+    resume: ResumePlan,
+    rules: DataRules,
 ) -> None:
     """The file `run` is written last, so a start that is cut short simply happens again."""
     resume.check_model(model)
     progress = TrainState(config.batch.total_steps or 0, accumulation=1)
     resume.set_position(progress, data, config.sequences_per_update)
     history = resume.history or RunHistory(secrets.token_hex(6), {}, config.data.seed)
-    history.trained = data.trained_after(history.trained)
+    record_data(history, data, rules)
     fragments = config.sync_settings().sync_fragments
     if fragments > MAX_FRAGMENTS:
         raise UsageError(f"--sync-fragments is {fragments}, but a host's limit is {MAX_FRAGMENTS}.")

@@ -27,7 +27,7 @@ def status_of(protocol: HostProtocol, chains: Chains) -> pb.Status:
     )
     rows = {site.name: _row(site, protocol) for site in protocol.members.sites.values()}
     if any(row.tokens_per_s for row in rows.values()):
-        status.seconds_left = max(0, status.total_steps - status.step) * protocol.step_seconds
+        status.seconds_left = max(0, status.total_steps - status.step) * protocol.step_seconds / protocol.stride
     gone = {name: departure.reason for name, departure in protocol.members.gone.items()} | chains.gone
     pipelines = {*chains.counted_tokens, *(pipeline.name for pipeline in chains.pipelines.values())}
     machines = [_machine_row(machine, chains, rows) for machine in chains.machines.values()]

@@ -23,13 +23,16 @@ class TurnSchedule:
             for fragment, record in enumerate(ledger.fragments)
         ]
 
-    def turn_after(self, ledger: Ledger, closed: pb.Turn, step: int, settings: SyncSettings) -> pb.Turn:
-        """The fragment goes to the back of the queue, so turns stay evenly spaced if H changes or a sync is late."""
+    def turn_after(self, ledger: Ledger, closed: pb.Turn, step: int, settings: SyncSettings, stride: float) -> pb.Turn:
+        """The fragment goes to the back of the queue, so turns stay evenly spaced if H changes or a sync is late.
+
+        `stride` is the number of the run's steps in one of a site's updates.
+        """
         fragment = closed.fragment
         if closed.kind == pb.Turn.CLOSING:
             return pb.Turn(fragment=fragment, id=ledger.entries + 1, kind=pb.Turn.NONE)
         last = max(turn.step for turn in ledger.turns.values())
-        gap = _offset(fragment + 1, settings) - _offset(fragment, settings)
+        gap = round(stride * (_offset(fragment + 1, settings) - _offset(fragment, settings)))
         if any(turn.kind != pb.Turn.REGULAR for turn in ledger.turns.values()):
             last = self.total_steps
         due = last + gap if self.lockstep else max(last + gap, step + 1)

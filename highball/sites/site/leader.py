@@ -58,6 +58,7 @@ class Leader:
         self._first_step: int | None = None  # Set once the site may begin.
         self._training: tuple[Order, Batch, float] | None = None  # The update under way, and when it began.
         self._loss = (0.0, 0)  # Of the last update, and the tokens that it is a mean over.
+        self._trained = 0  # Sequences.
         self._bytes_counted = 0
         self._step_of_directive = 0
         self._in_step_with_log_at = time.monotonic()
@@ -90,6 +91,7 @@ class Leader:
         self._pacer.note_update(seconds)
         self._session.meter.note_time(seconds, waiting=False)
         self._step = order.step
+        self._trained += len(batch.sequences.tokens)
         self._loss = (loss, loss_tokens) if math.isfinite(loss) else (0.0, 0)
         for fragment in self._session.fragments:
             fragment.add_work(Work(1, batch.sequences.tokens.size, batch.ranges))
@@ -239,6 +241,7 @@ class Leader:
         report.leases = leases
         report.state = self._state
         report.step = self._step
+        report.trained = self._trained
         report.sequences = self._pacer.sequences
         report.full_sequences = self._pacer.full
         report.own_data = isinstance(self._data, OwnSequences)

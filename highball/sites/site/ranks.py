@@ -82,7 +82,7 @@ class SiteRanks:
             self._transfer(Action(action), number, None)
             action, number, count = self._broadcast()
         shape = (count, self._state.config.data.seq_length)
-        sequences = Packed(np.empty(shape, np.int32), np.empty(shape, np.bool_)) if count else None
+        sequences = Packed.unmasked(np.empty(shape, np.int32)) if count else None
         for array in sequences or ():
             self._group.broadcast_from_first(torch.from_numpy(array))
         return self._before_following(Order(Action(action), number, sequences))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from highball.comm.rpc import sites_pb2 as pb
 from highball.comm.rpc.wire import require
 from highball.data.mixture import Mixture
-from highball.data.packing import Packed, joined
+from highball.data.packing import DataStats, Packed, joined
 from highball.data.source import Source
 from highball.sites.ranges import RangeSet
 from highball.sites.sequence_messages import decode_sequences
@@ -30,7 +30,7 @@ class _Lease(NamedTuple):
     sequences: Packed
 
     def rows(self, which: Any) -> "_Lease":
-        return _Lease(self.numbers[which], Packed(*(array[which] for array in self.sequences)))
+        return _Lease(self.numbers[which], self.sequences.rows(which))
 
 
 class LeasedSequences:
@@ -124,6 +124,7 @@ class OrderedSource(Source):
 
     name = digest = "the site's sequences"
     extent = (name, 0, 0)
+    stats = DataStats()
 
     def __init__(self, seq_length: int) -> None:
         self._seq_length = seq_length
@@ -136,7 +137,7 @@ class OrderedSource(Source):
     def peek(self, count: int) -> Packed:
         """Only a dry run looks ahead, and any tokens will do for that."""
         shape = (count, self._seq_length)
-        return Packed(np.zeros(shape, np.int32), np.ones(shape, np.bool_))
+        return Packed.unmasked(np.zeros(shape, np.int32))
 
     def first(self, limit: int) -> Packed:
         return self.peek(limit)

@@ -12,7 +12,9 @@ from typing import Any
 from highball.common.digests import checksum
 from highball.common.errors import UsageError
 
-VERSION = 2  # Version 1 had no tensor parallelism and no 8-bit state. It is read without conversion.
+# Earlier versions are read without conversion. Version 1 had no tensor parallelism and no 8-bit state. Version 2 had no
+# rules for the data, and held tied embeddings on two stages.
+VERSION = 3
 FILE_BYTES = 32 << 20  # Files are read, checked and sent whole, so this bounds the memory that a resume needs.
 MANIFEST = "manifest.json"
 COMPLETE = "complete"

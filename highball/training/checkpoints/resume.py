@@ -15,6 +15,7 @@ from highball.common.errors import UsageError
 from highball.common.settings import flag_name
 from highball.common.text import abbreviated_list, without_credentials
 from highball.data.data import Data
+from highball.data.rules import DataRules
 from highball.data.source import OrderSettings
 from highball.data_parallel.data_parallel import DataParallel
 from highball.modules import cocktail_files
@@ -104,6 +105,12 @@ class ResumePlan:
                 "Changed since the checkpoint: %s.",
                 "; ".join(f"{n} {before[k]} → {after[k]}" for k, n in names.items()),
             )
+
+    def data_rules(self) -> DataRules:
+        """A new run takes the first rank's, since the ranks' clocks may differ."""
+        if self._found or self._live_run:
+            return DataRules.stored(self._live_run.data_rules if self._live_run else self._state["lineage"].get("data"))
+        return DataRules(**self._rendezvous.gather("data rules", dataclasses.asdict(DataRules()))[0])
 
     def set_position(self, progress: TrainState, data: Data, sequences_per_update: int) -> None:
         if self._found:

@@ -4,17 +4,18 @@ import time
 from collections.abc import Collection
 
 from highball.training.checkpoints import format
-from highball.training.checkpoints.search import run_id_of
+from highball.training.checkpoints.search import best_checkpoint, run_id_of
 from highball.training.checkpoints.storage import Storage
 
 
 class Retention:
     """Only checkpoints of the given run are ever removed, and only files with the names that Highball gives."""
 
-    def __init__(self, storage: Storage, shared: bool, timeout: float) -> None:
+    def __init__(self, storage: Storage, shared: bool, timeout: float, keeps_best: bool) -> None:
         """`shared` says that other replicas may be saving here. Their saves make progress within `timeout`."""
         self._storage = storage
         self._shared = shared
+        self._keeps_best = keeps_best
         self._timeout = timeout
         self._inherited = set(self._names())
         self._unfinished: dict[str, tuple[list[list[str]], float]] = {}  # By name: its files, and since when.
@@ -30,8 +31,12 @@ class Retention:
         complete = [name for name in names if format.COMPLETE in self._storage.list(name)]
         older_unfinished = [name for name in names if name not in complete and format.order(name) < position]
         self._unfinished = {name: seen for name, seen in self._unfinished.items() if name in older_unfinished}
-        self.remove([*complete[:-count], *filter(self._is_abandoned, older_unfinished)])
+        self.remove([*self.without_best(complete[:-count]), *filter(self._is_abandoned, older_unfinished)])
         return None if saved in complete[-count:] else complete[-1]
+
+    def without_best(self, names: list[str]) -> list[str]:
+        best = best_checkpoint(self._storage) if self._keeps_best and names else None
+        return [name for name in names if not (best and name == best[1])]
 
     def remove_emergency_saves_before(self, saved: str, run_id: str) -> None:
         older = [

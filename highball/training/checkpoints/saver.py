@@ -73,7 +73,7 @@ class Saver:
             )
         self._launch = rendezvous.gather("launch", f"{time.time_ns() // 10**6:012x}{secrets.token_hex(2)}")[0]
         self._claim = Claim(self.storage, rendezvous, job or self._launch)
-        self._retention = Retention(self.storage, self._shared, config.network.timeout)
+        self._retention = Retention(self.storage, self._shared, config.network.timeout, config.checkpoints.keep_best)
         self.disk = self._claim.disk
         self._disks = self._claim.disks
         first_on_disk = next(rank for rank in self._topology.data_ranks if self._disks[rank] == self.disk)
@@ -314,6 +314,7 @@ class Saver:
             return self._retention.keep_newest(checkpoints.keep_checkpoints, name, state["lineage"]["run_id"])
         if may_prune and checkpoints.saves_unasked and name not in self._unasked_saves:
             self._unasked_saves.append(name)
-            self._retention.remove(self._unasked_saves[:-_UNASKED_SAVES_KEPT])
-            del self._unasked_saves[:-_UNASKED_SAVES_KEPT]
+            old = self._retention.without_best(self._unasked_saves[:-_UNASKED_SAVES_KEPT])
+            self._retention.remove(old)
+            self._unasked_saves = [saved for saved in self._unasked_saves if saved not in old]
         return None

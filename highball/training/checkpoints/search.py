@@ -283,6 +283,21 @@ class _Search:
 
 def run_id_of(storage: Storage, folder: str, complete_only: bool = True) -> str | None:
     """Return the id of the run that wrote a checkpoint, or None if none of its manifests can be read."""
+    history = _history_of(storage, folder, complete_only)
+    return str(history["run_id"]) if history else None
+
+
+def best_checkpoint(storage: Storage) -> tuple[float, str] | None:
+    """Return the lowest validation loss for which --keep-best has saved a checkpoint here, and that one's name."""
+    losses = []
+    for name in sorted(filter(format.CHECKPOINT_NAME.fullmatch, storage.list()), key=format.order):
+        best = None if format.is_emergency(name) else (_history_of(storage, name, True) or {}).get("best")
+        if best and best[0] == format.step_of(name):
+            losses.append((best[1], name))
+    return min(losses, default=None)
+
+
+def _history_of(storage: Storage, folder: str, complete_only: bool) -> dict[str, Any] | None:
     entries = storage.list(folder)
     if complete_only and format.COMPLETE not in entries:
         return None
@@ -290,7 +305,7 @@ def run_id_of(storage: Storage, folder: str, complete_only: bool = True) -> str 
         file = f"{folder}/{part}/{format.MANIFEST}"
         with contextlib.suppress(OSError, format.Damaged):  # The search that follows reports these.
             manifest = format.decode_manifest(storage.read(file), storage.describe(file))
-            return str(manifest["state"]["lineage"]["run_id"])
+            return dict(manifest["state"]["lineage"])
     return None
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NoReturn
 
 from highball.comm.config import LayoutConfig
@@ -50,7 +51,7 @@ class Parser(argparse.ArgumentParser):
         group = self.add_argument_group(section.__doc__)
         for field, kind in typed_fields(section):
             if names is None or field.name in names:
-                may_omit_value = kind is bool or field.name == "compile"
+                may_omit_value = kind is bool or field.name in ("compile", "document_masks")
                 bare: dict[str, Any] = {"nargs": "?", "const": "true"} if may_omit_value else {}
                 help_text = describe(field).replace("%", "%%")
                 group.add_argument(flag_name(field.name), metavar=placeholder(field, kind), help=help_text, **bare)
@@ -143,7 +144,8 @@ def _converted(source: str, text: str, kind: type, spec: Flag) -> Any:
         if kind is bool:
             value = _BOOLEANS[text.lower()]
         elif kind is int:
-            value = int(float(text)) if re.fullmatch(r"\d{1,9}(\.0*|e\d)", text) else int(text)
+            is_whole = re.fullmatch(r"\d{1,9}(\.\d*)?(e\d\d?)?", text) and Decimal(text) == int(Decimal(text))
+            value = int(Decimal(text)) if is_whole else int(text)
         else:
             value = kind(text.lower() if spec.choices else text)
     except (KeyError, ValueError):

@@ -34,6 +34,17 @@ class BatchConfig(Settings):
     )
     gradient_accumulate_step: int = flag(1, "Iterations in one update.", at_least=1)
     total_steps: int | None = flag(None, "Iterations in the run. Default: one pass over local data.", at_least=1)
+    epochs: float | None = flag(None, "The run's length in passes over local data, in place of --total-steps.", above=0)
+    total_tokens: int | None = flag(None, "The run's length in tokens, in place of --total-steps.", at_least=1)
+
+    def check(self) -> None:
+        given = [flag_name(name) for name in ("total_steps", "epochs", "total_tokens") if getattr(self, name)]
+        if len(given) > 1:
+            raise UsageError(f"{given[0]} and {given[1]} both give the run's length. Leave one out.")
+
+    @property
+    def length_flag(self) -> str:
+        return "--epochs" if self.epochs else "--total-tokens" if self.total_tokens else "--total-steps"
 
 
 @dataclass(frozen=True)
@@ -55,10 +66,15 @@ class CheckpointConfig(Settings):
         None, "Where to resume from while --checkpoint-path has no checkpoint. May be CocktailSGD's.", per_rank=True
     )
     keep_checkpoints: int | None = flag(None, "Remove all but this many of the newest. Default: keep all.", at_least=1)
+    keep_best: bool = flag(
+        False, "Save whenever the validation loss is the lowest so far, and never remove the lowest."
+    )
 
     def check(self) -> None:
         if not self.checkpoint_path and (self.checkpoint_steps or self.checkpoint_minutes or self.keep_checkpoints):
             raise UsageError("--checkpoint-steps, --checkpoint-minutes and --keep-checkpoints need --checkpoint-path.")
+        if self.keep_best and not self.checkpoint_path:
+            raise UsageError("--keep-best needs --checkpoint-path.")
         if self.load_checkpoint_path and not self.load_checkpoint:
             raise UsageError("--load-checkpoint-path contradicts --load-checkpoint false.")
 
@@ -79,6 +95,7 @@ class TrackingConfig(Settings):
 
     project_name: str | None = flag(None, "Log to this wandb project.", variable="WANDB_PROJECT", per_rank=True)
     metrics_file: str | None = flag(None, "Where rank 0 writes its metrics, as JSON Lines.", per_rank=True)
+    tensorboard_dir: str | None = flag(None, "Also write the metrics to this folder, for TensorBoard.", per_rank=True)
     profiling: str = flag(
         "no-profiling",
         "tidy_profiling traces forward, backward, transfers and sync on all ranks; "
@@ -141,6 +158,11 @@ class Config:
             )
         if self.memory.where == "auto" and self.mode.outer:
             raise UsageError(f"{mode} keeps all its state in one memory. Use --placement cpu or cuda.")
+        if self.checkpoints.keep_best and not self.data.evaluation_data:
+            raise UsageError("--keep-best needs --evaluation-data.")
+        if self.model.base_bits and (self.sharding_level == 3 or self.layout.tensor_group_size > 1):
+            clash = mode if self.sharding_level == 3 else "--tensor-group-size"
+            raise UsageError(f"--base-bits keeps each frozen matrix whole, which {clash} does not. Use stages instead.")
         sequences = self.sequences_per_update
         if sequences > MAX_SEQUENCES_PER_UPDATE or sequences * self.data.seq_length > MAX_TOKENS_PER_UPDATE:
             raise UsageError(

@@ -111,6 +111,7 @@ def _adopt(point: StartingPoint, state: RunState) -> None:
     history.run_id = point.run_id
     history.link = point.link_choice
     history.imported = point.imported
+    history.data = point.data_rules
     data_parallel = state.data_parallel
     data_parallel.change_settings(state.config.sync_settings(history.chosen_for_link(state.config)))
     # These depend on where the run was resumed, if the accumulation changed there.
@@ -147,6 +148,7 @@ def _starting_point(state: RunState, rendezvous: Rendezvous) -> StartingPoint:
         run_id=state.history.run_id,
         link_choice=state.history.link,
         imported=state.history.imported,
+        data_rules=state.history.data,
         schedule_length=data_parallel.optimizer.schedule_length,
         exact_updates=data_parallel.local.first_update if data_parallel.local else 0,
     )

@@ -64,7 +64,8 @@ class Display:
             peers: statistics.mean(record.get(key, 0) for record in self._recent) for key, peers in _TRAFFIC.items()
         }
         traffic = "".join(f"{byte_size(size)}/update to {peers}  " for peers, size in sent.items() if size)
+        epoch = f"epoch {latest['epoch']:.2f}  " if "epoch" in latest else ""
         return (
-            f"step {latest['step']}/{self._total}  loss {latest['loss']:.4f}  {rate:,.0f} tokens/s  "
+            f"step {latest['step']}/{self._total}  loss {latest['loss']:.4f}  {epoch}{rate:,.0f} tokens/s  "
             f"{traffic}{duration(updates_left * seconds)} left"
         )

@@ -18,6 +18,7 @@ from highball.training.config.run_config import Config
 from highball.training.metrics.display import Display
 from highball.training.metrics.metrics_file import MetricsFile
 from highball.training.metrics.profiling import Profiler
+from highball.training.metrics.tensorboard_log import TensorBoardLog
 from highball.training.metrics.throughput import Throughput
 from highball.training.metrics.wandb_run import WandbRun
 from highball.training.state import TrainState
@@ -33,6 +34,10 @@ def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
+def epoch_field(tokens: int, tokens_per_epoch: int | None) -> dict[str, float]:
+    return {"epoch": tokens / tokens_per_epoch} if tokens_per_epoch else {}
+
+
 def sink_makers(
     config: Config, run_id: str, total_steps: int, accumulation: int, resumed: bool
 ) -> dict[str, Callable[[], Sink]]:
@@ -40,6 +45,8 @@ def sink_makers(
     makers: dict[str, Callable[[], Sink]] = {}
     if path := config.tracking.metrics_file:
         makers["metrics"] = lambda: MetricsFile(path, resumed)
+    if folder := config.tracking.tensorboard_dir:
+        makers["tensorboard"] = lambda: TensorBoardLog(folder)
     if config.tracking.project_name or config.environment.wandb_wanted:
         makers["wandb"] = lambda: WandbRun(config, run_id)
     makers["terminal"] = lambda: Display(total_steps, accumulation)
@@ -57,12 +64,14 @@ class Reporter:
         throughput: Throughput,
         profiler: Profiler,
         start: dict[str, Any],
+        tokens_per_epoch: int | None,
     ) -> None:
         self._config = config
         self._progress = progress
         self._throughput = throughput
         self._profiler = profiler
         self._start = start
+        self._tokens_per_epoch = tokens_per_epoch
         self._waiting: deque[tuple[dict[str, Any], Future[SyncResult] | None]] = deque()
         self._sent: dict[str, int] = {}
         self._sinks: dict[str, Sink] = {}
@@ -88,7 +97,8 @@ class Reporter:
         set_logging_rank("terminal" in outputs)
         progress = self._progress
         makers = sink_makers(self._config, self._run_id, progress.total_steps, progress.accumulation, progress.step > 0)
-        for name in (name for name in makers if name in outputs and name not in self._sinks):
+        wanted = {*outputs, "tensorboard"} if "metrics" in outputs else outputs
+        for name in (name for name in makers if name in wanted and name not in self._sinks):
             self._sinks[name] = makers[name]()
             self._sinks[name].record({"event": "start", "step": self._progress.step, **self._start})
         self._time += time.perf_counter() - started
@@ -130,6 +140,7 @@ class Reporter:
             "lr": step.lr,
             "grad_norm": step.grad_norm,
             "tokens": progress.tokens,
+            **epoch_field(progress.tokens, self._tokens_per_epoch),
             "step_s": seconds,
             "tokens_per_s": tokens / seconds,
             "tflops": self._throughput.tflops(tokens, seconds),

@@ -6,25 +6,29 @@ import re
 from typing import Any
 
 import yaml
+from transformers import AutoModelForCausalLM
 
 import highball
+from highball.common import compat
 from highball.training.config.run_config import Config
 from highball.training.model.part import ModelPart
 
 FIRST_LINE = "# A model trained with Highball"
 # A card gets published, so it leaves out where the run kept its files and which machines it used.
 _PRIVATE = {"dist_url", "net_interface", "rank", "cuda_id", "checkpoint_path", "load_checkpoint_path", "metrics_file"}
-_PRIVATE |= {"cache_dir", "trace_dir", "project_name", "job_id"}
-_PATHS = {"model_name", "tokenizer_name", "task_name", "evaluation_data"}
+_PRIVATE |= {"cache_dir", "trace_dir", "project_name", "job_id", "tensorboard_dir"}
+_PATHS = {"model_name", "tokenizer_name", "task_name", "evaluation_data", "chat_template"}
 _ALWAYS_LISTED = {"lr", "optimizer", "dp_mode"}
 
 
 def model_card(model: ModelPart, state: dict[str, Any] | None, adapter: bool) -> str:
     """Return the card's text. `state` is the checkpoint's training state, or None for a model from elsewhere."""
     saved = state["settings"] if state else {}
+    is_wrapper = compat.auto_class(model.architecture) is not AutoModelForCausalLM
+    task, argument = ("image-text-to-text", "text=") if is_wrapper else ("text-generation", "")
     metadata = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": task,
         "tags": ["highball"],
     }
     base = saved.get("model_name") if saved.get("load_pretrained_model") else None
@@ -47,7 +51,7 @@ def model_card(model: ModelPart, state: dict[str, Any] | None, adapter: bool) ->
 ```python
 from transformers import pipeline
 
-print(pipeline("text-generation", "path/to/this/folder"{remote_code})("Once upon a time")[0]["generated_text"])
+print(pipeline("{task}", "path/to/this/folder"{remote_code})({argument}"Once upon a time")[0]["generated_text"])
 ```
 {_settings_section(saved)}"""
 

@@ -35,7 +35,7 @@ def compile_if_wanted(state: RunState, executor: Executor, hardware: Hardware, b
     if not {"true": True, "false": False, "auto": history.compiled}[config.precision.compile]:
         return False
     choose_attention(hardware, config.data.seq_length)
-    one_of_each_size = {len(micro_batch.tokens): micro_batch for micro_batch in batch}
+    one_of_each_size = {(len(part.tokens), part.starts is None): part for part in batch}
     return compile_blocks(stage, executor, list(one_of_each_size.values()))
 
 

@@ -1,14 +1,16 @@
 """A rank's part of the model: its stage, with the weights in flat chunks."""
 
+import copy
 import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig
@@ -21,8 +23,9 @@ from highball.modules.config import ModelConfig
 from highball.modules.derived import DerivedTensorCache
 from highball.modules.loading import WeightLoader, move_frozen
 from highball.modules.lora import base_name, is_adapter
+from highball.modules.quantized import QuantizedLayers
 from highball.modules.tensor_parallel import TensorParallel
-from highball.modules.weight_files import WeightFiles
+from highball.modules.weight_files import WeightFiles, locate_file
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import FlatWeights
 from highball.optimizer.pools import Pools
@@ -32,6 +35,7 @@ from highball.training.config.run_config import Config
 from highball.training.hardware import Hardware
 from highball.training.model.chunking import castable_weights, make_chunks
 
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _NOT_THE_MODEL = {
     "_name_or_path",
     "architectures",
@@ -46,8 +50,8 @@ _NOT_THE_MODEL = {
 def open_model(settings: ModelConfig) -> tuple[PreTrainedConfig, Tokenizer]:
     if has_own_files(settings):
         architecture = load_architecture(settings)
-        return architecture, Tokenizer(settings.tokenizer_name or str(settings.model_name))
-    tokenizer = Tokenizer(settings.tokenizer_name or "gpt2")
+        return architecture, Tokenizer(settings.tokenizer_name or str(settings.model_name), settings.chat_template)
+    tokenizer = Tokenizer(settings.tokenizer_name or "gpt2", settings.chat_template)
     architecture = load_architecture(settings, tokenizer.size)
     architecture.bos_token_id = architecture.eos_token_id = tokenizer.end
     return architecture, tokenizer
@@ -112,6 +116,8 @@ class ModelPart:
         self.weights = FlatWeights(chunks, share.sharding)
         held = {weight.parameter for chunk in chunks for weight in chunk.spans}
         self._loose = {name: p for name, p in self.stage.parameters().items() if p not in held}
+        self.quantized = QuantizedLayers(self.stage.blocks if settings.base_bits else [])
+        self.processor_files: dict[str, bytes] = {}
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -180,10 +186,18 @@ class ModelPart:
             parameter.data = placeholder
         for parameter, shard_spec in shard_specs.items():
             parameter.data = shard_spec.of(parameter.data).clone()
+        self.quantized.pack(parameters)
 
     def start(self, hardware: Hardware, pools: Pools | None = None, on_host: Sequence[Chunk] = ()) -> None:
         sharded = self.share.sharding.level
-        move_frozen(self.stage, hardware.device, hardware.dtype, self._castable, set(self._loose.values()))
+        move_frozen(
+            self.stage,
+            hardware.device,
+            hardware.dtype,
+            self._castable,
+            set[Tensor](self._loose.values()) - self.quantized.weights,
+        )
+        self.quantized.start(hardware.device, hardware.dtype)
         build.prepare_lookups(self.stage, narrow=sharded > 0 and hardware.precision != "fp32")
         self.weights.start_training(pools or Pools.unbounded(hardware.device), hardware.dtype, on_host)
         if sharded == 3:
@@ -199,6 +213,7 @@ class ModelPart:
             "the number of parameters": self.summary.parameters,
             "--lora-rank": self.settings.lora_rank,
             "--lora-targets": self.settings.lora_targets and sorted(self.settings.lora_targets.split(",")),
+            "--lora-train": self.settings.lora_train and sorted(self.settings.lora_train.split(",")),
         }
 
     def constants(self) -> list[TensorShard]:
@@ -207,13 +222,32 @@ class ModelPart:
         tensors = {} if self.settings.lora_rank else frozen | self.stage.stored_buffers()
         return [TensorShard(CONSTANT, name, 0, tensor.reshape(-1), replicated=True) for name, tensor in tensors.items()]
 
-    def prepare_files(self) -> None:
-        """Read the config and tokenizer files now, so that a save needs no network, and an export no Hub."""
+    def read_side_files(self, source: str) -> None:
+        """Take the generation settings and a multimodal model's processor files from a folder or the Hub."""
+        with suppress(OSError, ValueError):  # Many models have none.
+            self.stage.model.generation_config = GenerationConfig.from_pretrained(source)
+        is_multimodal = self.architecture.get_text_config() is not self.architecture
+        for name in _PROCESSOR_FILES if is_multimodal or Path(source).is_dir() else ():
+            if path := locate_file(source, name):
+                self.processor_files[name] = Path(path).read_bytes()
+
+    def prepare_files(self, stop_tokens: Sequence[int]) -> None:
+        """Read the config and tokenizer files now, so that a save needs no network, and an export no Hub.
+
+        The model is taught to stop at `stop_tokens` and at the tokenizer's end token, so `generate` must too.
+        """
+        if has_own_files(self.settings):
+            self.read_side_files(str(self.settings.model_name))
+        generation = copy.deepcopy(self.stage.model.generation_config)
+        before = np.ravel([] if generation.eos_token_id is None else generation.eos_token_id).tolist()
+        if added := [token for token in dict.fromkeys([*stop_tokens, self.tokenizer.end]) if token not in before]:
+            generation.eos_token_id = before + added
         with tempfile.TemporaryDirectory() as folder:
             self.architecture.to_json_file(Path(folder, "config.json"))
             self.tokenizer.hf.save_pretrained(folder)
-            if generation := self._generation_config():
-                generation.to_json_file(Path(folder, "generation_config.json"))
+            generation.to_json_file(Path(folder, "generation_config.json"))
+            for name, data in self.processor_files.items():
+                Path(folder, name).write_bytes(data)
             contents = {
                 str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
             }
@@ -222,9 +256,3 @@ class ModelPart:
             for name, data in sorted(contents.items())
             if data
         ]
-
-    def _generation_config(self) -> GenerationConfig | None:
-        try:
-            return GenerationConfig.from_pretrained(self.settings.model_name) if has_own_files(self.settings) else None
-        except (OSError, ValueError):  # Many models have none.
-            return None

@@ -4,28 +4,42 @@ import numpy as np
 import torch
 
 from highball.common.errors import UsageError
+from highball.data.chat_template import ChatTemplate
+from highball.data.conversations import Conversation
+from highball.data.rules import FIRST_RELEASE, DataRules
+from highball.data.tokenizer import Tokenizer
 from highball.modules.architecture import max_positions
 from highball.modules.export import plain_model
 from highball.training.model.part import ModelPart
 
 
+def prompt_tokens(tokenizer: Tokenizer, rules: DataRules, prompt: str, chat: bool, system: str | None) -> list[int]:
+    """Tokenize a prompt as the run's data was: as a user's turn, or as the beginning of a document."""
+    if not chat:
+        ids: list[int] = tokenizer.encode([prompt])[0].tolist()
+        has_start = rules.version == FIRST_RELEASE or ids[:1] == tokenizer.start
+        return (ids if has_start else tokenizer.start + ids) or [tokenizer.end]
+    if not tokenizer.hf.chat_template:
+        raise UsageError("--chat needs a chat template, and this model's tokenizer has none.")
+    turns = [{"role": "system", "content": system}] if system else []
+    conversation = Conversation([*turns, {"role": "user", "content": prompt}], trained=[])
+    text = ChatTemplate(tokenizer, rules.date).render(conversation, with_prompt=True)
+    if system and system.strip() not in text:
+        raise UsageError("--system has no effect, since this model's chat template leaves a system prompt out.")
+    return list(tokenizer.encode([text])[0].tolist())
+
+
 def continuation(
-    model: ModelPart, prompt: str, tokens: int, temperature: float, seed: int, chat: bool, device: torch.device
+    model: ModelPart, ids: list[int], tokens: int, temperature: float, seed: int, device: torch.device
 ) -> str:
     """Generate up to `tokens` tokens with transformers' `generate`, and return their text without the prompt."""
     tokenizer = model.tokenizer
-    if chat:
-        if not tokenizer.hf.chat_template:
-            raise UsageError("--chat needs a chat template, and this model's tokenizer has none.")
-        turn = [{"role": "user", "content": prompt}]
-        ids = list(tokenizer.hf.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"])
-    else:
-        ids = tokenizer.encode([prompt])[0].tolist() or [tokenizer.end]
     free_positions = (max_positions(model.architecture) or len(ids) + tokens) - len(ids)
     if free_positions < 1:
         raise UsageError(
             f"--prompt has {len(ids):,} tokens, but the model has only {len(ids) + free_positions:,} positions."
         )
+    model.quantized.unpack()
     plain = plain_model(model.stage.model, model.settings).to(device).eval()
     input_ids = torch.tensor([ids], device=device)
     end_tokens = {tokenizer.end, *np.ravel(model.stage.model.generation_config.eos_token_id or []).tolist()}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig
 
 from highball.comm.config import NetworkConfig
 from highball.comm.control.rendezvous import Rendezvous
@@ -17,16 +17,30 @@ from highball.common.errors import UsageError
 from highball.common.text import abbreviated_list
 from highball.data.tokenizer import Tokenizer
 from highball.modules import cocktail_files
+from highball.modules.architecture import has_own_files
 from highball.modules.config import ModelConfig
 from highball.optimizer.stateful import FILE, WEIGHTS, TensorShard
 from highball.training.checkpoints.reader import CheckpointReader
-from highball.training.checkpoints.search import Checkpoint, find_checkpoint
+from highball.training.checkpoints.search import Checkpoint, best_checkpoint, find_checkpoint
 from highball.training.checkpoints.storage import Storage
 from highball.training.model.part import ModelPart, open_model
 
 log = logging.getLogger(__name__)
 
 _PROBE_LENGTH = 2
+
+
+def best_paths(paths: Sequence[str]) -> list[str]:
+    """Return the folders, among those of a run, that hold its checkpoint with the lowest validation loss."""
+    storages = [Storage("--checkpoint-path", path) for path in paths]
+    best = min(filter(None, map(best_checkpoint, storages)), default=None)
+    if best is None:
+        raise UsageError(f"--best needs a run with --keep-best, but {storages[0].url} has no checkpoint of one.")
+    loss, name = best
+    log.info("The lowest validation loss is %.4f.", loss)
+    return [
+        f"{path.rstrip('/')}/{name}" for path, storage in zip(paths, storages, strict=True) if name in storage.list()
+    ]
 
 
 def load_model(paths: Sequence[str], settings: ModelConfig) -> tuple[ModelPart, dict[str, Any] | None]:
@@ -46,6 +60,8 @@ def load_model(paths: Sequence[str], settings: ModelConfig) -> tuple[ModelPart, 
         *open_model(settings), dataclasses.replace(settings, untie_embeddings=bool(imported)), _PROBE_LENGTH
     )
     model.allocate().fill(0, cocktail_files.open_checkpoint(imported, model.stage.model) if imported else None)
+    if has_own_files(settings):
+        model.read_side_files(str(settings.model_name))
     return model, None
 
 
@@ -61,14 +77,14 @@ def _from_checkpoint(found: Checkpoint, given: ModelConfig) -> ModelPart:
         model_name=given.model_name or saved["model_name"],
         untie_embeddings=saved["untie_embeddings"] or history["imported"],
         **{key: saved[key] for key in ("load_pretrained_model", "lora_rank", "lora_alpha", "lora_targets")},
+        **{key: saved.get(key) for key in ("lora_dropout", "lora_train", "base_bits")},
     )
     reader = CheckpointReader(found)
     with tempfile.TemporaryDirectory() as folder:
         _unpack_files(reader, Path(folder))
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        model = ModelPart(architecture, Tokenizer(folder), settings, _PROBE_LENGTH).allocate()
-        if Path(folder, "generation_config.json").exists():
-            model.stage.model.generation_config = GenerationConfig.from_pretrained(folder)
+        model = ModelPart(architecture, Tokenizer(folder, given.chat_template), settings, _PROBE_LENGTH).allocate()
+        model.read_side_files(folder)
     if settings.lora_rank:
         digests = model.fill(history["seed"])
         if differing := [name for name, digest in digests.items() if history["origin"].get(name) != digest]:

@@ -15,6 +15,7 @@ from highball.modules.build import build_stage
 from highball.modules.footprint import measure_footprint
 from highball.modules.partition import choose_cut
 from highball.modules.probe import FRONT
+from highball.modules.quantized import BYTES_PER_WEIGHT, quantizable_layers
 from highball.modules.tensor_parallel_plan import TensorParallelPlan, plan_tensor_parallel
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.sharded_optimizer import state_bytes
@@ -87,11 +88,16 @@ class ModelSizes:
         """The places and bytes of the weights that no chunk holds."""
         castable = castable_weights(self.stage, level)
         shard_specs = self.tensor_parallel_plan(tensor_size).shard_specs
+        quantized = quantizable_layers(self.stage.blocks if self._settings.base_bits else [])
+
+        def size(parameter: torch.Tensor) -> int:
+            if parameter in quantized:
+                return int(parameter.numel() * BYTES_PER_WEIGHT)
+            whole = parameter.numel() * (self.dtype.itemsize if parameter in castable else 4)
+            return whole // (tensor_size if parameter in shard_specs else 1)
+
         return [
-            (
-                places,
-                p.numel() * (self.dtype.itemsize if p in castable else 4) // (tensor_size if p in shard_specs else 1),
-            )
+            (places, size(p))
             for p, places in self.stage.probe.places.items()
             if not p.requires_grad and not (level == 3 and self._settings.lora_rank)
         ]

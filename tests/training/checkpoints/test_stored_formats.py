@@ -18,6 +18,7 @@ COMMON = ["--load-pretrained-model", "false", "--optimizer", "muon", "--shuffle"
 COMMON += ["--train-warmup-steps", 1, "--checkpoint-steps", 3]
 DILOCO = ["--sync-steps", 2, "--sync-fragments", 2, "--outer-lr", 1, "--outer-momentum", 0.4, "--error-decay", 0.6]
 FLAGS = {"v1": [*layout(1, 2, "cocktail_sgd"), *COMMON], "v2": [*layout(1, 2, "diloco", 2), *DILOCO, *COMMON]}
+FLAGS["v3"] = [*layout(1, 2, "diloco"), *DILOCO, *COMMON, "--document-masks", "true"]
 
 
 def test_the_current_format_has_a_sample():
@@ -32,6 +33,16 @@ def test_a_stored_checkpoint_exports_and_resumes_as_it_did_when_it_was_written(t
     torch.testing.assert_close(exported, safetensors.torch.load_file(sample / "exported.safetensors"))
     assert "starts at its beginning" not in job.run().ok().stderr
     assert job.column("loss") == pytest.approx(json.loads((sample / "losses.json").read_text()), abs=2e-3)
+
+
+def test_a_run_of_the_first_release_keeps_its_packing_its_masks_and_its_tied_weights(tmp_path):
+    """That release wrote this sample on two stages, from chats and from prompts with answers."""
+    sample = STORED.with_name("stored_samples")
+    job = Job(tmp_path, sample, sample / "rows.jsonl", *layout(2, 1), "--load-pretrained-model", "false")
+    shutil.copytree(sample / "checkpoints", job.checkpoints)
+    result = job.run("--seq-length", 64, "--total-steps", 6, "--batch-size", 2).ok()
+    assert "starts at its beginning" not in result.stderr and "The first release started this run" in result.stdout
+    assert job.column("loss") == pytest.approx(json.loads((sample / "losses.json").read_text()), abs=1e-4)
 
 
 def store_a_sample():

@@ -1,0 +1,112 @@
+"""A tokenizer's chat template: how a conversation must be shaped for it, and the text that it gives."""
+
+import dataclasses
+import functools
+import json
+import re
+from datetime import datetime
+from typing import Any
+
+from highball.common.errors import UsageError, first_line
+from highball.data.conversations import REASONING_FIELDS, Conversation, Message
+from highball.data.tokenizer import Tokenizer
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+ADVICE = "Give --chat-template one that has it, or change the data."
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_STAND_INS = {"developer": "system", "ipython": "tool"}  # For a template that lacks the role.
+# These are checked in the rendered text, or only link a result to its call.
+_CHECKED_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "id", *REASONING_FIELDS}
+
+
+class ChatTemplate:
+    """`date` is what the template sees as today, in ISO format."""
+
+    def __init__(self, tokenizer: Tokenizer, date: str) -> None:
+        self._tokenizer = tokenizer
+        own = tokenizer.own_template
+        self._source = "".join(own.values()) if isinstance(own, dict) else own or PLAIN_TEMPLATE
+        self._date_macro = _date_macro(datetime.fromisoformat(date)) if "strftime_now" in self._source else ""
+        self.mentions = functools.lru_cache(256)(self._mentions)
+
+    def render(self, conversation: Conversation, turns: int | None = None, with_prompt: bool = False) -> str:
+        """Render the first `turns` messages, with or without the prompt for the assistant's next turn."""
+        tokenizer = self._tokenizer
+        try:
+            template = (
+                tokenizer.hf.get_chat_template(tools=conversation.tools) if tokenizer.own_template else PLAIN_TEMPLATE
+            )
+            return str(
+                tokenizer.hf.apply_chat_template(
+                    conversation.messages[:turns],
+                    tools=conversation.tools,
+                    chat_template=self._date_macro + template,
+                    tokenize=False,
+                    add_generation_prompt=with_prompt,
+                    **conversation.arguments,
+                )
+            )
+        except Exception as error:  # A template may raise anything.
+            raise UsageError(f"the chat template refuses this conversation: {first_line(error)}") from None
+
+    def adapt(self, conversation: Conversation) -> tuple[Conversation, str]:
+        """Return the conversation in the names and types that this template knows, and its text."""
+        adapted = dataclasses.replace(conversation, messages=[self._adapted(each) for each in conversation.messages])
+        try:
+            return adapted, self.render(adapted)
+        except UsageError as refusal:
+            if not any("tool_calls" in message for message in adapted.messages):
+                raise
+            # Some templates, such as DeepSeek's, take a call's arguments only as JSON text.
+            adapted = dataclasses.replace(adapted, messages=list(map(_with_arguments_as_text, adapted.messages)))
+            try:
+                return adapted, self.render(adapted)
+            except UsageError:
+                raise refusal from None
+
+    def unused_fields(self, conversation: Conversation) -> list[str]:
+        names = [
+            name for each in conversation.messages if len(each) > 2 for name in each if name not in _CHECKED_FIELDS
+        ]
+        return [name for name in (*names, *conversation.arguments) if not self.mentions(name)]
+
+    def _mentions(self, word: str, quoted: bool = False) -> bool:
+        edge = "['\"]" if quoted else r"\b"
+        return bool(re.search(edge + re.escape(word) + edge, self._source))
+
+    def _reads_field(self, name: str) -> bool:
+        return bool(re.search(rf"\.{name}\b|[\[(]['\"]{name}['\"]", self._source))
+
+    def _adapted(self, message: Message) -> Message:
+        role = message["role"]
+        if role not in _USUAL_ROLES and not self.mentions(role, True):
+            if role not in _STAND_INS:
+                raise UsageError(
+                    f"a message has the role {role[:40]!r}, which the chat template does not know. {ADVICE}"
+                )
+            message = message | {"role": _STAND_INS[role]}
+        if not isinstance(message["content"], str) and not self.mentions("content is mapping"):
+            message = message | {"content": json.dumps(message["content"], ensure_ascii=False, default=str)}
+        given = next((name for name in REASONING_FIELDS if name in message), None) if len(message) > 2 else None
+        if given and not self._reads_field(given):
+            wanted = next(filter(self._reads_field, REASONING_FIELDS), given)
+            message = {wanted if name == given else name: value for name, value in message.items()}
+        return message
+
+
+def _date_macro(day: datetime) -> str:
+    """Return Jinja that hides transformers' `strftime_now`, since a template cannot be passed another function."""
+    directives = [f"%{code}" for code in ("-d", "-m", *"aAbBdeFHIjmMpSyYzZ")]
+    filters = "".join(f" | replace('{directive}', '{day.strftime(directive)}')" for directive in directives)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def converted(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return message | {"tool_calls": list(map(converted, message["tool_calls"]))} if "tool_calls" in message else message

@@ -1,0 +1,89 @@
+"""Reads single values out of a row, in the forms that JSON files, tables and pandas give them."""
+
+import ast
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from highball.common.errors import UsageError
+from highball.common.text import abbreviated_list
+
+
+def field_key(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a value says nothing. Tables fill absent cells with nulls or blanks, and pandas with NaN."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+class Fields:
+    """A row's or a message's values by lower-case name. It remembers which were used, so none is lost unseen."""
+
+    def __init__(self, row: Mapping[Any, Any], where: str) -> None:
+        self.where = where
+        self.values = {field_key(name): value for name, value in row.items()}
+        self._used: set[str] = set()
+        if len(self.values) < len(row):
+            listed = abbreviated_list(row, 8)
+            raise UsageError(f"{where}: two fields differ only in case or spaces, among {listed}. Rename one.")
+
+    def first_of(self, names: Iterable[str]) -> str | None:
+        """Return the first of these fields that has a value."""
+        return next((name for name in names if name in self.values and not is_empty(self.values[name])), None)
+
+    def take(self, name: str | None) -> Any:
+        """Return a field's value, or None if it is absent or empty."""
+        self._used.add(name or "")
+        value = self.values.get(name or "")
+        return None if is_empty(value) else value
+
+    def text(self, name: str | None) -> str:
+        return as_text(self.take(name), name or "", self.where)
+
+    def nested(self, name: str | None) -> Any:
+        return parsed(self.take(name), name or "", self.where)
+
+    def unused(self) -> tuple[str, ...]:
+        return tuple(name for name, value in self.values.items() if name not in self._used and not is_empty(value))
+
+
+def as_text(value: Any, name: str, where: str) -> str:
+    if isinstance(value, str):
+        return checked_text(value, where)
+    if value is None:
+        return ""
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    raise UsageError(f"{where}: {name} must be text, but it is a {type(value).__name__}.")
+
+
+def parsed(value: Any, name: str, where: str) -> Any:
+    """Return a list or an object that may be stored as text: in JSON, or as Python writes it, which pandas uses."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value, strict=False)
+    except (ValueError, RecursionError) as error:
+        try:
+            return ast.literal_eval(value.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise UsageError(f"{where}: {name} is not valid JSON: {error}.") from None
+
+
+def checked_text(text: str, where: str) -> str:
+    """Return the text, or raise an error if it is not valid UTF-8.
+
+    Files are decoded leniently, so that a bad byte can be reported here together with its line.
+    """
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            near = text[max(0, error.start - 20) : error.end + 20].encode(errors="replace").decode()
+            raise UsageError(f"{where}: the text is not valid UTF-8 near {near!r}. Save the file as UTF-8.") from None
+    return text

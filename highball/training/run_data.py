@@ -1,0 +1,65 @@
+"""A run's data, and what follows from it: the run's length, its document masks, and where its model must stop."""
+
+import dataclasses
+import logging
+import math
+
+from highball.common.errors import UsageError
+from highball.data.data import Data, DataOpener
+from highball.data.rules import FIRST_RELEASE, DataRules, Reading
+from highball.data.supplied import Batches, SuppliedSource
+from highball.training.config.run_config import Config
+from highball.training.evaluation import check_evaluable
+from highball.training.model.part import ModelPart
+from highball.training.state import RunHistory, TrainState
+
+log = logging.getLogger(__name__)
+
+
+def open_data(config: Config, model: ModelPart, rules: DataRules, batches: Batches | None = None) -> Data:
+    separates_documents = model.stage.probe.separates_documents
+    family = model.architecture.model_type
+    cannot_mask = f"{family} cannot keep packed documents apart, since not all its layers attend by position"
+    if config.data.document_masks == "true" and not separates_documents:
+        raise UsageError(f"--document-masks is true, but {cannot_mask}. Pass --document-masks false.")
+    reading = Reading(config.data, model.tokenizer, rules)
+    data = DataOpener(reading, config.cache_folder, config.network.timeout).open(config.batch.batch_size)
+    if data.evaluation is not None:
+        check_evaluable(data.evaluation)
+    if data.has_document_masks and not separates_documents:
+        log.warning("A sample sees those before it in its sequence: %s.", cannot_mask)
+    if rules.version == FIRST_RELEASE:
+        log.info("The first release started this run, so its data is packed and masked as it was then.")
+    if batches:
+        return data.with_training_source(SuppliedSource(batches, config.data.seq_length, model.tokenizer.size))
+    return data
+
+
+def record_data(history: RunHistory, data: Data, rules: DataRules) -> None:
+    """Note in the run's history what it trains on. Call this once the data is at its position."""
+    history.trained = data.trained_after(history.trained)
+    if data.train.sources:
+        data.train.peek(1)  # A stream knows its statistics only once it has begun.
+    rules.stop_tokens = sorted({*rules.stop_tokens, *data.stop_tokens})
+    history.data = dataclasses.asdict(rules)
+
+
+def total_steps(config: Config, data: Data, progress: TrainState | None = None) -> int:
+    """Return the run's iterations. A length in tokens counts those of `progress`, which may have had another batch."""
+    batch = config.batch
+    if batch.total_steps:
+        return batch.total_steps
+    per_step = batch.batch_size * config.layout.data_group_size * config.data.seq_length
+    per_epoch = data.tokens_per_epoch
+    if batch.total_tokens:
+        tokens: float = batch.total_tokens
+    elif per_epoch is None:
+        needed = "--total-steps or --total-tokens is needed" + (" in place of --epochs" if batch.epochs else "")
+        raise UsageError(f"{needed}, since streamed or supplied data has no known length.")
+    elif batch.epochs:
+        tokens = round(batch.epochs * per_epoch)
+    else:
+        return max(1, per_epoch // per_step)
+    if progress is None or config.elastic.elastic:  # An elastic run's replicas must agree, wherever each begins.
+        return max(1, math.ceil(tokens / per_step))
+    return max(1, progress.step + max(0, math.ceil((tokens - progress.tokens) / per_step)))
