@@ -23,7 +23,7 @@ def shown(task, tokenizer="bytes", seq_length=128):
     sequences = opener(task, tokenizer, seq_length=seq_length).open(1).train.first(100)
     decode = tokenizer_named(str(tokenizer)).decode
     lines = []
-    for tokens, counted in zip(*sequences, strict=True):
+    for tokens, counted in zip(sequences.tokens, sequences.counted, strict=True):
         runs = itertools.groupby(zip(tokens, counted, strict=True), key=lambda pair: pair[1])
         texts = [(counts, decode([token for token, _ in run])) for counts, run in runs]
         lines.append("".join(f"[{text}]" if counts else text for counts, text in texts).replace("<|endoftext|>", "$"))
