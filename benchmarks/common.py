@@ -14,14 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from highball.comm.control.addresses import free_loopback_url
+from highball.optimizer.newton_schulz import cpu_has_bf16
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = ROOT / "benchmarks" / "models"
 HIGHBALL = [sys.executable, "-m", "highball"]
-
-
-def cpu_has_bf16() -> bool:
-    return "bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def fast_precision() -> str:

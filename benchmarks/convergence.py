@@ -3,7 +3,6 @@
 import argparse
 import functools
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,9 +70,7 @@ def measure(case: Case, seed: int, corpus: Path, scratch: Path) -> dict[str, flo
         common.run_ranks(["-m", "benchmarks.ddp_peer", *sizes.split(), *flags, *case.flags.split()], 4, metrics)
         return {"loss": common.records(metrics, "valid")[-1]["valid.loss"], "sent": _powersgd_bytes(), "apart": 0}
     flags += ["--metrics-file", metrics, "--cache-dir", scratch]
-    common.run_quietly(
-        [sys.executable, "-m", "benchmarks.fp32_muon", "train", *WORKLOAD.split(), *flags, *case.flags.split()]
-    )
+    common.run_quietly([*common.HIGHBALL, "train", *WORKLOAD.split(), *flags, *case.flags.split()])
     sent = case.sent or statistics.mean(record["dp_bytes"] for record in common.records(metrics))
     apart = common.records(metrics, "start")[0]["startup_bytes"] + common.records(metrics, "end")[0]["closing_bytes"]
     return {"loss": common.records(metrics, "valid")[-1]["valid.loss"], "sent": sent, "apart": apart}

@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from highball.comm.transport.group import Group
+from highball.comm.transport.streams import CPU, Download
 from highball.common import compat
 from highball.common.errors import UsageError, first_line
 from highball.common.libraries import import_bitsandbytes
 from highball.optimizer.chunks import Chunk, Shard, Weight
 from highball.optimizer.config import OptimizerConfig
+from highball.optimizer.newton_schulz import fastest_type, orthogonalize
 from highball.optimizer.pools import Pool
 from highball.optimizer.stateful import TensorShard
 
@@ -26,6 +28,8 @@ _8BIT_BLOCK = 256  # The number of 8-bit values that share a scale.
 _MIN_8BIT = 4096  # Smaller tensors keep fp32 moments, as in bitsandbytes.
 _8BIT_AT_ONCE = 1 << 20  # On a CPU, bitsandbytes unpacks all that it is given to fp32, so it is given this many.
 _MUON_MOMENTUM = 0.95
+# The weights that Muon orthogonalizes in one batch. A CPU is fastest while they stay in its cache.
+_MUON_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 24}
 
 
 class _StateFormat(NamedTuple):
@@ -132,16 +136,32 @@ class ShardedOptimizer:
         """
         config = self._config
         step_functions = {"adam": self._step_adam, "muon": self._step_muon, "8bit": self._step_8bit}
-        for chunk, parts in self._parts.items():
-            gradients = {shard: shard.grad.to(chunk.home.device) for shard in chunk.own}
+        for gradients in self._gradients_where_they_are_stepped():
             parameter_groups: dict[tuple[str, float, float], _PartsWithGradients] = defaultdict(list)
-            for part in parts:
+            for part, gradient in gradients:
                 lr = min(config.lr, part.weight.max_lr or config.lr) * rate_factor
                 decay = config.weight_decay * part.weight.decays
-                parameter_groups[part.algorithm, lr, decay].append((part, gradients[part.shard][part.span]))
+                parameter_groups[part.algorithm, lr, decay].append((part, gradient))
             for (algorithm, lr, decay), members in parameter_groups.items():
                 step_functions[algorithm](members, lr, decay, gradient_divisor)
         self.steps_taken += 1
+
+    def _gradients_where_they_are_stepped(self) -> Iterator[_PartsWithGradients]:
+        """Yield the parts that can be stepped together, with their gradients.
+
+        Offloaded chunks come one at a time, and the next one's gradient is copied to the host meanwhile.
+        """
+        offloaded = [chunk for chunk in self._parts if chunk.grad.device != chunk.home.device]
+        at_home = [part for chunk, parts in self._parts.items() if chunk not in offloaded for part in parts]
+        downloads = ({shard: Download(shard.grad) for shard in chunk.own} for chunk in offloaded)
+        upcoming = next(downloads, {})
+        for on_host in (False, True):
+            parts = [part for part in at_home if (part.shard.chunk.home.device == CPU) == on_host]
+            yield [(part, part.shard.grad[part.span]) for part in parts]
+        for chunk in offloaded:
+            arriving = upcoming
+            upcoming = next(downloads, {})
+            yield [(part, arriving[part.shard].result()[part.span]) for part in self._parts[chunk]]
 
     def _allocate(self, chunk: Chunk) -> Iterator[_Part]:
         for shard in chunk.own:
@@ -182,19 +202,30 @@ class ShardedOptimizer:
         Under tensor parallelism the momentum stays sharded. Only the direction is gathered, so that it can be
         orthogonalized as a whole matrix.
         """
-        for part, gradient in members:
-            weight = part.weight
-            momentum = part.state["momentum"]
-            momentum.lerp_(gradient.div_(divisor), 1 - _MUON_MOMENTUM)
-            direction = gradient.lerp_(momentum, _MUON_MOMENTUM)  # Nesterov momentum.
-            if weight.shard_spec:
-                direction = weight.shard_spec.all_gather(direction, self._tensor_group)
-            matrices = direction.view(-1, *weight.whole_shape[-2:])
-            update = torch.stack([compat.newton_schulz(matrix) for matrix in matrices])
-            if weight.shard_spec:
-                update = weight.shard_spec.of(update[0])
-            adjusted_lr = lr * 0.2 * max(weight.whole_shape[-2:]) ** 0.5  # torch's "match_rms_adamw".
-            part.master.mul_(1 - lr * decay).add_(update.reshape(-1), alpha=-adjusted_lr)
+        momenta = [part.state["momentum"] for part, _ in members]
+        directions = [gradient for _, gradient in members]
+        compat.foreach_scale_(directions, 1 / divisor)
+        compat.foreach_lerp_(momenta, directions, 1 - _MUON_MOMENTUM)
+        compat.foreach_lerp_(directions, momenta, _MUON_MOMENTUM)  # Nesterov momentum.
+        compat.foreach_scale_([part.master for part, _ in members], 1 - lr * decay)
+        for batch in _batches_of_one_shape(members):
+            stacks = [self._whole_matrices(part, direction) for part, direction in batch]
+            matrices = torch.cat([stack.mT if _is_tall(stack.shape) else stack for stack in stacks])
+            updates = orthogonalize(matrices, fastest_type(matrices.device))
+            adjusted_lr = lr * 0.2 * matrices.shape[2] ** 0.5  # torch's "match_rms_adamw".
+            for (part, _), update in zip(batch, updates.split([len(stack) for stack in stacks]), strict=True):
+                weight = part.weight
+                own_update = update.mT if _is_tall(weight.whole_shape) else update
+                if weight.shard_spec:
+                    own_update = weight.shard_spec.of(own_update[0])
+                part.master.view(own_update.shape).add_(own_update, alpha=-adjusted_lr)
+
+    def _whole_matrices(self, part: _Part, direction: Tensor) -> Tensor:
+        """Return a part's direction as (count, rows, columns), with the other tensor-parallel ranks' shards."""
+        weight = part.weight
+        if weight.shard_spec:
+            direction = weight.shard_spec.all_gather(direction, self._tensor_group)
+        return direction.view(-1, *weight.whole_shape[-2:])
 
     def _step_8bit(self, members: _PartsWithGradients, lr: float, decay: float, divisor: float) -> None:
         config = self._config
@@ -209,6 +240,21 @@ class ShardedOptimizer:
                 functional.optimizer_update_8bit_blockwise(
                     "adam", *tensors, *settings, *code_books, first_scales, second_scales, decay
                 )
+
+
+def _is_tall(shape: torch.Size) -> bool:
+    return shape[-2] > shape[-1]
+
+
+def _batches_of_one_shape(members: _PartsWithGradients) -> Iterator[_PartsWithGradients]:
+    """Group the matrices that have one shape, or its transpose. Every tensor-parallel rank gets the same order."""
+    by_shape: dict[tuple[int, ...], _PartsWithGradients] = defaultdict(list)
+    for part, direction in members:
+        by_shape[tuple(sorted(part.weight.whole_shape[-2:]))].append((part, direction))
+    for alike in by_shape.values():
+        largest = max(part.weight.whole_shape.numel() for part, _ in alike)
+        count = max(1, _MUON_AT_ONCE[alike[0][1].device.type] // largest)
+        yield from (alike[start : start + count] for start in range(0, len(alike), count))
 
 
 @functools.cache

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from highball.comm.transport.group import Group, wait_all
 from highball.comm.transport.groups import Groups
+from highball.comm.transport.streams import read_values, upload
+from highball.common import compat
 from highball.common.errors import HighballError
 from highball.common.logs import ANY_RANK
 from highball.common.state_lock import STATE_LOCK
@@ -71,9 +73,7 @@ class OptimizerStep:
         if not self._copies_are_summed:
             self.sum_over_copies()
         self._copies_are_summed = False
-        counted = [shard.grad for shard in measured if self._is_first_copy(shard.chunk)]
-        norms = [torch.linalg.vector_norm(part).to(loss.device) for g in counted for part in g.split(_NORM_PIECE)]
-        squares = torch.stack([loss.new_zeros(()), *norms]).double().square().sum()
+        squares = _sum_of_squares([shard.grad for shard in measured if self._is_first_copy(shard.chunk)], loss.device)
         scale = self.loss_scale.value
         own_loss = loss.double() / groups.tensor.size  # Each tensor-parallel rank has the whole loss.
         totals = torch.stack([own_loss, squares / scale**2, squares.new_full((), self.loss_scale.can_fall)])
@@ -81,7 +81,7 @@ class OptimizerStep:
             if group is not None:
                 group.all_reduce(totals).wait()
         with STATE_LOCK.released():  # The only time in an update that the host waits for a GPU.
-            total_loss, squared_norm, scales_that_can_fall = totals.tolist()
+            total_loss, squared_norm, scales_that_can_fall = read_values(totals)
 
         config = self._config
         norm = math.sqrt(squared_norm)
@@ -150,3 +150,15 @@ class OptimizerStep:
                 f"The {what} has been NaN or infinite for {self.failures} updates in a row, so training stops. "
                 f"No checkpoint was written or removed since. Try a lower --lr{advice}."
             )
+
+
+def _sum_of_squares(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Return an fp64 scalar on `device`. A GPU takes all its gradients' norms in one fused call."""
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for on_gpu in (True, False):
+        pieces = [
+            piece for gradient in gradients if gradient.is_cuda == on_gpu for piece in gradient.split(_NORM_PIECE)
+        ]
+        if pieces:
+            total += upload(torch.stack(compat.foreach_norm(pieces)).double().square().sum(), device)
+    return total

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from highball.comm.transport.streams import copy_into
+
 _ALIGNMENT = 16  # In bytes.
 
 
@@ -50,15 +52,15 @@ class WorkingCopy:
     def write(self, start: int, values: Tensor) -> None:
         """Store fp32 `values` from position `start` on, casting those that fall in the 16-bit part."""
         half, full = self.parts(start, start + len(values))
-        half.copy_(values[: len(half)])
-        full.copy_(values[len(half) :])  # This costs nothing where `full` shares the master's memory.
+        copy_into(half, values[: len(half)])
+        copy_into(full, values[len(half) :])  # This costs nothing where `full` shares the master's memory.
 
     def copy(self, start: int, source: "WorkingCopy", source_start: int, length: int) -> None:
         """Copy `length` weights from another working copy, without waiting for a GPU."""
         targets = self.parts(start, start + length)
         sources = source.parts(source_start, source_start + length)
         for target, part in zip(targets, sources, strict=True):
-            target.copy_(part, non_blocking=True)
+            copy_into(target, part)
 
     def _byte_offset(self, position: int) -> int:
         half_length = len(self.half)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from benchmarks import fp32_muon
 from highball.cli.main import main
 from highball.sites.site.fragment import Fragment
 from highball.sites.site.stage_group import StageCoordinator
@@ -64,6 +63,5 @@ if __name__ == "__main__":
     parser.add_argument("--spoil", choices=SPOILERS)
     parser.add_argument("--digests", action="store_true", help="Note a digest of the global model after each sync.")
     own, others = parser.parse_known_args()
-    fp32_muon.install()
     instrument(own)
     sys.exit(main(["join", *others]))

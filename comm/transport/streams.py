@@ -1,5 +1,6 @@
 """CUDA streams and events, which do nothing on a CPU, where all work is synchronous."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,7 +15,10 @@ class StreamEvent:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._event = None
+        if device.type == "cuda":
+            # A thread that waits for a blocking event sleeps. For any other, it spins on a core.
+            self._event = torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True))
 
     def reached(self) -> bool:
         """Return whether the work before the event has finished, without waiting."""
@@ -59,8 +63,47 @@ class SideStream:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a host tensor to the device. It is pinned first, or the copy would wait for all the GPU's queued work."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    """Return a tensor on the device. One on the host is pinned first, or the copy would wait for all queued work."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor
+
+
+def copy_into(target: Tensor, source: Tensor) -> None:
+    """Copy between any devices and types. A copy to a GPU does not block, and `source` may be changed at once."""
+    if target.is_cuda and source.is_cpu:
+        target.copy_(_pinned(source.shape, target.dtype).copy_(source), non_blocking=True)
+    else:
+        target.copy_(source)
+
+
+class Download:
+    """A copy from a GPU to pinned host memory, on a side stream. Leave the source alone until it has ended."""
+
+    def __init__(self, source: Tensor) -> None:
+        self._copy = _pinned(source.shape, source.dtype)
+        with _download_stream(source.device).after(StreamEvent(source.device)):
+            self._copy.copy_(source, non_blocking=True)
+            self.ended = StreamEvent(source.device)
+
+    def result(self) -> Tensor:
+        self.ended.synchronize()
+        return self._copy
+
+
+def read_values(tensor: Tensor) -> list[float]:
+    """Return a vector's values. Unlike `tolist`, this sleeps while it waits for a GPU."""
+    return (Download(tensor).result() if tensor.is_cuda else tensor).tolist()
+
+
+def _pinned(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """torch caches pinned memory, and reuses none before the copies that use it have ended."""
+    return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+
+@functools.cache
+def _download_stream(device: torch.device) -> SideStream:
+    return SideStream(device)
 
 
 def default_generator_of(device: torch.device) -> torch.Generator:

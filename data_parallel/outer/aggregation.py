@@ -90,6 +90,14 @@ class OuterStep:
     momentum: float  # μ
     round: int  # How often these segments have been synced before.
 
+    @classmethod
+    def of(
+        cls, segments: Sequence[Segment], mean: CompressedVector, settings: SyncSettings, workers: int, number: int
+    ) -> "OuterStep":
+        """Return the step of the sync with this number, among equal workers."""
+        rate = settings.outer_rate(workers)
+        return cls(segments, mean, rate, settings.outer_momentum, round=number // settings.sync_fragments)
+
 
 @dataclass(frozen=True)
 class SyncResult:

@@ -54,15 +54,8 @@ def memory_per_weight(settings: SyncSettings, workers: int) -> float:
     return 4 / workers + 4 + (4 / workers + messages) / settings.sync_fragments
 
 
-def _span_of(segment: Segment, index: int, count: int) -> Span:
+def span_of(segment: Segment, index: int, count: int) -> Span:
     return Span(segment, segment.length * index // count, segment.length * (index + 1) // count, index)
-
-
-def _outer_step(
-    segments: Sequence[Segment], mean: CompressedVector, settings: SyncSettings, workers: int, number: int
-) -> OuterStep:
-    lr = settings.outer_rate(workers)
-    return OuterStep(segments, mean, lr, settings.outer_momentum, round=number // settings.sync_fragments)
 
 
 class AppliedSync(NamedTuple):
@@ -78,7 +71,7 @@ class _Messages:
 
     def __init__(self, settings: SyncSettings, segments: Sequence[Segment], count: int, number: int) -> None:
         self.number = number
-        self._spans = [[_span_of(segment, index, count) for segment in segments] for index in range(count)]
+        self._spans = [[span_of(segment, index, count) for segment in segments] for index in range(count)]
         self._sizes = [[payload_bytes(settings, span.length) for span in spans] for spans in self._spans]
 
     def new(self, index: int, stats: SyncStats, device: torch.device) -> Tensor:
@@ -148,13 +141,7 @@ class _Exchange:
         mean = CompressedVector(self._codec, self._messages.all_payloads(means))
         own_spans = [span for span, _ in self._new_error_feedback.values()]
         result = _PeerResult(
-            step=OuterStep(
-                contribution.segments,
-                mean,
-                settings.outer_rate(len(members)),
-                settings.outer_momentum,
-                contribution.number,
-            ),
+            step=OuterStep.of(contribution.segments, mean, settings, len(members), contribution.number),
             stats=next(iter(stats.values()), contribution.stats),
             sent=None if sent is None else CompressedVector(self._codec, self._messages.all_payloads(sent)),
             sent_exactly=own_spans if contribution.own_span_is_exact else (),
@@ -293,7 +280,7 @@ class PeerAggregator(Aggregator):
                 limit = f"the limit is {MAX_LENGTH:,} a replica"
                 raise UsageError(f"{segment.name} has {segment.length:,} weights, but {limit}.")
         # Where workers change, so do the spans, and the first sync makes the error feedback.
-        spans = [] if self.workers_change else [_span_of(s, group.index, group.size) for s in local_weights]
+        spans = [] if self.workers_change else [span_of(s, group.index, group.size) for s in local_weights]
         self.error_feedback = {s.segment: (s, torch.zeros_like(s.of(local_weights))) for s in spans if s.length}
 
     def start(self, contribution: Contribution) -> Future[SyncResult]:
@@ -339,7 +326,7 @@ class PeerAggregator(Aggregator):
         layout = _Messages(settings, synced, len(applied.messages), applied.number)
         means = {index: message.to(self._device) for index, message in enumerate(applied.messages)}
         mean = CompressedVector(Codec(settings, self._seed, applied.number, self._device), layout.all_payloads(means))
-        return _outer_step(synced, mean, settings, len(means), applied.number)
+        return OuterStep.of(synced, mean, settings, len(means), applied.number)
 
     def final_average(self, local_weights: Vector, global_weights: Vector) -> tuple[Vector, int]:
         def average(group: Group, left_out: frozenset[int]) -> Attempt[tuple[Vector, int]]:

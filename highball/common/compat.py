@@ -34,19 +34,22 @@ def foreach_norm(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(list(tensors)))
 
 
+def foreach_scale_(tensors: Sequence[Tensor], factor: float) -> None:
+    """Multiply each tensor by `factor` in place, in as few kernels as possible."""
+    if factor != 1:
+        torch._foreach_mul_(list(tensors), factor)
+
+
+def foreach_lerp_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    """Move each tensor by `weight` of the way to its end, in as few kernels as possible."""
+    torch._foreach_lerp_(list(tensors), list(ends), weight)
+
+
 def compile_errors() -> type[Exception]:
     """Return the base class of the errors that `torch.compile` raises when it cannot compile a function."""
     from torch._dynamo.exc import TorchDynamoException
 
     return TorchDynamoException
-
-
-def newton_schulz(matrix: Tensor) -> Tensor:
-    """Orthogonalize a matrix approximately, with the iteration and the constants of `torch.optim.Muon`."""
-    from torch.optim import _muon
-
-    coefficients = (_muon.DEFAULT_A, _muon.DEFAULT_B, _muon.DEFAULT_C)
-    return _muon._zeropower_via_newtonschulz(matrix, coefficients, _muon.DEFAULT_NS_STEPS, _muon.EPS)
 
 
 def sparse_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:

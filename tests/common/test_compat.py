@@ -57,12 +57,11 @@ def test_compile_errors_covers_a_failing_compiler():
         torch.compile(lambda x: x + 1, backend=failing_backend)(torch.ones(1))
 
 
-def test_newton_schulz_gives_the_step_of_torchs_muon():
-    parameter = nn.Parameter(torch.zeros(8, 8))
-    parameter.grad = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
-    step = compat.newton_schulz(parameter.grad.clone())
-    torch.optim.Muon([parameter], lr=1, momentum=0, weight_decay=0).step()
-    torch.testing.assert_close(parameter.detach(), -step.float())
+def test_foreach_operations_work_in_place_on_every_tensor():
+    tensors = [torch.ones(2), torch.full((3,), 2.0)]
+    compat.foreach_scale_(tensors, 4)
+    compat.foreach_lerp_(tensors, [torch.zeros(2), torch.zeros(3)], 0.25)
+    assert [tensor.tolist() for tensor in tensors] == [[3, 3], [6, 6, 6]]
 
 
 def test_sparse_rows_add_up_to_the_dense_gradient():

@@ -1,0 +1,67 @@
+"""The Newton-Schulz iteration with which Muon orthogonalizes its update, for a batch of matrices.
+
+Each of five steps applies an odd polynomial to the singular values of X, which drives them towards 1:
+
+    X = (aI + bR + cR²) X        where R = XXᵀ
+
+The constants are those of `torch.optim.Muon`. That always computes in bf16, which is some 30 times slower than fp32 on
+a device without bf16 instructions.
+"""
+
+import functools
+import os
+
+import torch
+from torch import Tensor
+
+COEFFICIENTS = ((3.4445, -4.7750, 2.0315),) * 5  # a, b and c of each step.
+_SMALLEST_NORM = 1e-7
+_WIDE = 1.5  # From this ratio of columns to rows on, iterating on R takes fewer operations than iterating on X.
+
+
+def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return matrices with the same singular vectors, and singular values near 1, computed in `dtype`.
+
+    `matrices` is (count, rows, columns) in fp32, with no more rows than columns. It is overwritten.
+    """
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    x = matrices.div_(norms.clamp_(min=_SMALLEST_NORM)).to(dtype)
+    _, rows, columns = x.shape
+    if dtype == torch.float32 and x.is_cpu and columns > _WIDE * rows:
+        return _product_of_factors(x @ x.mT) @ x
+    for a, b, c in COEFFICIENTS:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _product_of_factors(gram: Tensor) -> Tensor:
+    """Return the product of all steps' factors, from the first R alone. The next R is factor × R × factor.
+
+    R has the squares of the singular values, so this needs all the digits of fp32, which a GPU's TF32 lacks.
+    """
+    product = None
+    for number, (a, b, c) in enumerate(COEFFICIENTS, 1):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else factor @ product
+        if number < len(COEFFICIENTS):
+            gram = factor @ gram @ factor
+    assert product is not None
+    return product
+
+
+@functools.cache
+def fastest_type(device: torch.device) -> torch.dtype:
+    """Return the type in which this device multiplies matrices fastest."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if cpu_has_bf16() else torch.float32
+
+
+def cpu_has_bf16() -> bool:
+    """Return whether this CPU has bf16 instructions, and the environment lets oneDNN use them."""
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+    is_allowed = limit in ("ALL", "DEFAULT") or any(name in limit for name in ("BF16", "FP16", "AMX", "AVX10"))
+    return is_allowed and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
