@@ -16,7 +16,7 @@ from highball.data.markers import TOOLS, MarkedConversation, Part, without_marke
 from highball.data.tokenizer import Tokenizer
 
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]"
-_EMPTY_REASONING = re.compile(r"\s*(?:<[\w:]*think\w*>\s*)?</[\w:]*think\w*>\s*")
+_EMPTY_REASONING = re.compile(r"\s*(?:<[\w:]*think\w*>\s*)?</[\w:]*think\w*>\n*")
 _MOST_REMEMBERED = 256
 
 
@@ -71,7 +71,7 @@ class ChatFormat:
         unmarked, offsets = without_markers(self.template.render(marked.conversation))
         last_turn = len(conversation.messages) - 1
         for part in marked.parts:
-            if part.opening in offsets or part.opening + 1 in offsets:
+            if part.opening in offsets and part.opening + 1 in offsets:
                 continue
             if part.turn in conversation.trained and part.turn < last_turn:
                 return None
@@ -119,10 +119,12 @@ class ChatFormat:
         marked, text, offsets = rendering
         conversation = marked.conversation
         if turn == 0:
-            return offsets.get(own[0].opening) if own else None
+            first = offsets.get(own[0].opening) if own else None
+            header = self._header()
+            return text.rindex(header, 0, first) + len(header) if first and header and header in text[:first] else first
         role = conversation.messages[turn - 1]["role"]
         closing = next((part.opening + 1 for part in reversed(marked.parts) if part.turn == turn - 1), None)
-        if role == "assistant" or closing not in offsets:
+        if closing not in offsets:
             return None
         key = (role, turn == 1, bool(conversation.tools), repr(conversation.arguments))
         if (prompt := self._prompts.get(key)) is None:
@@ -130,13 +132,18 @@ class ChatFormat:
             if closing not in offsets_before:
                 return None
             prompt = before[offsets_before[closing] :].lstrip()
-            if len(self._prompts) < _MOST_REMEMBERED:
+            if len(self._prompts) < _MOST_REMEMBERED and role != "assistant":  # That one's calls follow its marker.
                 self._prompts[key] = prompt
         at = offsets[closing]
         while text[at : at + 1].isspace():
             at += 1
         shared = _shared_length(prompt, text[at : at + len(prompt)])
         return at + shared if shared or not prompt else None
+
+    def _header(self) -> str:
+        """Return what the template adds to a question in order to ask for an answer."""
+        question = Conversation([{"role": "user", "content": "a"}], [])
+        return self.template.render(question, with_prompt=True)[len(self.template.render(question)) :]
 
     def _ending(self, conversation: Conversation) -> str:
         """Return the tags with which the template closes a last answer. Some, such as GLM's, have none."""

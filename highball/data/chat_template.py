@@ -31,17 +31,32 @@ class ChatTemplate:
         self._source = "".join(own.values()) if isinstance(own, dict) else own or PLAIN_TEMPLATE
         self._date_macro = _date_macro(datetime.fromisoformat(date)) if "strftime_now" in self._source else ""
         self.mentions = functools.lru_cache(256)(self._mentions)
+        self._takes_objects = bool(re.search(r"content is mapping|content['\"\]]*\s*\|\s*tojson", self._source))
+        self._used_fields: dict[tuple[str, str], bool] = {}  # By role and name.
+        self._needs_parts = False
+        if not self._shows_a_question():  # Some multimodal models' templates take only lists of parts.
+            self._needs_parts = True
+            self._needs_parts = self._shows_a_question()
+
+    def _shows_a_question(self) -> bool:
+        try:
+            return "Why?" in self.render(Conversation([{"role": "user", "content": "Why?"}], []))
+        except UsageError:
+            return False
 
     def render(self, conversation: Conversation, turns: int | None = None, with_prompt: bool = False) -> str:
         """Render the first `turns` messages, with or without the prompt for the assistant's next turn."""
         tokenizer = self._tokenizer
+        messages = conversation.messages[:turns]
+        if self._needs_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         try:
             template = (
                 tokenizer.hf.get_chat_template(tools=conversation.tools) if tokenizer.own_template else PLAIN_TEMPLATE
             )
             return str(
                 tokenizer.hf.apply_chat_template(
-                    conversation.messages[:turns],
+                    messages,
                     tools=conversation.tools,
                     chat_template=self._date_macro + template,
                     tokenize=False,
@@ -68,10 +83,26 @@ class ChatTemplate:
                 raise refusal from None
 
     def unused_fields(self, conversation: Conversation) -> list[str]:
-        names = [
-            name for each in conversation.messages if len(each) > 2 for name in each if name not in _CHECKED_FIELDS
-        ]
-        return [name for name in (*names, *conversation.arguments) if not self.mentions(name)]
+        with_fields = [message for message in conversation.messages if len(message) > 2]
+        fields = [(each["role"], name) for each in with_fields for name in each if name not in _CHECKED_FIELDS]
+        unused = [name for role, name in fields if not self._uses_field(conversation, role, name)]
+        return unused + [name for name in conversation.arguments if not self.mentions(name)]
+
+    def _uses_field(self, conversation: Conversation, role: str, name: str) -> bool:
+        """Return whether the text changes without this field. The first conversation that has it decides."""
+        if not self.mentions(name):
+            return False
+        if (role, name) not in self._used_fields:
+            without = [
+                {key: value for key, value in message.items() if (message["role"], key) != (role, name)}
+                for message in conversation.messages
+            ]
+            try:
+                _, text = self.adapt(dataclasses.replace(conversation, messages=without))
+                self._used_fields[role, name] = text != self.adapt(conversation)[1]
+            except UsageError:
+                self._used_fields[role, name] = True
+        return self._used_fields[role, name]
 
     def _mentions(self, word: str, quoted: bool = False) -> bool:
         edge = "['\"]" if quoted else r"\b"
@@ -88,7 +119,7 @@ class ChatTemplate:
                     f"a message has the role {role[:40]!r}, which the chat template does not know. {ADVICE}"
                 )
             message = message | {"role": _STAND_INS[role]}
-        if not isinstance(message["content"], str) and not self.mentions("content is mapping"):
+        if not isinstance(message["content"], str) and not self._takes_objects:
             message = message | {"content": json.dumps(message["content"], ensure_ascii=False, default=str)}
         given = next((name for name in REASONING_FIELDS if name in message), None) if len(message) > 2 else None
         if given and not self._reads_field(given):

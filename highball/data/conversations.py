@@ -20,6 +20,8 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _WEIGHT_FIELDS = ("weight", "train", "training", "loss")
+_ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
+_ABOUT_A_CALL = ("name", "id", "call_id", "tool_call_id", "index", "type", "status")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _ROW_ARGUMENTS = ("enable_thinking", "reasoning_effort")  # Template arguments that rows also have as fields.
 # Arguments of `apply_chat_template` that do not go to the template.
@@ -82,25 +84,39 @@ def _message_of(given: Any, where: str) -> tuple[Message | None, bool]:
         message["tool_calls"] = [_tool_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
     if name := fields.first_of(REASONING_FIELDS):
         message[name] = fields.text(name)
+        for other in REASONING_FIELDS:
+            if fields.values.get(other) == message[name]:  # Some servers send it under two names.
+                fields.take(other)
+    if content is None and isinstance(
+        empty := fields.values.get("content", fields.values.get("value")), str | list | dict
+    ):
+        content = empty if role == "tool" else ""
     _set_content(message, None if given_role in _CALLING_ROLES else content, where)
-    is_null = (
-        len(message) == 2 and content is None and "" not in (fields.values.get("content"), fields.values.get("value"))
-    )
+    is_null = len(message) == 2 and content is None
     if is_null and role == "system":
         return None, False
     if not role or (is_null and role != "tool"):
         raise UsageError(f"{where}: each message needs a role and content, but one has {abbreviated_list(given)}.")
-    weight = fields.take(name := fields.first_of(_WEIGHT_FIELDS))
+    has_measured_loss = fields.values.get("loss") not in (0, 1)
+    weight = fields.take(name := fields.first_of(_WEIGHT_FIELDS[:-1] if has_measured_loss else _WEIGHT_FIELDS))
     if weight not in (None, 0, 1) and role == "assistant":
         raise UsageError(f"{where}: a turn's {name} is {weight!r}, but must be 0 or 1.")
     return message | {name: fields.values[name] for name in fields.unused()}, weight != 0
 
 
+def is_text_parts(value: Any) -> bool:
+    """Return whether a value is text in the form [{"type": "text", "text": …}, …]."""
+    if not (isinstance(value, list) and value):
+        return False
+    return all(
+        isinstance(part, Mapping) and part.get("type") == "text" and part.keys() == {"text", "type"} for part in value
+    )
+
+
 def _set_content(message: Message, content: Any, where: str) -> None:
     """A tool's result may stay a list or an object. Any other content becomes text."""
     parts = content if isinstance(content, list) else [content]
-    is_parts = all(isinstance(part, Mapping) and {"text", "type"} >= part.keys() for part in parts)
-    if message["role"] in ("tool", "ipython") and isinstance(content, list | Mapping) and not is_parts:
+    if message["role"] in ("tool", "ipython") and isinstance(content, list | Mapping) and not is_text_parts(content):
         message["content"] = content
         return
     texts = []
@@ -130,9 +146,10 @@ def _tool_call(given: Any, where: str) -> dict[str, Any]:
     function = parsed(call["function"], "a tool call", where) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not function.get("name"):
         raise UsageError(f"{where}: a tool call needs a name and arguments, but one is {json.dumps(given)[:80]}.")
-    arguments: Any = next(
-        (function[key] for key in ("arguments", "parameters", "args") if not is_empty(function.get(key))), {}
-    )
+    given_keys = [key for key, value in function.items() if key not in _ABOUT_A_CALL and not is_empty(value)]
+    if len(given_keys) > 1 or not set(given_keys) <= set(_ARGUMENT_FIELDS):
+        raise UsageError(f"{where}: a tool call needs a name and arguments, but one has {abbreviated_list(function)}.")
+    arguments = function[given_keys[0]] if given_keys else {}
     name = as_text(function["name"], "a tool's name", where)
     return {**call, "function": {"name": name, "arguments": parsed(arguments, f"the arguments of {name}", where)}}
 

@@ -1,6 +1,7 @@
 """Interprets a row of data as plain text, a prompt with its answer, a conversation, or tokens."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from highball.common.errors import UsageError
 from highball.common.text import abbreviated_list
-from highball.data.conversations import SYSTEM_FIELDS, Conversation, conversation_of, message_list
+from highball.data.conversations import SYSTEM_FIELDS, Conversation, conversation_of, is_text_parts, message_list
 from highball.data.fields import Fields, as_text, checked_text, field_key
 
 IGNORED = -100  # The label of a token that is outside the loss.
@@ -36,6 +37,11 @@ class Document:
     is_first_part: bool = True
     is_last_part: bool = True
     problem: str = ""  # Why the row is skipped, under --skip-bad-rows.
+
+
+def is_content_field(name: str, text_field: str | None) -> bool:
+    known = ("text", "input_ids", *_CHAT_FIELDS, *_PROMPT_FIELDS, *_ANSWER_FIELDS)
+    return field_key(name) in (known if text_field is None else (field_key(text_field),))
 
 
 def has_known_fields(names: list[str], text_field: str | None) -> bool:
@@ -68,7 +74,9 @@ def _interpret(row: Fields, text_field: str | None) -> list[Document]:
     if text_field is not None:
         return _text_documents(row, field_key(text_field), text_field)
     has_text = row.first_of(("text", *_CHAT_FIELDS, *_ANSWER_FIELDS))
-    if row.first_of(["input_ids"]) and (row.first_of(("labels", *_MASK_FIELDS)) or not has_text):
+    mask = row.first_of(("labels", *_MASK_FIELDS))
+    has_mask = mask and not isinstance(row.values[mask], int | float)  # A number is a class, and no mask.
+    if row.first_of(["input_ids"]) and (has_mask or not has_text):
         return [_tokenized_document(row)]
     if "definition" in row.values and "instances" in row.values:
         return _natural_instructions(row)
@@ -128,6 +136,9 @@ def _prompt_and_answer_fields(row: Fields) -> tuple[str, str] | None:
 
 
 def _prompted_document(row: Fields, prompt_field: str, answer_field: str) -> Document:
+    for name in (*_PROMPT_FIELDS, answer_field):
+        if is_text_parts(row.values.get(name)):
+            row.values[name] = "".join(as_text(part["text"], name, row.where) for part in row.values[name])
     if _holds_messages(row.values[prompt_field]) or _holds_messages(row.values[answer_field]):
         asked, answered = (
             message_list(row, name)
@@ -137,7 +148,7 @@ def _prompted_document(row: Fields, prompt_field: str, answer_field: str) -> Doc
         )
         conversation = conversation_of(row, asked, answered)
         return Document(row.where, f"{prompt_field} and {answer_field}", conversation=conversation)
-    if row.first_of(["tools"]) and row.nested("tools"):
+    if _is_nested(row.values.get("tools")) and row.nested("tools"):
         raise UsageError(f"{row.where}: a prompt and its answer have no place for tools. Store the row as messages.")
     answer = row.text(answer_field)
     parts = _parts_of_prompt(row, prompt_field, answer)
@@ -149,7 +160,16 @@ def _prompted_document(row: Fields, prompt_field: str, answer_field: str) -> Doc
 
 
 def _holds_messages(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and value.startswith(('[{"role"', "[{'role'")))
+    if isinstance(value, str):
+        return bool(re.match(r"""\[\{["'](role|content)["']:""", value)) and all(
+            key in value for key in ("role", "content")
+        )
+    return isinstance(value, list)
+
+
+def _is_nested(value: Any) -> bool:
+    """Return whether a value is a list or an object, or text that begins as one."""
+    return isinstance(value, list | dict) or (isinstance(value, str) and value.lstrip().startswith(("[", "{")))
 
 
 def _parts_of_prompt(row: Fields, prompt_field: str, answer: str) -> dict[str, str]:
@@ -171,13 +191,16 @@ def _parts_of_prompt(row: Fields, prompt_field: str, answer: str) -> dict[str, s
             repeats = text in parts.values() or (is_built_from_others and text in asked)
         if text.strip() and not repeats:
             parts[name] = text
-    if history := "history" in row.values and row.nested("history"):
+    if _is_nested(row.values.get("history")) and (history := row.nested("history")):
         parts["history"] = _history_text(history, row.where)
     return parts
 
 
 def _history_text(history: Any, where: str) -> str:
     """Write Alpaca's earlier rounds as the row's own round is written."""
+    if isinstance(history, list) and all(isinstance(message, Mapping) and "content" in message for message in history):
+        texts = [message["content"] for message in history]
+        history = list(zip(texts[::2], texts[1::2], strict=True)) if len(texts) % 2 == 0 else None
     if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise UsageError(f"{where}: history must be a list of pairs, each an instruction and its answer.")
     return "\n\n".join("\n".join(as_text(text, "history", where) for text in pair) for pair in history)

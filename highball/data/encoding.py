@@ -69,7 +69,10 @@ class Encoder:
             return []
         if document.conversation:
             document.unused += tuple(self._chat.template.unused_fields(document.conversation))
-            return self._chat.examples(document.conversation)
+            examples = self._chat.examples(document.conversation)
+            if len(examples) > 1 and document.conversation.trained[-1] < len(document.conversation.messages) - 1:
+                document.unused += ("the messages after the last answer",)
+            return examples
         text = f"{document.prompt}{document.text}"
         spans = [Span(len(text) - len(document.text), len(text))] if document.text else []
         return [Example(text, spans, needs_end=True)]

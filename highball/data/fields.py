@@ -3,11 +3,14 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from highball.common.errors import UsageError
 from highball.common.text import abbreviated_list
+
+_QUOTED = r"'(?:[^'\\]|\\.)*'|\"(?:[^\"\\]|\\.)*\""
 
 
 def field_key(name: object) -> str:
@@ -70,9 +73,16 @@ def parsed(value: Any, name: str, where: str) -> Any:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError) as error:
         try:
-            return ast.literal_eval(value.strip())
+            return ast.literal_eval(_with_commas(value.strip()))
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise UsageError(f"{where}: {name} is not valid JSON: {error}.") from None
+
+
+def _with_commas(text: str) -> str:
+    """NumPy, with which datasets writes CSV, has no commas between the numbers or the objects of a list."""
+    if re.fullmatch(r"\[[-\d\s]+\]", text):
+        return f"[{','.join(text[1:-1].split())}]"
+    return re.sub(rf"({_QUOTED})|(?<=\}})\s+(?=\{{)", lambda found: found[1] or ", ", text)
 
 
 def checked_text(text: str, where: str) -> str:

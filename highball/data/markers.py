@@ -40,7 +40,9 @@ class MarkedConversation:
             reasoning = self._marked(inline[2], turn, "<think> block", is_reasoning=True)
             marked["content"] = inline[1] + reasoning + inline[3] + self._marked(inline[4], turn, "content")
         elif isinstance(content, str):
-            marked["content"] = self._marked(content, turn, "content")
+            # Templates test an empty system prompt, and the content beside calls or reasoning, so those stay empty.
+            is_whole_turn = message["role"] != "system" and not message.keys() & {"tool_calls", *REASONING_FIELDS}
+            marked["content"] = self._marked(content, turn, "content", even_if_empty=is_whole_turn)
         if "tool_calls" in message:
             marked["tool_calls"] = [self._marked_function(call, turn, "tool_calls") for call in message["tool_calls"]]
         return marked
@@ -51,9 +53,9 @@ class MarkedConversation:
         name = holder.get("name")
         return holder | {"name": self._marked(name, turn, field)} if isinstance(name, str) else holder
 
-    def _marked(self, text: str, turn: int, field: str, is_reasoning: bool = False) -> str:
+    def _marked(self, text: str, turn: int, field: str, is_reasoning: bool = False, even_if_empty: bool = False) -> str:
         inner = text.strip()
-        if not inner:
+        if not (inner or even_if_empty):
             return text
         opening = 2 * len(self.parts)
         self.parts.append(Part(turn, field, is_reasoning, opening))

@@ -12,13 +12,13 @@ import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from xopen import xopen
 
 from highball.common.errors import UsageError, first_line
 from highball.data import first_release
-from highball.data.documents import Document, documents_of, has_known_fields
+from highball.data.documents import Document, documents_of, has_known_fields, is_content_field
 from highball.data.fields import checked_text, field_key
 from highball.data.rules import Reading
 from highball.data.tables import table_rows
@@ -114,7 +114,9 @@ def _open_text(name: str, raw: IO[bytes]) -> IO[str]:
 
         raw = io.BufferedReader(pyarrow.CompressedInputStream(raw, "lz4"))
     # xopen tells by the content, but does not know the frame with which pzstd begins.
-    decompressed: Any = xopen(raw, "rb", threads=0, format="zst" if suffix.startswith(".zst") else None)
+    buffered: Any = raw if hasattr(raw, "peek") else io.BufferedReader(cast(Any, raw))
+    is_pzstd = buffered.peek(4).startswith(b"P*M\x18")
+    decompressed: Any = xopen(buffered, "rb", threads=0, format="zst" if is_pzstd else None)
     stream = io.BufferedReader(decompressed, _PIECE_CHARACTERS)
     encoding = json.detect_encoding(stream.peek(4)[:4])
     return io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "strict")
@@ -198,7 +200,11 @@ def _nested_rows(name: str, where: str, value: Any, text_field: str | None) -> R
 
     This covers {"data": [rows]}, an object of columns, and CocktailSGD's mmlu-cot.json, which maps subjects to prompts.
     """
-    if isinstance(value, dict) and has_known_fields(list(value), text_field) and (columns := _as_columns(value)):
+    if (
+        isinstance(value, dict)
+        and has_known_fields(list(value), text_field)
+        and (columns := _as_columns(value, text_field))
+    ):
         rows = enumerate(zip(*columns, strict=True), start=1)
         yield from ((f"{where}, row {number}", dict(zip(value, cells, strict=True))) for number, cells in rows)
         return
@@ -214,7 +220,7 @@ def _nested_rows(name: str, where: str, value: Any, text_field: str | None) -> R
     yield where, value
 
 
-def _as_columns(value: dict[str, Any]) -> list[list[Any]] | None:
+def _as_columns(value: dict[str, Any], text_field: str | None) -> list[list[Any]] | None:
     """Return the columns of an object that maps each field to a list, or as pandas does to an object by row number."""
     columns = [
         list(column.values()) if isinstance(column, dict) and all(map(str.isdecimal, column)) else column
@@ -223,7 +229,7 @@ def _as_columns(value: dict[str, Any]) -> list[list[Any]] | None:
     if not all(isinstance(column, list) and len(column) == len(columns[0]) > 0 for column in columns):
         return None
     # One row may have lists too: of messages, or of tokens.
-    known = (column for key, column in zip(value, columns, strict=True) if field_key(key) not in ("labels", "tools"))
+    known = (column for key, column in zip(value, columns, strict=True) if is_content_field(key, text_field))
     return columns if any(isinstance(column[0], str | list) for column in known) else None
 
 

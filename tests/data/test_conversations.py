@@ -91,6 +91,33 @@ def test_nulls_that_a_columnar_file_filled_in_are_absent_at_any_depth(tmp_path, 
         assert text_of(tmp_path / name, reasoning_tokenizer) == expected and "null" not in expected
 
 
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([HI, YO | {"weight": 0}, YO], "Yo<|stop|>\n<|turn|>assistant\n<think></think>[Yo<|stop|>]\n"),
+        ([HI, YO | {"content": "  x"}], "<think></think>[  x<|stop|>]\n"),
+        ([call({"a": 1})], '<|turn|>assistant\n<think></think>[<call>tide{"a": 1}</call><|stop|>]\n'),
+        ([HI, YO | {"tool_calls": [{"name": "tide", "input": {"a": 1}}]}], '[Yo<call>tide{"a": 1}</call><|stop|>]\n'),
+        (
+            [HI, YO, {"role": "tool", "content": []}, HI | {"content": ""}, YO],
+            "tool\n[]<|stop|>\n<|turn|>user\n<|stop|>",
+        ),
+    ],
+)
+def test_unusual_turns_give_one_example_with_the_right_loss(tmp_path, reasoning_tokenizer, messages, expected):
+    text = text_of(samples.write_rows(tmp_path / "rows.jsonl", [{"messages": messages}]), reasoning_tokenizer)
+    assert expected in text and text.count("Hi") <= 1
+
+
+def test_conversations_and_tokens_that_datasets_wrote_as_csv_are_read(tmp_path):
+    import datasets
+
+    for row in ({"messages": [HI, YO]}, {"input_ids": [97, 98, 99]}):
+        datasets.Dataset.from_list([row] * 50).to_csv(tmp_path / "rows.csv")
+        expected = shown(samples.write_rows(tmp_path / "rows.jsonl", [row] * 50))
+        assert shown(tmp_path / "rows.csv") == expected
+
+
 def test_a_turn_of_weight_zero_is_context_and_a_number_is_text(tmp_path):
     row = {"messages": [HI, YO | {"weight": 0}, HI, {"role": "assistant", "content": 0, "weight": 1}]}
     (line,) = shown(samples.write_rows(tmp_path / "rows.jsonl", [row]))
@@ -106,6 +133,7 @@ def test_a_turn_of_weight_zero_is_context_and_a_number_is_text(tmp_path):
         ({"messages": [HI, YO | {"role": "asistant"}]}, "the role 'asistant'"),
         ({"messages": [HI | {"content": [{"type": "image", "url": "a.png"}]}, YO]}, "a part with image"),
         ({"messages": [HI, call("{oops")]}, "the arguments of tide is not valid JSON"),
+        ({"messages": [HI, YO | {"tool_calls": [{"name": "a", "with": 1}]}]}, "one has name, with"),
         ({"messages": [HI, YO | {"weight": 0.5}]}, "weight is 0.5"),
         ({"messages": [HI, YO], "chat_template_kwargs": {"chat_template": "a"}}, "no argument of a template"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "history must be a list of pairs"),

@@ -1,5 +1,10 @@
+from unittest.mock import MagicMock
+
 from highball.comm.rpc import sites_pb2 as pb
 from highball.sites.host.chain_planner import ChainPlanner
+from highball.sites.host.chains import Chains
+from highball.sites.host.ledger import Ledger
+from highball.sites.host.protocol import HostProtocol, Rules
 
 PLANNER = ChainPlanner([6e6] * 12, head_flops=6e6, width=256, seq_length=128)
 
@@ -30,3 +35,14 @@ def test_given_bits_and_memory_are_respected():
     tight = machine(memory=720, mbit=1, round_trip=0.5, forward_bits=16)
     tuning = PLANNER.tune([tight, tight], [6, 6], 16)
     assert (tuning.micro_batch, tuning.lead, tuning.forward_bits) == (1, 1, 16) and tuning.backward_bits < 16
+
+
+def test_a_pipelines_only_machine_may_come_back_too_small():
+    ledger = Ledger(pb.LedgerState(fragments=[pb.FragmentRecord()]), 8)
+    chains = Chains(HostProtocol(Rules(100, 8, "digest"), ledger, MagicMock(), "host", 0, 0), PLANNER, None, "host")
+    for now, (memory, pipelines) in enumerate([(10_000, 1), (400, 0)]):
+        report = machine(memory=memory)
+        report.MergeFrom(pb.SiteReport(site=str(now), serial=1, name="a", machine="m", settings_digest="digest"))
+        chains.report(report, "invite", now)
+        chains.review(now, {"invite"})
+        assert len(chains.pipelines) == pipelines

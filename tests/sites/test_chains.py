@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -12,6 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from highball.comm.transport.relay import Relay
 from highball.pipeline_parallel.executor import Executor
+from highball.sites.site.fragment import Fragment
+from highball.sites.site.uploader import Uploader
 from tests.support import plain
 from tests.support.jobs import Job, highball, wait_until
 from tests.support.sites import Run
@@ -143,6 +146,57 @@ def test_a_connection_that_is_reset_in_mid_update_costs_no_exactness(tmp_path, m
     expected = AutoModelForCausalLM.from_pretrained(job.model)
     plain.train(expected, plain.byte_sequences(corpus), updates=8, batch=4)
     plain.assert_same_weights(chained.exported_model(), expected)
+
+
+def test_in_lockstep_a_pipeline_outlives_faults_between_its_uploads_and_in_its_last_one(job):
+    job = job.variant("run", "--dp-mode", "local", "--sync-steps", 3, "--total-steps", 6)
+    run = Run(job, "--lockstep", "--pipeline-group-size", 2, "--heartbeat-timeout", 2)
+    run.start_host()
+    go, first_done, last_done = (job.folder / name for name in ("go", "first-done", "last-done"))
+    first = run.join("a", "--as-stage", faults=[partial(upload_after, job.folder, first_done), die_at_step_six])
+    last = run.join("b", "--as-stage", faults=[partial(upload_after, go, last_done)])
+    wait_until(first_done.exists, 60)
+    os.killpg(first.process.pid, signal.SIGSTOP)
+    run.wait_for_state("a", "gone")
+    go.touch()
+    wait_until(last_done.exists, 10)
+    os.killpg(first.process.pid, signal.SIGCONT)
+    first.wait()
+    for process in (run.join("c", "--as-stage"), last, run.host):
+        process.wait().ok()
+    assert job.column("step") == [3, 6]
+
+
+def test_a_pipeline_with_a_smaller_batch_than_the_hosts_ends_a_run_that_is_measured_in_tokens(job):
+    del job.flags[(at := job.flags.index("--total-steps")) : at + 2]
+    run = Run(job, "--total-tokens", 4 * 16 * 16, "--batch-size", 16, "--sync-steps", 2, "--pipeline-group-size", 2)
+    run.start_host()
+    for process in [*(run.join(name, "--as-stage", "--batch-size", 2, pace=0.05) for name in "ab"), run.host]:
+        process.wait().ok()
+    assert job.column("step")[-1] == 4
+
+
+def upload_after(go, done):
+    upload = Uploader._upload
+
+    def gated(*arguments):
+        wait_until(go.exists, 60)
+        upload(*arguments)
+        done.touch()
+
+    Uploader._upload = gated
+
+
+def die_at_step_six():
+    begin = Fragment.begin_contribution
+
+    def begin_or_die(fragment, snapshot, header):
+        if header.step == 6:
+            time.sleep(1.5)  # Until the host has heard of the step.
+            os.killpg(0, signal.SIGKILL)
+        begin(fragment, snapshot, header)
+
+    Fragment.begin_contribution = begin_or_die
 
 
 def reset_in_third_update():

@@ -149,11 +149,11 @@ class Chains:
             elif now > machine.expires_at:
                 reason = f"it has been silent for {protocol.rules.silence_seconds:g} s"
                 self._remove(machine, reason, now, may_return=True)
-        if protocol.step >= protocol.rules.total_steps:
+        if protocol.finished:
             return
         for pipeline in list(self.pipelines.values()):
             self._mend(pipeline, now)
-        if not protocol.is_awaiting(now):
+        if protocol.step < protocol.rules.total_steps and not protocol.is_awaiting(now):
             self._form()
 
     def _check(self, report: pb.SiteReport) -> None:
@@ -199,6 +199,8 @@ class Chains:
             self._vacate(pipeline, stage, f"{machine.name} was started again")
             if self._fits(machine, pipeline, stage):
                 self._seat(machine, pipeline, stage)
+            elif not pipeline.machines:
+                del self.pipelines[pipeline.id]
         return machine
 
     def _put_back(self, machine: Machine, claim: pb.Assignment, now: float) -> None:

@@ -263,7 +263,7 @@ class HostProtocol:
         self.review(now)
 
     def _follow(self, site: Site, step: int) -> None:
-        if self._leads(site):
+        if self._leads(site) or self.rules.total_steps == 1:  # Any update ends a run of one step.
             self.step = max(self.step, min(step, self.rules.total_steps))
 
     def _count_sequences(self, site: Site) -> None:

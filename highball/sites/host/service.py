@@ -95,6 +95,10 @@ class HostService:
         listener = self._chains if report.HasField("offer") else self._protocol
         directive = listener.report(report, invite, time.monotonic())
         self._note_step()
+        pipeline = self._chains.pipelines.get(directive.assignment.pipeline)
+        if pipeline and pipeline.id in self._protocol.members.sites:  # A stage may have been away as the last uploaded.
+            for fragment in range(len(self._run.layout.fragments)):
+                self._contribute_for(pipeline, fragment)
         return directive
 
     async def lease(self, request: pb.LeaseRequest, invite: str) -> pb.Sequences:
@@ -172,15 +176,21 @@ class HostService:
         return None if turn is None else self.uploads.find(header, contribution.site, layout.extents(turn, segments))
 
     def _contribute(self, header: pb.Contribution, invite: str) -> None:
-        """A pipeline's contribution counts once all its stages have uploaded, as the work that its leader reports."""
         if header.site in self._chains.machines:
-            pipeline, _ = self._chains.pipeline_of(header.site, invite)
-            parts = {each: each and self.uploads.finished(header.fragment, each.id) for each in pipeline.stages}
-            leading = parts[self._chains.leader_of(pipeline)]
-            if not (leading and all(parts.values())):
-                return
+            self._contribute_for(self._chains.pipeline_of(header.site, invite)[0], header.fragment)
+        else:
+            self._count(header, invite)
+
+    def _contribute_for(self, pipeline: Pipeline, fragment: int) -> None:
+        """A pipeline's contribution counts once all its stages have uploaded, as the work that its leader reports."""
+        parts = {each: each and self.uploads.finished(fragment, each.id) for each in pipeline.stages}
+        leading = parts[self._chains.leader_of(pipeline)]
+        if leading and all(parts.values()):
             header = _on_behalf_of(pipeline, leading.header)
-            invite = NO_INVITE
+            if self._protocol.wanted_turn(header, NO_INVITE):
+                self._count(header, NO_INVITE)
+
+    def _count(self, header: pb.Contribution, invite: str) -> None:
         self._protocol.contribute(header, invite, time.monotonic())
         self._note_step()
         self.changed.set()

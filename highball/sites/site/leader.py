@@ -91,8 +91,11 @@ class Leader:
         self._pacer.note_update(seconds)
         self._session.meter.note_time(seconds, waiting=False)
         self._step = order.step
-        self._trained += len(batch.sequences.tokens)
         self._loss = (loss, loss_tokens) if math.isfinite(loss) else (0.0, 0)
+        self._count_as_trained(batch)
+
+    def _count_as_trained(self, batch: Batch) -> None:
+        self._trained += len(batch.sequences.tokens)
         for fragment in self._session.fragments:
             fragment.add_work(Work(1, batch.sequences.tokens.size, batch.ranges))
 
@@ -181,11 +184,13 @@ class Leader:
         return self._first_step is not None
 
     def _next_step(self, directive: pb.Directive) -> int:
-        """A site that does not lead the run's step stays within one of it."""
+        """A site that does not lead the run's step stays within one of it, and does not end before the run does."""
         if self._session.lockstep:
             return self._step + 1
         step = max(self._step + 1, directive.step)
-        return step if directive.leads else max(self._step, min(step, directive.step + 1))
+        if directive.leads:
+            return step
+        return max(1, self._step, min(step, directive.step + 1, self._total_steps - 1))
 
     def _has_been_alone_too_long(self) -> bool:
         session = self._session

@@ -136,7 +136,10 @@ class StageCoordinator(SiteCoordinator):
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """An update changes no weights before its last message has arrived, so it can simply be taken again."""
+        """An update changes no weights before its last message has arrived, so one that breaks off is taken again.
+
+        If that last message reached another stage and not this one, this stage's layers miss the one update.
+        """
         try:
             yield
         except PeerError as error:

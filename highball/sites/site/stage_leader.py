@@ -36,7 +36,8 @@ class StageLeader(Leader):
         self._link = link
         self._vocabulary = vocabulary
         self._is_connected = False
-        self._unfinished: Batch | None = None  # Of an update that broke off.
+        self._unfinished: Batch | None = None  # Of an update that broke off,
+        self._unfinished_step = 0  # and the step at which it would have ended.
         data = LeasedSequences(seq_length, vocabulary) if link.is_leading else None
         pacer = BatchPacer(link.assignment.sequences, replicas=1)
         super().__init__(session, reports, ranks, pacer, data, total_steps, seq_length)
@@ -45,12 +46,16 @@ class StageLeader(Leader):
         """The pipeline takes the same sequences again, once it is whole."""
         self._link.close(reason)
         assert self._training is not None
-        self._unfinished = self._training[1]
+        order, self._unfinished, _ = self._training
+        self._unfinished_step = order.step
         self._training = None
 
     def _current_step(self, directive: pb.Directive) -> int:
         """If an update broke off after some stage had finished it, all count it as taken."""
         self._step = max(self._step, min(directive.assignment.step, self._total_steps))
+        if self._unfinished and self._session.lockstep and self._step >= self._unfinished_step:
+            self._count_as_trained(self._unfinished)
+            self._unfinished = None
         self._is_connected = self._link.connect(directive.assignment)
         step = super()._current_step(directive)
         may_end = self._link.is_leading or self._step >= self._total_steps  # An order may still be on its way.
@@ -69,6 +74,7 @@ class StageLeader(Leader):
         update = (self._next_step(directive), self._unfinished) if self._unfinished else super()._next_update(directive)
         if update:
             step, self._unfinished = update
+            self._unfinished_step = step
             sequences = encode_sequences(self._unfinished.sequences, RangeSet())
             self._link.send_order(pb.StageOrder(step=step, sequences=sequences))
             self._unfinished = None
