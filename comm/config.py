@@ -69,9 +69,11 @@ class NetworkConfig(Settings):
         variable="GLOO_SOCKET_IFNAME",
         per_rank=True,
     )
-    dist_backend: str | None = flag(None, "Within a replica. Default: nccl on GPUs, else gloo.", choices=BACKENDS)
+    dist_backend: str | None = flag(
+        None, "Within a replica. Default: nccl between GPUs on one local network, else gloo.", choices=BACKENDS
+    )
     dp_backend: str | None = flag(
-        None, "Between replicas. Default: nccl for exact modes on GPUs, else gloo.", choices=BACKENDS
+        None, "Between replicas. Default: the same for exact modes, and gloo for the others.", choices=BACKENDS
     )
     timeout: float = flag(300.0, "Seconds to wait for another rank.", above=0, at_most=10**6, per_rank=True)
     job_id: str = flag("0", "Keeps apart jobs that meet at one address, and names the run.")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from highball.comm.membership.transactions import Transactions
@@ -36,6 +37,7 @@ class LocalUpdates:
     gradient_sync: GradientSync  # Among the ranks of one worker.
     first_update: int = 0
     pacer: StragglerPacer | None = None
+    home: torch.device | None = None  # Of the outer state, if that is not with the weights.
 
 
 class UpdateResult(NamedTuple):
@@ -199,6 +201,6 @@ class DataParallel:
         return self.local.pacer if self.local and self.scheduler else None
 
     def _begin_local_updates(self, local: LocalUpdates) -> SyncScheduler:
-        outer = local.outer(local.settings, master_weights(self._weights.chunks))
+        outer = local.outer(local.settings, master_weights(self._weights.chunks), local.home)
         self.scheduler = SyncScheduler(outer, local.aggregator, local.pacer, self._worker)
         return self.scheduler

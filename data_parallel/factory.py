@@ -122,11 +122,13 @@ def create_data_parallel(
     overlap: bool = True,
     uneven_steps: bool = False,
     cache: "WeightCache | None" = None,
+    offload_outer_state: bool = False,
 ) -> "DataParallel":
     """Build a mode whose workers are single replicas, which aggregate among themselves.
 
     The first `exact_updates` of a local-update mode are all-reduce. `tokens_per_update` is for one replica.
     """
+    from highball.comm.transport.streams import CPU
     from highball.data_parallel.data_parallel import DataParallel, LocalUpdates
     from highball.data_parallel.gradient.gradient_sync import NoGradientSync
     from highball.data_parallel.outer.peer_aggregator import PeerAggregator
@@ -136,7 +138,8 @@ def create_data_parallel(
     is_alone = groups.data.size == 1 and not transactions.members_change
     if spec.outer is None or is_alone:
         return DataParallel(weights, optimizer, exact, transactions)
-    aggregator = PeerAggregator(transactions, settings, seed, weights.chunks[0].master.device, optimizer.peak_rate)
+    home = CPU if offload_outer_state else weights.chunks[0].master.device
+    aggregator = PeerAggregator(transactions, settings, seed, home, optimizer.peak_rate)
     pacer = StragglerPacer([groups.tensor, groups.pipeline]) if uneven_steps else None
-    local = LocalUpdates(spec.outer_class(), settings, aggregator, NoGradientSync(weights), exact_updates, pacer)
+    local = LocalUpdates(spec.outer_class(), settings, aggregator, NoGradientSync(weights), exact_updates, pacer, home)
     return DataParallel(weights, optimizer, exact, transactions, local, worker=groups.data.index)

@@ -89,12 +89,18 @@ def chunk_name(probe: ModelProbe, parameter: Tensor) -> str:
 
 
 def castable_parameters(stage: Stage) -> set[Tensor]:
-    """Return the parameters that autocast would cast at every use, so that a 16-bit copy changes no result."""
+    """Return the parameters that autocast would cast at every use, so that a 16-bit copy changes no result.
+
+    Stacked experts are among them. Autocast misses their grouped products, which take the type of the weights.
+    """
     in_linear_layers: set[Tensor] = set()
     in_other_modules: set[Tensor] = set()
-    for module in stage.model.modules():
+    for name, module in stage.model.named_modules():
         if type(module) in (nn.Linear, Conv1D):
             in_linear_layers.update(module.parameters())
+        elif "expert" in name:
+            for parameter in module.parameters(recurse=False):
+                (in_linear_layers if parameter.ndim == 3 else in_other_modules).add(parameter)
         else:
             in_other_modules.update(module.parameters(recurse=False))
     return in_linear_layers - in_other_modules

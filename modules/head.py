@@ -84,6 +84,8 @@ class Head:
             return loss.detach(), torch.autograd.grad(loss * weight, raw_logits)[0]
         if self.fused is not None:
             return self.fused(raw_logits, targets, torch.full((), weight, device=raw_logits.device))
+        if raw_logits.is_cuda:
+            return loss_in_three_passes(raw_logits, targets, weight)
         # The gradient is softmax − one-hot. In place, that needs one buffer where autograd needs three.
         scores = raw_logits.float()
         scores -= scores.amax(dim=1, keepdim=True)
@@ -122,6 +124,14 @@ def softmax_loss(raw_logits: Tensor, targets: Tensor, weight: Tensor) -> tuple[T
     one_hot = torch.arange(raw_logits.shape[1], device=raw_logits.device) == targets[:, None]
     gradient = ((raw_logits.float() - log_sums).exp() - one_hot.float()) * weight
     return (log_sums - raw_logits.gather(1, targets[:, None])).sum(), gradient.to(raw_logits.dtype)
+
+
+def loss_in_three_passes(raw_logits: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    """Like `softmax_loss` without a compiler, by torch's fused log-softmax. The gradient overwrites the logits."""
+    log_probabilities = raw_logits.log_softmax(dim=1, dtype=torch.float32)
+    at_targets = log_probabilities.gather(1, targets[:, None])
+    gradient = log_probabilities.exp_().scatter_(1, targets[:, None], at_targets.expm1())
+    return -at_targets.sum(), torch.mul(gradient, weight, out=raw_logits)
 
 
 def _add_product(target: Tensor, left: Tensor, right: Tensor) -> None:

@@ -100,6 +100,13 @@ class MemoryConfig(Settings):
         per_replica=True,
     )
     use_offload: bool = flag(False, "The same as --placement cpu.", per_replica=True)
+    outer_placement: str = flag(
+        "auto",
+        "Where local, diloco and sparseloco keep the global weights, the outer momentum and the error feedback. "
+        "auto is the host if the GPU is short of room.",
+        choices=("cuda", "cpu", "auto"),
+        per_rank=True,
+    )
     gpu_margin_mem_ratio: float = flag(
         0.8,
         "Under auto, the share of spare device memory that optimizer state may take.",

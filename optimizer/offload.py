@@ -144,8 +144,8 @@ class Allocations(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        known = {id(storage) for storage in _storages((args, kwargs))} | self.live.keys()
-        for storage in _storages(result):
+        known = {id(storage) for storage in self._storages((args, kwargs))} | self.live.keys()
+        for storage in self._storages(result):
             if id(storage) not in known:
                 self.live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.live.pop, id(storage), None)
@@ -153,10 +153,12 @@ class Allocations(compat.TorchDispatchMode):
         self.peak = max(self.peak, sum(list(self.live.values())))  # A finalizer may change the dict at any time.
         return result
 
+    def counts(self, tensor: torch.Tensor) -> bool:
+        return True
 
-def _storages(tree: Any) -> list[torch.UntypedStorage]:
-    leaves = compat.tree_leaves(tree)
-    return [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_sparse]
+    def _storages(self, tree: Any) -> list[torch.UntypedStorage]:
+        tensors = [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+        return [tensor.untyped_storage() for tensor in tensors if not tensor.is_sparse and self.counts(tensor)]
 
 
 @dataclass

@@ -37,6 +37,16 @@ def interface_address(name: str) -> str:
     return usable[name]
 
 
+def local_network_of(address: str) -> str | None:
+    """Return the LAN that one of this machine's addresses is on, such as "10.0.0.0/24". A VPN's tunnel has none."""
+    import psutil
+
+    for entry in (entry for entries in psutil.net_if_addrs().values() for entry in entries):
+        if entry.address == address and entry.netmask and entry.family == socket.AF_INET and entry.broadcast:
+            return str(ipaddress.ip_interface(f"{address}/{entry.netmask}").network)
+    return None
+
+
 def set_nccl_interface(address: str, interface: str | None) -> None:
     """Make NCCL use the same interface as this rank.
 

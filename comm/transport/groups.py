@@ -1,22 +1,26 @@
 """Building the groups that a rank belongs to."""
 
 import importlib
+import logging
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from highball.comm.config import NetworkConfig
-from highball.comm.control.addresses import set_nccl_interface
+from highball.comm.control.addresses import local_network_of, set_nccl_interface
 from highball.comm.control.rendezvous import Rendezvous
-from highball.comm.control.topology import Topology
+from highball.comm.control.topology import Topology, this_machine
 from highball.comm.transport.gloo import Gloo, StagedGloo
 from highball.comm.transport.group import Group, Transport, wait_all
 from highball.comm.transport.nccl import CupyNccl, TorchNccl
 from highball.comm.transport.streams import CPU
 from highball.common.errors import HighballError, UsageError, first_line
+
+log = logging.getLogger(__name__)
 
 OTHER_BACKENDS: dict[str, Callable[..., Transport]] = {}  # From `register_backend`.
 
@@ -36,6 +40,12 @@ class Groups:
     @property
     def bytes_between_stages(self) -> int:
         return self.pipeline.bytes_sent + self.tied.bytes_sent
+
+
+class NcclAbility(NamedTuple):
+    version: str | None
+    machine: str
+    local_network: str | None
 
 
 def build_group(
@@ -86,11 +96,29 @@ def prove(group: Group, device: torch.device, as_chain: bool) -> None:
         raise HighballError(f"The {group.name} group's backend delivered wrong values in a trial. Try another backend.")
 
 
-def choose_backend(flag: str, requested: str | None, gpus: Sequence[str | None]) -> str:
-    """`gpus` identifies each member's card, with None for a CPU. NCCL needs a separate card for each."""
+def why_not_nccl(members: Sequence[NcclAbility]) -> str:
+    """Return why NCCL is a poor default for ranks that each have a GPU, or nothing if it suits them.
+
+    Between sites it often cannot connect, and its timeout covers a whole operation, however slow the link.
+    """
+    versions, machines, networks = map(set, zip(*members, strict=True))
+    if None in versions or len(versions) > 1:
+        return "they do not all have the same NCCL"
+    if len(machines) > 1 and (None in networks or len(networks) > 1):
+        return "they are not on one local network"
+    return ""
+
+
+def choose_backend(flag: str, requested: str | None, gpus: Sequence[str | None], objection: str = "") -> str:
+    """`gpus` identifies each member's card, with None for a CPU. NCCL needs a separate card for each.
+
+    `objection` is from `why_not_nccl`. It changes the default, and not a backend that was asked for.
+    """
     separate_cards = None not in gpus and len(set(gpus)) == len(gpus)
+    if requested is None and separate_cards and objection and len(gpus) > 1:
+        log.info("Some GPUs talk over gloo, since %s. %s nccl overrides that.", objection, flag)
     if requested in (None, "gloo", *OTHER_BACKENDS):
-        return requested or ("nccl" if separate_cards and dist.is_nccl_available() else "gloo")
+        return requested or ("nccl" if separate_cards and not objection else "gloo")
     if not separate_cards:
         found = "some run on a CPU" if None in gpus else "some share a GPU"
         raise UsageError(f"{flag} {requested} needs a GPU for each rank of the group, but {found}. Use {flag} gloo.")
@@ -114,13 +142,18 @@ def build_groups(
     tied: bool,
     placement: str = "cuda",
 ) -> Groups:
-    own = [_identify(device)[0], device_kind(device, placement, rendezvous.rank)]
-    gpus, kinds = zip(*rendezvous.gather("devices", own), strict=True)
+    has_nccl = device.type == "cuda" and dist.is_nccl_available()
+    nccl_version = str(torch.cuda.nccl.version()) if has_nccl else None
+    ability = NcclAbility(nccl_version, this_machine().network, local_network_of(rendezvous.address))
+    own = [_identify(device)[0], device_kind(device, placement, rendezvous.rank), ability]
+    gpus, kinds, abilities = zip(*rendezvous.gather("devices", own), strict=True)
     if device.type == "cuda":
         set_nccl_interface(rendezvous.address, network.net_interface)
 
     def build(name: str, ranks: Sequence[int], flag: str, requested: str | None) -> Group:
-        group = build_group(rendezvous, name, ranks, choose_backend(flag, requested, [gpus[r] for r in ranks]), device)
+        objection = why_not_nccl([abilities[rank] for rank in ranks])
+        backend = choose_backend(flag, requested, [gpus[rank] for rank in ranks], objection)
+        group = build_group(rendezvous, name, ranks, backend, device)
         if any(gpus) or requested in OTHER_BACKENDS:
             prove(group, device, as_chain=name in ("pipeline", "tied-weights"))
         return group

@@ -6,6 +6,7 @@ of members a communicator and a stream of its own.
 """
 
 import json
+import os
 import queue
 import time
 from abc import ABC, abstractmethod
@@ -117,6 +118,8 @@ class TorchNccl(Nccl):
 
     def __init__(self, store: dist.Store, group: Group, timeout: float, device: torch.device) -> None:
         super().__init__(group, timeout, device)
+        # Or a timeout leaves a key in the store that aborts every later group.
+        os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
         options = compat.nccl_options(timedelta(days=7))  # The watchdog enforces the real timeout.
         self._backend: Any = dist.ProcessGroupNCCL(store, group.index, group.size, options)
 

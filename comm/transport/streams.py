@@ -1,6 +1,7 @@
 """CUDA streams and events, which do nothing on a CPU, where all work is synchronous."""
 
 import functools
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -62,6 +63,20 @@ class SideStream:
             yield
 
 
+class RunAheadLimit:
+    """Keeps the host at most `steps` ahead of a GPU, so that it does not allocate for more than those at once."""
+
+    def __init__(self, device: torch.device, steps: int) -> None:
+        self._device = device
+        self._steps = steps
+        self._events: deque[StreamEvent] = deque()
+
+    def step(self) -> None:
+        self._events.append(StreamEvent(self._device))
+        if len(self._events) > self._steps:
+            self._events.popleft().synchronize()
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Return a tensor on the device. One on the host is pinned first, or the copy would wait for all queued work."""
     if device.type == "cuda" and tensor.is_cpu:
@@ -81,14 +96,14 @@ class Download:
     """A copy from a GPU to pinned host memory, on a side stream. Leave the source alone until it has ended."""
 
     def __init__(self, source: Tensor) -> None:
-        self._copy = _pinned(source.shape, source.dtype)
+        self.target = _pinned(source.shape, source.dtype)
         with _download_stream(source.device).after(StreamEvent(source.device)):
-            self._copy.copy_(source, non_blocking=True)
+            self.target.copy_(source, non_blocking=True)
             self.ended = StreamEvent(source.device)
 
     def result(self) -> Tensor:
         self.ended.synchronize()
-        return self._copy
+        return self.target
 
 
 def read_values(tensor: Tensor) -> list[float]:

@@ -10,11 +10,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from highball.comm.transport.group import Group, Transfer, all_gather, wait_all
+from highball.comm.transport.streams import RunAheadLimit
 from highball.data_parallel.gradient.reducer import Reducer
 from highball.modules.probe import FRONT
 from highball.optimizer.chunks import Chunk
 from highball.optimizer.flat import Pass
 from highball.optimizer.offload import WeightCache
+
+_BLOCKS_AHEAD = 2  # As with FSDP's rate limiter, the GPU always has the next block queued.
 
 
 class BlockAccess(NamedTuple):
@@ -61,6 +64,7 @@ class ParameterCoordinator:
         self._reducer = reducer
         self._cache = cache
         self._overlap = overlap
+        self._limit = RunAheadLimit(chunks[0].working.full.device, _BLOCKS_AHEAD)
         self._access_orders: dict[Pass, list[BlockAccess]] = {}
         self._accesses: list[BlockAccess] = []
         self._pass_ends: list[int] = []
@@ -127,6 +131,7 @@ class ParameterCoordinator:
         self._send_gradients()
 
     def _advance(self) -> BlockAccess:
+        self._limit.step()
         access = self._accesses[self._next]
         self._next += 1
         ahead = self._accesses[self._next].reads if self._overlap and self._next < len(self._accesses) else []

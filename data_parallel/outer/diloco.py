@@ -55,7 +55,7 @@ class DiLoCo(OuterSync):
     def update_local_weights(self, snapshot: Vector, compression_error: Vector) -> None:
         for segment in snapshot:
             restart = compression_error[segment].mul_(self.settings.error_decay).add_(self.global_weights[segment])
-            self.local_weights[segment].sub_(snapshot[segment]).add_(restart)
+            self.move_local_weights(segment, snapshot[segment], restart)
 
     @classmethod
     def settings_for_interval(cls, settings: SyncSettings) -> dict[str, Any]:

@@ -22,7 +22,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
+from highball.comm.transport.streams import CPU, Download, StreamEvent, upload
 from highball.data_parallel.outer.aggregation import OuterStep, SyncResult
 from highball.data_parallel.outer.settings import SyncSettings
 from highball.data_parallel.outer.vectors import Difference, Segment, Vector
@@ -49,9 +51,12 @@ class OuterSync(ABC):
     # The settings among which --link-mbit chooses, from the most traffic to the least.
     link_candidates: ClassVar[Sequence[dict[str, Any]]] = [{"sync_steps": steps} for steps in (4, 12, 36, 108, 324)]
 
-    def __init__(self, settings: SyncSettings, local_weights: Vector) -> None:
+    def __init__(self, settings: SyncSettings, local_weights: Vector, home: torch.device | None = None) -> None:
+        """All but the local weights are kept at `home`. That may be the host, while those are on a GPU."""
         self.local_weights = local_weights
-        self.global_weights: Vector = {segment: weights.clone() for segment, weights in local_weights.items()}
+        self.global_weights: Vector = {s: values.to(home, copy=True) for s, values in local_weights.items()}
+        self.is_offloaded = any(local_weights[s].device != self.global_weights[s].device for s in local_weights)
+        self.snapshot_taken = StreamEvent(CPU)  # Until then, an offloaded snapshot is still being copied.
         self.state: dict[str, Vector] = {}
         self.change_settings(settings)
 
@@ -61,7 +66,11 @@ class OuterSync(ABC):
         return []
 
     def take_snapshot(self, segments: Sequence[Segment]) -> Vector:
-        return {segment: self.local_weights[segment].clone() for segment in segments}
+        if not (self.is_offloaded and segments):
+            return {segment: self.local_weights[segment].clone() for segment in segments}
+        downloads = {segment: Download(self.local_weights[segment]) for segment in segments}
+        self.snapshot_taken = downloads[segments[-1]].ended
+        return {segment: download.target for segment, download in downloads.items()}
 
     def pseudo_gradient(self, snapshot: Vector) -> Difference:
         """This is called on the sync's thread and again in `apply`, so it must change nothing."""
@@ -81,7 +90,15 @@ class OuterSync(ABC):
         `compression_error` is the part of this worker's pseudo-gradient that was not sent. It may be changed in place.
         """
         for segment in snapshot:
-            self.local_weights[segment].sub_(snapshot[segment]).add_(self.global_weights[segment])
+            self.move_local_weights(segment, snapshot[segment], self.global_weights[segment])
+
+    def move_local_weights(self, segment: Segment, start: Tensor, end: Tensor) -> None:
+        """Add end − start to the local weights, wherever they are."""
+        local = self.local_weights[segment]
+        if self.is_offloaded:
+            local.add_(upload(end - start, local.device))
+        else:
+            local.sub_(start).add_(end)
 
     def apply(self, result: SyncResult, snapshot: Vector) -> None:
         """Apply a finished sync that began with this snapshot."""

@@ -19,7 +19,7 @@ from torch import Tensor
 from highball.comm.compression.mask import MAX_LENGTH
 from highball.comm.membership.transactions import Attempt, Committed, Transactions
 from highball.comm.transport.group import Group, wait_all
-from highball.comm.transport.streams import SideStream, StreamEvent
+from highball.comm.transport.streams import SideStream, StreamEvent, upload
 from highball.common.background import JobThread
 from highball.common.errors import UsageError
 from highball.common.timeline import span as timed
@@ -281,7 +281,7 @@ class PeerAggregator(Aggregator):
                 raise UsageError(f"{segment.name} has {segment.length:,} weights, but {limit}.")
         # Where workers change, so do the spans, and the first sync makes the error feedback.
         spans = [] if self.workers_change else [span_of(s, group.index, group.size) for s in local_weights]
-        self.error_feedback = {s.segment: (s, torch.zeros_like(s.of(local_weights))) for s in spans if s.length}
+        self.error_feedback = {s.segment: (s, torch.zeros(s.length, device=self._device)) for s in spans if s.length}
 
     def start(self, contribution: Contribution) -> Future[SyncResult]:
         stepped = StreamEvent(self._device)
@@ -311,7 +311,8 @@ class PeerAggregator(Aggregator):
             new_span, new_error = finished.error_feedback.get(segment, (None, None))
             if finished.sent is not None and old_span and old_error is not None and old_span != new_span:
                 # The workers have changed. Moving the old error into this worker's weights keeps mean(x) + e.
-                old_span.of(local_weights).add_(old_error, alpha=aggregators)
+                weights = old_span.of(local_weights)
+                weights.add_(upload(old_error, weights.device), alpha=aggregators)
             if new_span and new_error is not None:
                 decayed = new_error if finished.error_decay == 1 else new_error.mul_(finished.error_decay)
                 self.error_feedback[segment] = (new_span, decayed)
@@ -331,7 +332,7 @@ class PeerAggregator(Aggregator):
     def final_average(self, local_weights: Vector, global_weights: Vector) -> tuple[Vector, int]:
         def average(group: Group, left_out: frozenset[int]) -> Attempt[tuple[Vector, int]]:
             bytes_before = group.bytes_sent
-            change = {s: (local_weights[s] - global_weights[s]) / group.size for s in global_weights}
+            change = {s: (local_weights[s].to(self._device) - global_weights[s]) / group.size for s in global_weights}
             for span, error in self.error_feedback.values():
                 span.of(change).add_(error)
             if self.workers_change:

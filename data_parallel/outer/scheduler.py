@@ -19,7 +19,7 @@ from highball.common.timeline import span as timed
 from highball.data_parallel.outer.aggregation import Aggregator, Contribution, SyncResult, SyncStats
 from highball.data_parallel.outer.outer_sync import OuterSync
 from highball.data_parallel.outer.stragglers import StragglerPacer
-from highball.data_parallel.outer.vectors import Segment, Vector, tensor_shards_of
+from highball.data_parallel.outer.vectors import Difference, Segment, Vector, tensor_shards_of
 from highball.optimizer.stateful import FINAL, LOCAL, SNAPSHOT, WEIGHTS, TensorShard
 
 
@@ -65,7 +65,10 @@ class SyncScheduler:
         aggregator.begin(outer.local_weights)
 
     def before_step(self) -> None:
-        if self.outer.applies_before_step:
+        """An offloaded sync that is due after this step is applied now, while the GPU is still busy with backward."""
+        self.outer.snapshot_taken.block_stream()
+        is_due = self._pending and self._pending.steps_left <= 1
+        if self.outer.applies_before_step or (self.outer.is_offloaded and is_due):
             self.flush()
 
     def after_update(self, loss: float, tokens: int) -> Future[SyncResult] | None:
@@ -97,11 +100,16 @@ class SyncScheduler:
         """Hand the pending sync to the aggregator, unless it is already there."""
         pending, outer = self._pending, self.outer
         if pending and pending.result is None:
+
+            def pseudo_gradient() -> Difference:
+                outer.snapshot_taken.synchronize()
+                return outer.pseudo_gradient(pending.snapshot)
+
             contribution = Contribution(
                 number=self.syncs_applied,
                 settings=outer.settings,
                 segments=pending.segments,
-                pseudo_gradient=lambda: outer.pseudo_gradient(pending.snapshot),
+                pseudo_gradient=pseudo_gradient,
                 stats=pending.stats,
                 own_span_is_exact=outer.own_span_is_exact,
             )
@@ -169,6 +177,7 @@ class SyncScheduler:
 
     def tensor_shards(self) -> list[TensorShard]:
         outer = self.outer
+        outer.snapshot_taken.synchronize()
         local_weights, global_weights, final = outer.local_weights, outer.global_weights, self._final
         if self._swapped and final:  # An emergency save may come during an evaluation.
             local_weights, final = final, local_weights

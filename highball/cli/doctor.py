@@ -40,6 +40,7 @@ def main(arguments: Sequence[str], description: str) -> None:
     from highball.comm.control.secret import Secret
 
     print(escape_control_characters(_describe(own)), flush=True)
+    print("\n".join(_kernels(config, own.gpus)), flush=True)
     found = LinkSurvey([own], [])
     if len(own.ranks) < config.layout.ranks:
         timeout = config.network.timeout if parsed.timeout else _DEFAULT_TIMEOUT_SECONDS
@@ -84,6 +85,13 @@ def _describe(own: "MachineReport") -> str:
     versions = ", ".join(f"{name} {version}" for name, version in own.versions.items())
     addresses = ", ".join(f"{name} ({addresses[0]})" for name, addresses in interfaces().items())
     return f"Host: {own.host}\nVersions: {versions}\nDevices: {own.devices}\nInterfaces: {addresses}"
+
+
+def _kernels(config: Config, gpus: int) -> list[str]:
+    from highball.training.hardware import choose_device
+    from highball.training.kernel_report import describe_kernels
+
+    return describe_kernels(choose_device(None, config.layout.cuda_id, gpus, 0, 1), config.precision.requested)
 
 
 def _tables(found: "LinkSurvey") -> str:
@@ -165,7 +173,7 @@ def _advice(found: "LinkSurvey", config: Config) -> list[str]:
         advice.append(f"--dp-mode {mode} --link-mbit {mbit:.3g}: that is the slowest link between replicas.")
         if not config.elastic.elastic:
             advice.append("--elastic true: the run then outlives any replica.")
-        if config.network.dp_backend != "gloo" and found.machines[0].gpus > 0:
+        if config.network.dp_backend not in (None, "gloo"):
             advice.append("--dp-backend gloo: NCCL is for one site.")
     if (mbit := slowest.get("stages")) and not all(config.pipeline.bits):
         bits = 4 if mbit < 200 else 8

@@ -107,7 +107,7 @@ def _figures(model_sizes: "ModelSizes", config: Config, machines: PlanConfig) ->
             "device": dict(+memory.device),
             "host": dict(+memory.host),
         }
-        | {"memory_bytes": device_bytes(model_sizes, memory), **traffic}
+        | {"memory_bytes": device_bytes(model_sizes, memory), "loading_bytes": memory.loading, **traffic}
         for layout, (memory, traffic) in ranks
     ]
     seconds = step_seconds(model_sizes, config, machines)
@@ -141,6 +141,9 @@ def _report(model_sizes: "ModelSizes", config: Config, machines: PlanConfig, fig
         f"\nAt {machines.device_tflops:g} TFLOP/s, {machines.bandwidth:g} Mbit/s and {machines.latency:g} ms, a step "
         f"takes about {figures['step_s']:.3g} s ({parts}): {figures['tokens_per_s']:,.0f} tokens/s.",
     ]
+    if model_sizes.on_gpu:
+        loading = max(row["loading_bytes"] for row in figures["ranks"])
+        lines.append(f"While it loads its weights, a rank needs up to {byte_size(loading)} of host memory.")
     if figures["compression"]:
         lines.append(f"At that speed, --link-mbit would choose {as_flags(figures['compression'])}.")
     if figures["flags"]:

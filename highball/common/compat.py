@@ -7,6 +7,7 @@ copied into exported models and therefore cannot import this file.
 transformers is slow to import, so only the functions that need it import it.
 """
 
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -117,6 +118,18 @@ def attention_implementation(config: Any) -> str:
     """Return the attention that the model built from this config uses, such as "sdpa" or "eager"."""
     implementation: str = config._attn_implementation
     return implementation
+
+
+def repeat_grouped_keys() -> None:
+    """Make transformers repeat the keys and values for each query head, instead of passing `enable_gqa` to torch."""
+    from transformers.integrations import sdpa_attention
+
+    sdpa_attention.use_gqa_in_sdpa = lambda *arguments, **options: False
+
+
+def show_slow_path_warnings() -> None:
+    """Let transformers say when a layer, such as Qwen3.5's linear attention, lacks the package with its kernel."""
+    logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.WARNING)
 
 
 def init_weights(model: Any, module: nn.Module) -> None:

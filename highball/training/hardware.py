@@ -15,12 +15,14 @@ from highball.comm.transport.streams import CPU
 from highball.common.errors import UsageError
 from highball.common.text import counted
 from highball.optimizer.config import MemoryConfig
+from highball.optimizer.newton_schulz import cpu_has_bf16
 from highball.optimizer.pools import Pool, Pools
 from highball.training.config.run_config import Config
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FIRST_BF16_GPU = (8, 0)
 _USABLE = 0.95  # Of a GPU's free memory: CUDA's libraries take some outside torch's allocator.
 _M_TRIM_THRESHOLD = -1  # glibc's numbers for these settings.
 _M_MMAP_THRESHOLD = -3
@@ -52,9 +54,17 @@ def choose_device(use_cuda: bool | None, cuda_id: int | None, gpus: int, place: 
     return torch.device("cuda", place if cuda_id is None else cuda_id)
 
 
+def best_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.get_device_capability(device) >= _FIRST_BF16_GPU else "fp16"
+
+
 def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
     layout = config.layout
-    machine = [this_machine().kernel, config.environment.visible_gpus, layout.use_cuda is False]
+    gpus = 0 if layout.use_cuda is False else torch.cuda.device_count()
+    # Under Slurm, every rank may see its own GPU as number 0.
+    machine = [this_machine().kernel, [str(torch.cuda.get_device_properties(index).uuid) for index in range(gpus)]]
     machines = rendezvous.gather("machines", machine)
     neighbours = [rank for rank, theirs in enumerate(machines) if theirs == machine]
     place = neighbours.index(rendezvous.rank)
@@ -63,12 +73,10 @@ def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
         neighbours = list(config.environment.launched)
         place = neighbours.index(layout.rank)
         sharing = len(neighbours)
-    gpus = 0 if layout.use_cuda is False else torch.cuda.device_count()
     device = choose_device(layout.use_cuda, layout.cuda_id, gpus, place, len(neighbours))
-    best = "fp32"
+    best = best_precision(device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     elif layout.cuda_id is not None:
         log.warning("--cuda-id has no effect: this run is on the CPU.")
     if not config.environment.threads_are_set:
@@ -84,6 +92,8 @@ def settle_hardware(config: Config, rendezvous: Rendezvous) -> Hardware:
             )
         # Under autocast, the products that stay in fp32 do so because they need its digits.
         torch.backends.cuda.matmul.allow_tf32 = config.precision.tf32 and precision == "fp32"
+    elif precision == "bf16" and not cpu_has_bf16():
+        log.warning("This CPU has no bf16 instructions, so --precision fp32 would be many times faster.")
     return Hardware(device, precision, sharing, devices.count([machine, str(device)]))
 
 

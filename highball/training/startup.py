@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import highball
 from highball.comm.control.reachability import check_reachable
 from highball.comm.transport.groups import Groups
+from highball.common import compat
 from highball.common.background import set_failure_handler
 from highball.common.errors import PeerError, Stopped
 from highball.data.data import Data
@@ -35,10 +36,11 @@ from highball.training.link_choice import describe_kept_choice, settle_link
 from highball.training.metrics.profiling import Profiler, start_profiler
 from highball.training.metrics.reporter import Reporter
 from highball.training.metrics.throughput import Throughput
+from highball.training.model.attention import keep_attention_fused
 from highball.training.model.compiling import compile_if_wanted
 from highball.training.model.dropout import keep_dropout_alike
 from highball.training.model.part import ModelPart, open_model, share_of
-from highball.training.plan.warning import warn_unless_it_fits
+from highball.training.plan.warning import check_memory
 from highball.training.replica_group import GroupFactory, ReplicaGroup
 from highball.training.requests import Requests
 from highball.training.run_data import open_data, record_data, total_steps
@@ -79,6 +81,7 @@ class Startup:
         self._rendezvous.agree("replica's flags", config.replica_values(), among=config.topology.replica_size)
         self._topology = group.find_machines()
         self._hardware = settle_hardware(config, self._rendezvous)
+        self._offloads_outer_state = False
         check_reachable(self._rendezvous)
         self._saver = shutdown.cleanup.enter_context(Saver(config, self._rendezvous, group.job))
 
@@ -138,11 +141,13 @@ class Startup:
         """Build this rank's part of the model, as yet without memory."""
         config = self._config
         architecture, tokenizer = open_model(config.model)
+        compat.show_slow_path_warnings()
         settings = resume.model_settings(architecture)
         model = ModelPart(architecture, tokenizer, settings, config.data.seq_length, share_of(config))
         resume.check_model(model)
         as_built = dataclasses.replace(config, model=settings)
-        warn_unless_it_fits(architecture, model.summary.parameters, as_built, self._hardware)
+        self._offloads_outer_state = check_memory(architecture, model.summary.parameters, as_built, self._hardware)
+        keep_attention_fused(self._hardware, model.stage.model.config)
         return model
 
     def _agree_on_contents(self, model: ModelPart, data: Data) -> None:
@@ -179,6 +184,7 @@ class Startup:
             overlap=config.memory.overlap_communication,
             uneven_steps=config.replicas.uneven_steps,
             cache=offload.cache,
+            offload_outer_state=self._offloads_outer_state,
         )
         self._shutdown.cleanup.callback(data_parallel.close)
         return data_parallel
@@ -246,7 +252,7 @@ class Startup:
         profiler = start_profiler(config, rendezvous, self._hardware.device, progress.total_updates - progress.update)
         self._while_training.enter_context(_closing(profiler))
         reporter = Reporter(
-            config, progress, state.history.run_id, throughput, profiler, start_record, data.tokens_per_epoch
+            config, progress, state.history.tracking_id, throughput, profiler, start_record, data.tokens_per_epoch
         )
         return self._shutdown.cleanup.enter_context(reporter)
 

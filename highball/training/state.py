@@ -65,6 +65,11 @@ class RunHistory:
     link: dict[str, Any] | None = None  # What --link-mbit was "asked", and the settings that it has "chosen".
     data: dict[str, Any] | None = None  # Its `DataRules`. The first release stored none.
     best: list[float] | None = None  # Under --keep-best: the step with the lowest validation loss, and that loss.
+    branch_id: str | None = None  # Set where it began from another folder's checkpoint, as other runs may have too.
+
+    @property
+    def tracking_id(self) -> str:
+        return self.branch_id or self.run_id
 
     def note_validation(self, step: int, loss: float) -> bool:
         """Return whether this loss is the lowest so far."""

@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.hosts import hosts, why_unavailable
 from highball.comm.control.addresses import free_loopback_url
+from highball.training.kernel_report import mismatches
 from tests.support import faults
 from tests.support.jobs import Running, highball, layout
 
@@ -12,6 +13,14 @@ from tests.support.jobs import Running, highball, layout
 def test_alone_it_describes_the_machine():
     printed = highball("doctor").ok().stdout
     assert "torch 2." in printed and "no GPU" in printed and "lo (127.0.0.1)" in printed
+    assert "Builds: torch for" in printed and "flash attention" in printed and "fused CPU kernels" in printed
+
+
+def test_it_names_builds_that_do_not_match():
+    assert mismatches(None, "13.0", [], False) == mismatches("580.1", "13.0", ["cupy-cuda13x"], True) == []
+    assert "cupy-cuda13x" in mismatches("580.1", "13.0", ["cupy-cuda12x"], True)[0]
+    assert "needs driver 580" in mismatches("550.1", "13.0", ["cupy-cuda13x"], False)[0]
+    assert "cannot use a GPU" in mismatches("580.1", None, [], False)[0]
 
 
 def test_it_names_a_missing_machine_and_a_flag_that_differs():

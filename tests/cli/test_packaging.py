@@ -13,7 +13,8 @@ from tests.support.jobs import ROOT, layout
 def test_requirements_list_the_core_and_cupy():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if line and line[0] != "#"]
-    assert sorted(listed) == sorted(project["dependencies"] + project["optional-dependencies"]["cuda12"])
+    core = [name for name in project["dependencies"] if not name.startswith("torch")]
+    assert sorted(listed) == sorted(core + project["optional-dependencies"]["cuda12"])
 
 
 def test_the_wheel_trains_outside_the_checkout_with_no_gpu_library_and_installs_only_highball(job, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from highball.modules.head import Head, LogitStep, softmax_loss
+from highball.modules.head import Head, LogitStep, loss_in_three_passes, softmax_loss
 from highball.optimizer.offload import Allocations
 
 
@@ -30,3 +30,11 @@ def test_the_loss_and_its_gradients_match_autograds_without_the_whole_logits(dty
     tolerance = 1e-5 if dtype == torch.float32 else 1e-2
     for actual, wanted in ((hidden_gradient, hidden.grad), *((g - 1, p.grad) for p, g in gradients.items())):
         assert (actual - wanted).norm() < tolerance * wanted.norm()
+
+
+def test_the_loss_that_a_gpu_uses_is_torchs_cross_entropy():
+    logits = 30 * torch.randn(5, 11, generator=torch.Generator().manual_seed(0))
+    targets = torch.tensor([0, 3, 3, 10, 7])
+    loss, gradient = loss_in_three_passes(logits.clone(), targets, 0.5)
+    expected = torch.nn.functional.cross_entropy(logits.requires_grad_(), targets, reduction="sum")
+    torch.testing.assert_close((loss, gradient), (expected, *torch.autograd.grad(0.5 * expected, logits)))

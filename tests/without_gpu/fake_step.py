@@ -15,6 +15,7 @@ import torch  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily  # noqa: E402
 
 from highball.comm.compression import cuda, reference  # noqa: E402
+from highball.comm.transport import streams  # noqa: E402
 from highball.comm.transport.group import Group  # noqa: E402
 from highball.comm.transport.groups import Groups  # noqa: E402
 from highball.comm.transport.streams import CPU  # noqa: E402
@@ -23,6 +24,7 @@ from highball.data_parallel.factory import MODES  # noqa: E402
 from highball.data_parallel.outer import peer_aggregator, vectors  # noqa: E402
 from highball.modules.tied import TiedMatrix  # noqa: E402
 from highball.optimizer.config import OptimizerConfig  # noqa: E402
+from highball.optimizer.offload import Allocations  # noqa: E402
 from highball.optimizer.pools import Pool, Pools  # noqa: E402
 from highball.optimizer.sharding import Sharding  # noqa: E402
 from highball.pipeline_parallel.executor import Executor, Objective  # noqa: E402
@@ -37,6 +39,10 @@ host_reads = []
 def on_the_gpu(*tensors):
     assert all(tensor.device == GPU for tensor in tensors if isinstance(tensor, torch.Tensor))
     return []
+
+
+def on_the_host(*tensors):
+    assert all(tensor.is_cpu for tensor in tensors if isinstance(tensor, torch.Tensor))
 
 
 class Wire:
@@ -58,6 +64,7 @@ def set_data(tensor, value):
 
 
 def read(tensor):
+    assert tensor.is_cpu, "Reading from a GPU spins a core."
     host_reads.append(tensor.shape)
     return [1.0] * len(tensor)
 
@@ -70,7 +77,8 @@ def pretend(fake):
     torch.cuda.is_available = torch.cuda.is_bf16_supported = lambda *_, **__: True
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda._lazy_init = lambda: None
-    for name in ("Stream", "current_stream", "stream", "device"):
+    streams._pinned = lambda shape, dtype: torch.empty(shape, dtype=dtype)
+    for name in ("Event", "Stream", "current_stream", "stream", "device"):
         setattr(torch.cuda, name, mock.MagicMock(**{"return_value.__exit__.return_value": False}))
     JobThread.submit = lambda worker, job: finished(job())
     peer_aggregator._Exchange._check = lambda exchange, messages: dict.fromkeys(messages, exchange._contribution.stats)
@@ -97,9 +105,11 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
     hardware = Hardware(GPU, precision)
     make_fake(part, fake)
     TiedMatrix.row_ids = real_row_ids
-    with fake:
-        pools = Pools(Pool(GPU), Pool(CPU), placement)
-        part.start(hardware, pools, part.weights.chunks if placement != "cuda" else ())
+    offloads_outer_state = placement == "outer"
+    where = "cuda" if offloads_outer_state else placement
+    with fake, GpuAllocations() as allocations:
+        pools = Pools(Pool(GPU), Pool(CPU), where)
+        part.start(hardware, pools, part.weights.chunks if where != "cuda" else ())
     part.tensor_parallel.group = Group("s", range(part.share.tensor_size), 0, Wire(placement))
     groups = Groups(
         *(Group(name, range(2), index, Wire(placement)) for name, index in (("p", stage), ("d", 0), ("t", stage))),
@@ -107,12 +117,16 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
         heterogeneous_replicas=True,
     )
     kernels = reference if codec == "torch" else cuda.CudaKernels(lambda *launch: on_the_gpu(*launch[3]))
-    vectors.kernels_for = lambda device, format: kernels
+    on_host = cuda.CudaKernels(lambda *launch: on_the_host(*launch[3]))  # numba cannot read fake tensors.
+    vectors.kernels_for = lambda device, format: kernels if device == GPU else on_host
     batch, reads = micro_batches(2), []
     for micro_batch in batch:  # These are real, and on the host, as in training.
         micro_batch.counted = RealMask(micro_batch.counted)
-    with fake:
-        mode = data_parallel_for(part.weights, groups, mode_name, OptimizerConfig(optimizer), precision == "fp16")
+    with fake, allocations:
+        options = {"offload_outer_state": offloads_outer_state}
+        mode = data_parallel_for(
+            part.weights, groups, mode_name, OptimizerConfig(optimizer), precision == "fp16", **options
+        )
         scale = mode.optimizer.loss_scale
         executor = Executor(part.stage, part.weights, groups, gpipe, hardware.dtype)
         for update in range(3):
@@ -123,10 +137,14 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
         mode.finish()
         with mode.global_model():
             on_the_gpu(executor.evaluate(batch))
-        assert {tensor_shard.tensor.device for tensor_shard in mode.tensor_shards()} == {
-            GPU if placement == "cuda" else CPU
-        }
-    return reads
+        devices = {tensor_shard.tensor.device for tensor_shard in mode.tensor_shards()}
+        assert devices == {"cuda": {GPU}, "outer": {GPU, CPU}}.get(placement, {CPU})
+    return {"reads": reads, "peak": allocations.peak}
+
+
+class GpuAllocations(Allocations):
+    def counts(self, tensor):
+        return tensor.device == GPU
 
 
 class RealMask:

@@ -3,18 +3,26 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations import sdpa_attention
 
 from highball.comm.control.addresses import free_loopback_url
 from highball.pipeline_parallel.executor import Objective
+from highball.training.config.run_config import Config, Environment
+from highball.training.hardware import Hardware, settle_hardware
+from highball.training.model.attention import keep_attention_fused
 from tests.support import faults
 from tests.support.jobs import ROOT, layout, stored_tensors
-from tests.support.local import executor_for, load_part, micro_batches
+from tests.support.local import executor_for, load_part, logits_through, micro_batches
+from tests.support.ranks import on_ranks
 
 OPTIONAL = [
     "datasets",
@@ -51,6 +59,8 @@ def test_a_step_on_fake_cuda_tensors_has_none_on_the_host_and_reads_one_value(mo
         "h3:sharded_ps:muon:bf16:cuda": models("h3"),
         "lora:allreduce:adamw:fp32:cuda": models("gptj"),
         "gpt2:diloco:adamw:bf16:cuda": models("gpt2"),
+        "gpt2:diloco:adamw:bf16:cuda:outer": models("gpt2"),
+        "gpt2:allreduce:adamw:bf16:cuda": models("gpt2"),
         "sliced:zero3:muon:bf16:cuda:auto": models("qwen3"),
         "gpt2:zero1:adamw:fp16:cuda:cpu": models("gpt2"),
     }
@@ -63,7 +73,47 @@ def test_a_step_on_fake_cuda_tensors_has_none_on_the_host_and_reads_one_value(mo
     ]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr[-5000:]
-    assert json.loads(done.stdout) == [[1, 1, 1]] * 2 * len(cases)
+    results = json.loads(done.stdout)
+    assert [result["reads"] for result in results] == [[1, 1, 1]] * 2 * len(cases)
+    peaks = {case: result["peak"] for case, result in zip(cases, results[1::2], strict=True)}
+    exact = peaks["gpt2:allreduce:adamw:bf16:cuda"]
+    print(peaks)
+    assert peaks["gpt2:diloco:adamw:bf16:cuda:outer"] <= 1.1 * exact < peaks["gpt2:diloco:adamw:bf16:cuda"]
+
+
+def test_ranks_that_each_see_another_gpu_as_number_zero_all_get_one(monkeypatch):
+    own = threading.local()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid=own.uuid))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    config = Config(environment=Environment(threads_are_set=True))
+
+    def settle(rendezvous):
+        own.uuid = f"GPU-{rendezvous.rank}"
+        return settle_hardware(config, rendezvous)
+
+    assert on_ranks(2, settle) == [Hardware(torch.device("cuda", 0), "fp16", ranks_on_host=2)] * 2
+
+
+def test_without_flash_attention_torch_is_given_no_grouped_queries(models, monkeypatch):
+    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)  # It is restored later.
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    spy = mock.Mock(wraps=torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    part = load_part(models("llama"))
+    logits = []
+    for device, is_grouped in ((torch.device("cpu"), True), (torch.device("cuda", 0), False)):
+        keep_attention_fused(Hardware(device, "fp16"), part.stage.model.config)
+        logits.append(logits_through([part], micro_batches(1)[0].tokens))
+        assert spy.call_args.kwargs.get("enable_gqa", False) == is_grouped
+    torch.testing.assert_close(*logits)
+
+
+def test_experts_multiply_in_sixteen_bits(models):
+    part = load_part(models("mixtral"))
+    part.start(Hardware(torch.device("cpu"), "bf16"))
+    assert {p.dtype for p in part.stage.model.parameters() if p.ndim == 3} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "qwen3", "h3"])

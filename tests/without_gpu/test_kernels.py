@@ -40,7 +40,7 @@ def nvrtc_output(architecture, kind):
     return fetch(kind)
 
 
-@pytest.mark.parametrize("architecture", ["sm_70", "sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_70", "sm_75", "sm_86", "sm_89", "sm_90", "sm_120"])
 def test_nvrtc_compiles_every_kernel(architecture):
     binary = nvrtc_output(architecture, "CUBIN")
     assert binary.startswith(b"\x7fELF") and b".text.encode" in binary and b".text.add_decoded" in binary

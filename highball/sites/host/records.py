@@ -36,7 +36,9 @@ class HostRecords:
         self._outcomes: dict[str, int] = {}  # By name, where the last contribution was clipped or rejected.
         self._recent: deque[tuple[float, int]] = deque()  # The time and size of the latest syncs.
         self._kept_syncs = _RATE_WINDOW_ROUNDS * len(run.layout.fragments)
-        makers = sink_makers(run.config, run.history.run_id, run.total_steps, 1, resumed=protocol.ledger.entries > 0)
+        makers = sink_makers(
+            run.config, run.history.tracking_id, run.total_steps, 1, resumed=protocol.ledger.entries > 0
+        )
         self._sinks: list[Sink] = [make() for make in makers.values()]
         settings = {name: value for name, value in run.config.public_values().items() if value is not None}
         self._record("start", protocol.step, run=run.history.run_id, config=settings)

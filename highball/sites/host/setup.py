@@ -172,7 +172,9 @@ def _create_run(
     resume.check_model(model)
     progress = TrainState(config.batch.total_steps or 0, accumulation=1)
     resume.set_position(progress, data, config.sequences_per_update)
-    history = resume.history or RunHistory(secrets.token_hex(6), {}, config.data.seed)
+    new_id = secrets.token_hex(6)
+    resumed = resume.history(new_id)
+    history = resumed or RunHistory(new_id, {}, config.data.seed)
     record_data(history, data, rules)
     fragments = config.sync_settings().sync_fragments
     if fragments > MAX_FRAGMENTS:
@@ -181,7 +183,7 @@ def _create_run(
     _check_room(folder, model)
     weights = _StartingWeights(folder, model, run, resume)
     origin = weights.write(history.seed)
-    if resume.history and config.model.lora_rank and origin != history.origin:
+    if resumed and config.model.lora_rank and origin != history.origin:
         raise UsageError("--model-name is not the base that the checkpoint's adapters were trained on.")
     history.origin = history.origin or origin
     records = [pb.FragmentRecord(step=progress.update)] * fragments

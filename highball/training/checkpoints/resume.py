@@ -54,6 +54,7 @@ class ResumePlan:
                 f"--load-checkpoint is false, but {without_credentials(str(own))} holds a checkpoint at step "
                 f"{self._found.step}. Give the new run another --checkpoint-path, or remove the old one."
             )
+        self._is_in_place = self._found is not None
         self.finished = bool(self._found and self._found.state["finished"])  # And saved where this job saves.
         saver.saved_step = self._found.step if self._found else 0
         if self._found and other:
@@ -135,7 +136,8 @@ class ResumePlan:
         config = self._config
         settings = model.settings
         if self._found:
-            history = RunHistory(**self._state["lineage"])
+            history = self.history(new_id)
+            assert history is not None
             saved = self._state["settings"]
             both_loaded = settings.load_pretrained_model and saved["load_pretrained_model"] and not history.imported
             if settings.lora_rank or (both_loaded and settings.model_name != saved["model_name"]):
@@ -162,9 +164,11 @@ class ResumePlan:
                     reader.request_model(shard)
             reader.read()
 
-    @property
-    def history(self) -> RunHistory | None:
-        return RunHistory(**self._state["lineage"]) if self._found else None
+    def history(self, new_id: str) -> RunHistory | None:
+        """Return the checkpoint's history, if there is one. A run that branches from it is tracked as `new_id`."""
+        if not self._found:
+            return None
+        return RunHistory(**self._state["lineage"] | ({} if self._is_in_place else {"branch_id": new_id}))
 
     def restore(self, model: ModelPart, data_parallel: DataParallel, progress: TrainState) -> None:
         if self._found:

@@ -192,7 +192,6 @@ def _environment(environ: Mapping[str, str]) -> Environment:
     return Environment(
         user_cache=environ.get("XDG_CACHE_HOME") or "~/.cache",
         threads_are_set=bool(environ.get("OMP_NUM_THREADS")),
-        visible_gpus=environ.get("CUDA_VISIBLE_DEVICES"),
         attempt=environ.get("TORCHELASTIC_RESTART_COUNT", "0"),
         wandb_wanted=wanted,
         wandb_run_id=environ.get("WANDB_RUN_ID") or None,

@@ -121,7 +121,6 @@ class Environment:
 
     user_cache: str = "~/.cache"
     threads_are_set: bool = False
-    visible_gpus: str | None = None
     attempt: str = "0"  # torchrun keeps its store when it restarts the ranks.
     wandb_wanted: bool = False
     wandb_run_id: str | None = None
@@ -231,6 +230,11 @@ class Config:
         return level if self.layout.data_group_size > 1 or (level > 1 and self.memory.where != "cuda") else 0
 
     @property
+    def may_offload_outer_state(self) -> bool:
+        """A mode that syncs at every update would move the whole model between host and device each time."""
+        return self.mode.defaults.get("sync_steps", 1) > 1 and self.memory.where == "cuda"
+
+    @property
     def sequences_per_update(self) -> int:
         return self.batch.batch_size * self.batch.gradient_accumulate_step * self.layout.data_group_size
 
@@ -297,6 +301,8 @@ class Config:
             idle.add("train_warmup_steps")
         elif not self.replicas.train_warmup_steps:
             idle.add("overlap_communication")
+        if not self.may_offload_outer_state:
+            idle.add("outer_placement")
         if not self.mode.zero_level:
             idle.add("shard_strategy")
         if self.memory.where != "auto":

@@ -59,6 +59,7 @@ class WandbRun:
                 id=run_id,
                 name=config.environment.wandb_name or (job if job != "0" else None),
                 config=config.public_values(),
+                resume="allow",
                 allow_val_change=True,
                 settings=wandb.Settings(console="off", silent=True, init_timeout=_CONNECT_SECONDS),
                 **options,
@@ -70,7 +71,7 @@ class WandbRun:
             try:
                 if not wandb.login(prompt=False, verify=False):
                     raise PermissionError("there is no API key; run `wandb login`")
-                self._run = start(resume="allow")
+                self._run = start()
                 log.info("Tracking in wandb: %s", self._run.url)
             except Exception as error:
                 wandb.teardown()

@@ -13,6 +13,7 @@ from highball.modules.head import softmax_loss
 from highball.modules.stage import Stage
 from highball.pipeline_parallel.executor import Executor, MicroBatch
 from highball.training.hardware import Hardware
+from highball.training.model.attention import choose_compiled_attention
 from highball.training.state import RunState
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,6 @@ log = logging.getLogger(__name__)
 _MIN_UPDATES = 25
 _MIN_FLOPS = 1e12
 _MIN_FLOPS_PER_UPDATE = 1e9  # Below this, an update is mostly spent outside the blocks.
-_SHORT_SEQUENCE = 256
 
 
 def compile_if_wanted(state: RunState, executor: Executor, hardware: Hardware, batch: list[MicroBatch]) -> bool:
@@ -34,7 +34,7 @@ def compile_if_wanted(state: RunState, executor: Executor, hardware: Hardware, b
         history.compiled = pays(stage, state.progress.total_updates, flops / config.layout.ranks)
     if not {"true": True, "false": False, "auto": history.compiled}[config.precision.compile]:
         return False
-    choose_attention(hardware, config.data.seq_length)
+    choose_compiled_attention(hardware, config.data.seq_length)
     one_of_each_size = {(len(part.tokens), part.starts is None): part for part in batch}
     return compile_blocks(stage, executor, list(one_of_each_size.values()))
 
@@ -44,13 +44,6 @@ def pays(stage: Stage, updates: int, flops_per_update: float) -> bool:
     has_experts = any("expert" in name for name, _ in stage.model.named_parameters())
     long_enough = updates >= _MIN_UPDATES and updates * flops_per_update >= _MIN_FLOPS
     return long_enough and flops_per_update >= _MIN_FLOPS_PER_UPDATE and not has_experts
-
-
-def choose_attention(hardware: Hardware, seq_length: int) -> None:
-    """On a CPU in bf16, torch's fused attention has a fixed cost that short sequences do not win back."""
-    if hardware.device.type == "cpu" and hardware.precision == "bf16" and seq_length <= _SHORT_SEQUENCE:
-        torch.backends.cuda.enable_flash_sdp(False)  # Despite their names, both apply to the CPU.
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
 
 
 def compile_blocks(stage: Stage, executor: Executor, micro_batches: list[MicroBatch]) -> bool:

@@ -16,12 +16,14 @@ from highball.training.config.run_config import Config
 from highball.training.plan.model_sizes import ModelSizes, Sized
 
 CPU_SLACK = 0.35  # Of activations and buffers, lost to malloc's gaps and the kernels' scratch. Fitted to measurements.
+_ROOMY = 0.85  # The share of a GPU that may be planned for before the outer state moves off it.
 KINDS = ("weights", "gradients", "optimizer", "sync", "activations", "buffers")
 
 
 class Memory(NamedTuple):
     device: Counter[str]
     host: Counter[str]
+    loading: int = 0  # On the host, which holds the rank's weights in fp32 before training begins.
 
 
 def estimate_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Sized], places: Sequence[int]) -> Memory:
@@ -29,7 +31,15 @@ def estimate_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Siz
     memory = state_memory(model_sizes, config, sized, places)
     chunks = [entry.chunk for entry in sized]
     memory.device["activations"], memory.device["buffers"] = _passing_peak(model_sizes, config, chunks, places)
-    return memory
+    if model_sizes.on_gpu and config.may_offload_outer_state:
+        placement = config.memory.outer_placement
+        is_short_of_room = memory.device.total() > _ROOMY * config.memory.device_bytes
+        if placement == "cpu" or (placement == "auto" and is_short_of_room):
+            memory.host["sync"] = memory.device.pop("sync")
+    frozen = model_sizes.frozen(config.layout.tensor_group_size, config.sharding_level)
+    frozen_bytes = sum(size for used, size in frozen if not used.isdisjoint(places))
+    widening = 1 if config.model.base_bits else 4 // model_sizes.dtype.itemsize
+    return memory._replace(loading=4 * sum(entry.own for entry in sized) + widening * frozen_bytes)
 
 
 def state_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Sized], places: Sequence[int]) -> Memory:
@@ -166,4 +176,4 @@ def head_bytes(model_sizes: ModelSizes, config: Config, tokens: int) -> int:
     rows = rows_at_once(head.out_features, tokens, model_sizes.on_gpu, config.sharding_level == 3)
     logits = min(tokens, rows) * head.out_features
     cast = size == 2 and not config.sharding_level and len(model_sizes.stage.probe.places[head.weight]) > 1
-    return logits * (4 if size == 4 else 6) + cast * 2 * head.weight.numel()
+    return logits * (4 if size == 4 and not model_sizes.on_gpu else 4 + size) + cast * 2 * head.weight.numel()

@@ -1,7 +1,8 @@
-"""Saying, before a long load, that a rank is likely to run out of memory."""
+"""Estimating a rank's memory before a long load, in order to warn early and to place the outer state."""
 
 import logging
 import os
+from collections import Counter
 
 from transformers import PreTrainedConfig
 
@@ -18,21 +19,25 @@ log = logging.getLogger(__name__)
 _SURELY_FITS = 1e7  # Parameters, on a host without a budget.
 
 
-def warn_unless_it_fits(architecture: PreTrainedConfig, parameters: int, config: Config, hardware: Hardware) -> None:
+def check_memory(architecture: PreTrainedConfig, parameters: int, config: Config, hardware: Hardware) -> bool:
+    """Warn unless the rank fits. Returns whether the outer state belongs on the host."""
     memory = config.memory
     on_gpu = hardware.device.type == "cuda"
     if parameters < _SURELY_FITS and not (on_gpu or memory.device_memory or memory.cpu_memory_limit):
-        return
+        return False
+    if on_gpu:
+        config = config.replace(device_memory=f"{device_budget(memory, hardware) / 1e6:.0f}MB")
     try:
-        device, host = memory_of(ModelSizes(architecture, config, hardware.dtype, on_gpu), config)
+        device, host, loading = memory_of(ModelSizes(architecture, config, hardware.dtype, on_gpu), config)
     except Exception as error:  # Any architecture's own code runs here, and training does not need the estimate.
         log.warning("The memory that this model needs cannot be estimated: %s", first_line(error))
-        return
+        return config.may_offload_outer_state and memory.outer_placement == "cpu"
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / hardware.ranks_on_host
     budgets = (
         ("its device (--device-memory)", device, device_budget(memory, hardware)),
         ("the host (--cpu-memory-limit)", host, memory.host_bytes / hardware.ranks_on_host),
         ("the host", host if on_gpu else host + device, installed),
+        ("the host", Counter({"loading the weights": loading * on_gpu}), installed),
     )
     for where, kinds, budget in budgets:
         if kinds.total() > budget:
@@ -44,3 +49,7 @@ def warn_unless_it_fits(architecture: PreTrainedConfig, parameters: int, config:
                 ", ".join(f"{kind} {byte_size(size)}" for kind, size in kinds.most_common(3)),
                 extra=ANY_RANK,
             )
+    is_on_host = config.may_offload_outer_state and host["sync"] > 0
+    if is_on_host:
+        log.info("The outer state, %s, is kept in host memory (--outer-placement).", byte_size(host["sync"]))
+    return is_on_host

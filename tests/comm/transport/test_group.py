@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from highball.comm.transport import gloo
-from highball.comm.transport.groups import build_group, choose_backend, prove
+from highball.comm.transport.groups import NcclAbility, build_group, choose_backend, prove, why_not_nccl
 from highball.common.errors import HighballError, PeerError, UsageError
 from tests.support.ranks import on_ranks
 
@@ -75,3 +75,14 @@ def test_each_group_gets_the_backend_that_its_members_can_use(monkeypatch):
     assert choose_backend("--dp-backend", None, ["a", None]) == "gloo"
     with pytest.raises(UsageError, match=r"--dp-backend nccl.*share a GPU"):
         choose_backend("--dp-backend", "nccl", ["a", "a"])
+
+
+def test_nccl_is_the_default_only_within_a_machine_or_a_local_network():
+    def default(*members):
+        return choose_backend("--dp-backend", None, ["a", "b"], why_not_nccl([NcclAbility(*each) for each in members]))
+
+    assert default(("2.27", "one", None), ("2.27", "one", None)) == "nccl"
+    assert default(("2.27", "one", "10.0.0.0/24"), ("2.27", "two", "10.0.0.0/24")) == "nccl"
+    assert default(("2.27", "one", "10.0.0.0/24"), ("2.27", "two", "10.0.1.0/24")) == "gloo"
+    assert default(("2.27", "one", None), ("2.27", "two", None)) == "gloo"
+    assert default(("2.27", "one", None), ("2.28", "one", None)) == "gloo"
