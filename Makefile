@@ -28,8 +28,9 @@ test: lint
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 # CORPUS is a folder with train.jsonl and valid.jsonl. The slow links need root and iproute2.
+# QUICK=1 tries every benchmark briefly. Either form goes on where it was stopped.
 bench: .venv/.dev-installed
-	$(BIN)/python -m benchmarks $(if $(CORPUS),--corpus $(CORPUS))
+	$(BIN)/python -m benchmarks $(if $(CORPUS),--corpus $(CORPUS)) $(if $(filter-out 0,$(QUICK)),--quick)
 
 # These two use .venv if there is one, and else $(PYTHON) as it is: GPU machines often come with their own torch.
 GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))

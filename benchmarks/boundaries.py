@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks import common
 
-_FLAGS = """--pipeline-group-size 2 --seq-length 128 --batch-size 4 --micro-batch-size 2 --lr 1e-4 --warmup-steps 3
-    --precision bf16 --compile false --use-cuda false --evaluation-num-batch 8 --untie-embeddings"""
+_FLAGS = f"""--pipeline-group-size 2 --seq-length 128 --batch-size 4 --micro-batch-size 2 --lr 1e-4 --warmup-steps 3
+    --precision {common.fast_precision()} --compile false --use-cuda false --untie-embeddings"""
 
 
 def main() -> None:
@@ -15,6 +15,7 @@ def main() -> None:
     parser.add_argument("--model-name", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--updates", type=int, default=30)
     parser.add_argument("--bits", type=int, nargs="+", default=[8, 4])
+    parser.add_argument("--evaluation-num-batch", type=int, default=8)
     common.add_corpus_flag(parser)
     flags = parser.parse_args()
     losses = {}
@@ -32,6 +33,7 @@ def main() -> None:
                 scratch,
             ]
             command += ["--task-name", corpus / "train.jsonl", "--evaluation-data", corpus / "valid.jsonl"]
+            command += ["--evaluation-num-batch", flags.evaluation_num_batch]
             command += ["--forward-bits", bits, "--backward-bits", bits] * (bits < 32)
             common.run_quietly([*command, "--total-steps", flags.updates, "--metrics-file", metrics])
             losses[bits] = common.records(metrics)[0]["loss"], common.records(metrics, "valid")[-1]["valid.loss"]

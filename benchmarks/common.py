@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -109,6 +111,15 @@ def spread(values: Sequence[float], style: str = ".3g") -> str:
     """The median, and the range."""
     middle = f"{statistics.median(values):{style}}"
     return f"{middle} ({min(values):{style}} to {max(values):{style}})" if len(values) > 1 else middle
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Return a 95% confidence interval of the median, by the sign test. Fewer than six values give no bounds."""
+    count = len(values)
+    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count + 1))
+    left_out = sum(tail <= 0.025 for tail in tails) - 1
+    ordered = sorted(values)
+    return (ordered[left_out], ordered[-1 - left_out]) if left_out >= 0 else (-math.inf, math.inf)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -27,7 +27,7 @@ def replicated(config: Any, flags: argparse.Namespace) -> tuple[Any, Any]:
     return model, ddp
 
 
-def sharded(config: Any) -> tuple[Any, Any]:
+def sharded(config: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     """Built on the meta device, so that no rank holds it whole."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -35,7 +35,7 @@ def sharded(config: Any) -> tuple[Any, Any]:
         model = AutoModelForCausalLM.from_config(config)
     mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
     model.to_empty(device="cpu")
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     with torch.no_grad():
@@ -54,7 +54,11 @@ def main() -> None:
     parser.add_argument("--fsdp", action="store_true")
     flags = parser.parse_args()
     config = peer.join(flags)
-    model, wrapped = sharded(config) if flags.fsdp else replicated(config, flags)
+    model, wrapped = (
+        sharded(config, torch.bfloat16 if flags.precision == "bf16" else torch.float32)
+        if flags.fsdp
+        else replicated(config, flags)
+    )
 
     def backward(tokens: torch.Tensor) -> float:
         with torch.autocast("cpu", enabled=False) if flags.fsdp else peer.autocast(flags):

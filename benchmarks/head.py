@@ -1,5 +1,6 @@
 """The head and the loss at GPT-2's size, forward and backward, against a plain linear layer and cross-entropy."""
 
+import argparse
 import time
 
 import torch
@@ -9,15 +10,19 @@ from benchmarks import common
 from benchmarks.memory import Peak
 from highball.modules.head import Head
 
-TOKENS, WIDTH, VOCABULARY = 2048, 768, 50_257
+WIDTH = 768
+VOCABULARY = 50_257
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=2048)
+    tokens = parser.parse_args().tokens
     torch.set_num_threads(1)
     linear = torch.nn.Linear(WIDTH, VOCABULARY, bias=False)
     linear.weight.grad = gradient = torch.zeros_like(linear.weight)
-    hidden = torch.randn(TOKENS, WIDTH)
-    targets = torch.randint(VOCABULARY, (TOKENS,))
+    hidden = torch.randn(tokens, WIDTH)
+    targets = torch.randint(VOCABULARY, (tokens,))
 
     def plain(dtype: torch.dtype) -> None:
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
@@ -25,10 +30,10 @@ def main() -> None:
         loss.backward()
 
     def ours(dtype: torch.dtype) -> None:
-        Head(linear, []).loss_and_gradient(hidden, targets, dtype, 1 / TOKENS, {linear.weight: gradient})
+        Head(linear, []).loss_and_gradient(hidden, targets, dtype, 1 / tokens, {linear.weight: gradient})
 
     rows, targets_met = [], []
-    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))[: 1 + common.cpu_has_bf16()]:
         seconds: dict[object, list[float]] = {plain: [], ours: []}
         megabytes: dict[object, list[float]] = {plain: [], ours: []}
         for way in (plain, ours) * 3:

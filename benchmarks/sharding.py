@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import common
-from benchmarks.turns import HIGHBALL, Case, race, step_target
+from benchmarks.turns import HIGHBALL, PRECISION, Case, race, step_target
 
 _BATCH = "--seq-length 128 --batch-size 4"
-_OURS, _FSDP = f"{HIGHBALL} {_BATCH} --micro-batch-size 4 --compile false", f"-m benchmarks.ddp_peer --fsdp {_BATCH}"
+_OURS, _FSDP = (
+    f"{HIGHBALL} {_BATCH} --micro-batch-size 4 --compile false",
+    f"-m benchmarks.ddp_peer --fsdp {_BATCH} {PRECISION}",
+)
 # Bytes a parameter on one of four replicas, with fp32 gradients.
 FORMULAS = {"allreduce": 18, "zero1": 6 + 12 / 4, "zero2": 2 + 16 / 4, "zero3": 18 / 4}
+if not common.cpu_has_bf16():  # In fp32 the master weights are also those that forward reads.
+    FORMULAS = {"allreduce": 16, "zero1": 8 + 8 / 4, "zero2": 4 + 12 / 4, "zero3": 16 / 4}
 LAYOUTS = {mode: (4, f"--data-group-size 4 --dp-mode {mode}") for mode in FORMULAS} | {
     "2 stages, 1f1b": (2, "--pipeline-group-size 2 --pp-mode 1f1b --micro-batch-size 2 --batch-size 8"),
     "2 tensor-parallel ranks × 2, zero2": (
@@ -47,12 +52,12 @@ def measure(flags: str, ranks: int, model: str, corpus: Path, scratch: Path) -> 
     return Measured(peaks[0], metrics)
 
 
-def plan(flags: str) -> Any:
-    command = [*common.HIGHBALL, "plan", "--json", *flags.split()[1:], "--model-name", common.MODELS / "medium"]
+def plan(flags: str, model: str) -> Any:
+    command = [*common.HIGHBALL, "plan", "--json", *flags.split()[1:], "--model-name", common.MODELS / model]
     return json.loads(common.run_quietly(command))["ranks"][0]
 
 
-def memory(corpus: Path, scratch: Path, names: list[str]) -> None:
+def memory(corpus: Path, scratch: Path, names: list[str], model: str) -> None:
     @functools.cache
     def floor(compresses: bool) -> int:
         """A tiny model's run, with the same libraries: the codec brings in numba."""
@@ -63,8 +68,8 @@ def memory(corpus: Path, scratch: Path, names: list[str]) -> None:
     rows, targets, peaks = [], [], {}
     for name in names:
         ranks, flags = LAYOUTS[name]
-        run = measure(f"{_OURS} {flags}", ranks, "medium", corpus, scratch)
-        planned = plan(f"{_OURS} {flags}")
+        run = measure(f"{_OURS} {flags}", ranks, model, corpus, scratch)
+        planned = plan(f"{_OURS} {flags}", model)
         start = common.records(run.metrics, "start")[0]
         updates = common.records(run.metrics)
         peaks[name] = run.peak - floor("diloco" in flags or "-bits" in flags)
@@ -77,7 +82,7 @@ def memory(corpus: Path, scratch: Path, names: list[str]) -> None:
         )
         print(rows[-1], planned["device"], flush=True)
         targets.append([abs(float(state or 1) - 1), abs(planned["memory_bytes"] / peaks[name] - 1), abs(traffic - 1)])
-    peaks["FSDP2"] = measure(_FSDP, 4, "medium", corpus, scratch).peak - measure(_FSDP, 2, "tiny", corpus, scratch).peak
+    peaks["FSDP2"] = measure(_FSDP, 4, model, corpus, scratch).peak - measure(_FSDP, 2, "tiny", corpus, scratch).peak
     rows.append(["FSDP2", f"{peaks['FSDP2'] / 1e6:,.0f}", "", "", ""])
     common.print_table(["layout", "peak, MB", "state / formula", "plan / peak", "plan / traffic"], rows)
     limits = {"state from its formula": 0.1, "plan from the peak": 0.15, "plan from the traffic": 0.05}
@@ -103,11 +108,12 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=("memory", "speed"), default=["memory", "speed"])
     parser.add_argument("--layouts", nargs="+", choices=list(LAYOUTS), default=list(LAYOUTS), metavar="NAME")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model", default="medium", help="Of the memory part: a folder under benchmarks/models.")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         corpus = common.corpus_or_default(None, Path(scratch))
         if "memory" in flags.parts:
-            memory(corpus, Path(scratch), flags.layouts)
+            memory(corpus, Path(scratch), flags.layouts, flags.model)
         if "speed" in flags.parts:
             speed(corpus, Path(scratch), flags.rounds)
 

@@ -3,18 +3,28 @@
 import argparse
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks import common
-from benchmarks.turns import HIGHBALL, SPEED_WORKLOAD, Case, Figures, race, step_target
+from benchmarks.turns import HIGHBALL, PRECISION, SPEED_WORKLOAD, Case, Figures, race, step_ratios, step_target
 
-_OURS, _DDP = f"{HIGHBALL} {SPEED_WORKLOAD} --compile true", "-m benchmarks.ddp_peer"
+_OURS, _DDP = f"{HIGHBALL} {SPEED_WORKLOAD} --compile true", f"-m benchmarks.ddp_peer {PRECISION}"
 _PAIR, _STAGES = f"{_OURS} --data-group-size 2", f"{_OURS} --pipeline-group-size 2 --micro-batch-size 4"
 _COCKTAIL, _ELASTIC = f"{_PAIR} --dp-mode cocktail_sgd", "--elastic --heartbeat-timeout 3000 --min-replicas 2"
-_PIPELINING = "-m benchmarks.pipeline_peer --compile --schedule"
+_PIPELINING = f"-m benchmarks.pipeline_peer {PRECISION} --compile --schedule"
 _SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble")
 
+_OVERHEAD = 0.03  # What a sync may add to the step.
+_MOST_OVERHEAD_ROUNDS = 200
+
 SUITES = {
+    "overhead": {
+        "cocktail_sgd": Case(_COCKTAIL, 10, steps=9),
+        "no peer": Case(_OURS, 10, steps=9, alone=True),
+        "diloco": Case(f"{_PAIR} --dp-mode diloco", 10, steps=9),  # A fragment syncs in every nine steps.
+    },
+    "muon": {"AdamW": Case(_PAIR, steps=5), "Muon": Case(f"{_PAIR} --optimizer muon", steps=5)},
     "slow": {
         "no peer": Case(_OURS, 10, alone=True),
         "cocktail_sgd": Case(_COCKTAIL, 10),
@@ -43,10 +53,28 @@ SUITES = {
 }
 
 
+def _overhead_intervals(figures: dict[str, Figures]) -> list[tuple[float, float]]:
+    return [common.median_interval(step_ratios(figures, name, "no peer")) for name in ("cocktail_sgd", "diloco")]
+
+
+def _is_precise(figures: dict[str, Figures]) -> bool:
+    return all(high - low < _OVERHEAD for low, high in _overhead_intervals(figures))
+
+
 def targets(suite: str, figures: dict[str, Figures]) -> list[list[str]]:
     def best(*names: str) -> str:
         return min(names, key=lambda name: statistics.median(figures[name].seconds))
 
+    has_bf16 = common.cpu_has_bf16()
+    if suite == "overhead":
+        rows = [step_target(figures, name, "no peer", 1 + _OVERHEAD) for name in ("cocktail_sgd", "diloco")]
+        for row, (low, high) in zip(rows, _overhead_intervals(figures), strict=True):
+            row[1] += (
+                f"; 95% interval of the median {low:.3f} to {high:.3f}, in {len(figures['diloco'].seconds)} rounds"
+            )
+        return rows
+    if suite == "muon":
+        return [step_target(figures, "Muon", "AdamW", 1.15 if has_bf16 else 1.4)]
     if suite == "slow":
         rows = [
             step_target(figures, name, "no peer", 1.1) for name in ("cocktail_sgd", "cocktail_sgd, far", "diloco, far")
@@ -58,7 +86,7 @@ def targets(suite: str, figures: dict[str, Figures]) -> list[list[str]]:
         return [*rows, common.target_row("bytes of DDP, fp16 gradients / cocktail_sgd", fewer, 80, at_most=False)]
     if suite == "fast":
         rows = [
-            step_target(figures, "allreduce", "DDP, eager", 0.8),
+            step_target(figures, "allreduce", "DDP, eager", 0.67 if has_bf16 else 0.85),
             step_target(figures, "allreduce", "DDP, compiled", 1),
         ]
         return [*rows, step_target(figures, "allreduce, elastic", "allreduce", 1.03)]
@@ -71,13 +99,17 @@ def targets(suite: str, figures: dict[str, Figures]) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="Default: 5, and for the overhead until its intervals are narrow.")
     common.add_corpus_flag(parser)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         corpus = common.corpus_or_default(flags.corpus, Path(scratch))
         for suite in flags.suites:
-            figures = race(SUITES[suite], common.MODELS / "small", corpus, Path(scratch), flags.rounds)
+            run = partial(race, SUITES[suite], common.MODELS / "small", corpus, Path(scratch))
+            if suite == "overhead":
+                figures = run(flags.rounds or _MOST_OVERHEAD_ROUNDS, _is_precise)
+            else:
+                figures = run(flags.rounds or 5)
             common.print_targets(targets(suite, figures))
 
 

@@ -38,13 +38,14 @@ def predicted_seconds(flags: str, case: Case, tflops: float) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--layouts", type=int, default=len(_LAYOUTS) - 1, help="How many of them to check.")
     common.add_corpus_flag(parser)
     arguments = parser.parse_args()
     shared = f"{SPEED_WORKLOAD} --precision {common.fast_precision()} --compile false"
     flags = {name: f"{shared} {own}" for name, (own, _, _) in _LAYOUTS.items()}
     cases = {
         name: Case(f"{HIGHBALL} {flags[name]}", mbit, steps=4, alone=not own, round_trip_ms=round_trip)
-        for name, (own, mbit, round_trip) in _LAYOUTS.items()
+        for name, (own, mbit, round_trip) in list(_LAYOUTS.items())[: 1 + arguments.layouts]
     }
     with tempfile.TemporaryDirectory() as scratch:
         corpus = common.corpus_or_default(arguments.corpus, Path(scratch))

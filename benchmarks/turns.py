@@ -10,14 +10,15 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import common
 from benchmarks.hosts import bytes_sent, hosts
 
-HIGHBALL = """dist_lm_train.py --load-pretrained-model false --tokenizer-name bytes --precision bf16 --lr 1e-3
+PRECISION = f"--precision {common.fast_precision()}"
+HIGHBALL = f"""dist_lm_train.py --load-pretrained-model false --tokenizer-name bytes {PRECISION} --lr 1e-3
     --use-cuda false --timeout 3000"""
 SPEED_WORKLOAD = "--seq-length 128 --batch-size 16 --micro-batch-size 16"
 WARM_UP = 3
@@ -104,7 +105,15 @@ def started(case: Case, model: Path, corpus: Path, folder: Path, updates: int = 
         yield Contestant(case, ranks, metrics, folder / "log")
 
 
-def race(cases: Mapping[str, Case], model: Path, corpus: Path, scratch: Path, rounds: int) -> dict[str, Figures]:
+def race(
+    cases: Mapping[str, Case],
+    model: Path,
+    corpus: Path,
+    scratch: Path,
+    rounds: int,
+    is_enough: Callable[[dict[str, Figures]], bool] = lambda figures: False,
+) -> dict[str, Figures]:
+    """Give each case a turn in each round, until the figures are enough."""
     figures = {name: Figures([], []) for name in cases}
     with contextlib.ExitStack() as running:
         contestants = {}
@@ -118,6 +127,8 @@ def race(cases: Mapping[str, Case], model: Path, corpus: Path, scratch: Path, ro
                 for column, value in zip(figures[name], contestant.turn(), strict=True):
                     column.append(value)
             print(", ".join(f"{name} {own.seconds[-1]:.3f}" for name, own in figures.items()), file=sys.stderr)
+            if is_enough(figures):
+                break
     rows = [
         [
             name,

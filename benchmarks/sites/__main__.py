@@ -7,11 +7,12 @@ from pathlib import Path
 from benchmarks import common
 from benchmarks.sites import capacity, chains, learning, readme, soak, speed
 
+PARTS = ["speed", "learning", "soak", "scale", "memory", "readme", "chain-speed", "chain-recovery", "chain-memory"]
+
 
 def main() -> None:
-    parts = ["speed", "learning", "soak", "scale", "memory", "readme", "chain-speed", "chain-recovery", "chain-memory"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3, help="Of the two speed parts.")
     parser.add_argument("--seeds", type=int, default=2, help="Of the learning part.")
     parser.add_argument("--minutes", type=float, default=60, help="Of the soak.")
