@@ -20,8 +20,8 @@ from highball.training.replica_group import ReplicaGroup
 from highball.training.shutdown import Shutdown
 from highball.training.startup import Startup
 
-_FLAGS = """--load-pretrained-model false --tokenizer-name bytes --seq-length 128 --batch-size 4 --micro-batch-size 4
-    --total-steps 1000 --compile false --precision bf16 --use-cuda false --keep-checkpoints 1"""
+_FLAGS = f"""--load-pretrained-model false --tokenizer-name bytes --seq-length 128 --batch-size 4 --micro-batch-size 4
+    --total-steps 1000 --compile false --precision {common.fast_precision()} --use-cuda false --keep-checkpoints 1"""
 
 
 def main() -> None:
