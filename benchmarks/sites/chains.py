@@ -17,7 +17,7 @@ from benchmarks.sites.run import HOST, SiteRun, site_run
 
 _MBIT = 20
 _ROUND_TRIP_MS = 50
-_TURN_UPDATES = 12
+_TURN_UPDATES = 8
 _ENDLESS = ["--total-steps", 10**6, "--lr", 1e-3]
 _MEMORY_CAP = 2.6e9  # Of each machine's processes together, libraries included.
 _LIBRARY_BYTES = 0.75e9
@@ -55,7 +55,7 @@ def _two_stages(corpus: Path, folder: Path, mbit: float | None) -> Iterator[Site
 
 def _turn(run: SiteRun) -> float:
     _signal_all(run, signal.SIGCONT)
-    _advance(run, 1, 4)
+    _advance(run, 1, 2)
     ends = _advance(run, 1, _TURN_UPDATES + 1)
     _signal_all(run, signal.SIGSTOP)
     return (ends[-1] - ends[0]) / _TURN_UPDATES
@@ -64,7 +64,7 @@ def _turn(run: SiteRun) -> float:
 def measure_speed(corpus: Path, scratch: Path, rounds: int) -> None:
     """torch's direct link has the same speed, and the round trip that one home has to the host."""
     peer = f"-m benchmarks.pipeline_peer --precision {common.fast_precision()} --micro-batches 8 --schedule"
-    cases = {name: turns.Case(f"{peer} {name}", _MBIT, 3, round_trip_ms=_ROUND_TRIP_MS) for name in ("GPipe", "1F1B")}
+    cases = {name: turns.Case(f"{peer} {name}", _MBIT, 2, round_trip_ms=_ROUND_TRIP_MS) for name in ("GPipe", "1F1B")}
     with contextlib.ExitStack() as running:
         slow = running.enter_context(_two_stages(corpus, scratch / "slow", _MBIT))
         fast = running.enter_context(_two_stages(corpus, scratch / "fast", None))
@@ -79,6 +79,7 @@ def measure_speed(corpus: Path, scratch: Path, rounds: int) -> None:
             seconds["chained, uncapped"].append(_turn(fast))
             for name, contestant in peers.items():
                 seconds[name].append(contestant.turn()[0])
+            print(", ".join(f"{name} {own[-1]:.3f}" for name, own in seconds.items()), file=sys.stderr)
     for name, run in (("At 20 Mbit/s", slow), ("Uncapped", fast)):
         print(f"{name}: {re.findall(r'pipeline-1 runs .*', run.log(HOST))[-1]}")
     common.print_table(["pipeline", "seconds a step"], [[name, common.spread(own)] for name, own in seconds.items()])
