@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint docs protocol bench test-gpu bench-gpu
+.PHONY: setup demo test test-quick lint docs protocol bench test-gpu bench-gpu
 
 setup: .venv/.installed
 
@@ -26,6 +26,14 @@ lint: .venv/.dev-installed
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+# The tests of single components, and of the guides.
+QUICK_TESTS := tests/common tests/comm tests/data/test_conversations.py tests/data/test_files.py tests/docs \
+	tests/optimizer/test_newton_schulz.py tests/pipeline_parallel/test_schedules.py tests/sites/test_protocol.py \
+	tests/training/config
+
+test-quick: .venv/.dev-installed
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(QUICK_TESTS)
 
 # CORPUS is a folder with train.jsonl and valid.jsonl. The slow links need root and iproute2.
 # QUICK=1 tries every benchmark briefly. Either form goes on where it was stopped.

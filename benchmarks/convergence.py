@@ -1,4 +1,7 @@
-"""Held-out loss of the `tiny` model on four replicas, against the bytes that each sends. It redraws the docs' plot."""
+"""Held-out loss of the `tiny` model on four replicas, against the bytes that each sends. It redraws the docs' plot.
+
+The gain kept is (alone − mode) / (alone − allreduce), where all three have the same optimizer.
+"""
 
 import argparse
 import functools
@@ -43,7 +46,9 @@ CASES = {
     "local": Case("--dp-mode local"),
     "sparseloco": Case("--dp-mode sparseloco"),
     "PowerSGD, rank 4": Case("--hook powersgd"),
-    "one replica alone": Case("--data-group-size 1"),
+    "alone": Case("--data-group-size 1"),
+    "alone, AdamW": Case("--data-group-size 1", "adamw"),
+    "diloco, every 6, AdamW": Case(FREQUENT, "adamw"),
 }
 # Settings that were tried against the defaults. docs/research.md goes through them, and the plot leaves them out.
 TRIALS = {
@@ -53,20 +58,21 @@ TRIALS = {
     "sparseloco, every 25": Case("--dp-mode sparseloco --sync-steps 25 --topk-ratio 0.0625 --error-decay 0.7"),
     "PowerSGD, twice the rate": Case("--hook powersgd --lr 2e-2"),
     "diloco, 8 replicas": Case("--dp-mode diloco --data-group-size 8", replicas=8),
-    "allreduce, AdamW, 8 replicas": Case(
-        f"{_WHOLE} --batch-size 64 --micro-batch-size 64 --evaluation-num-batch 16", "adamw", 2 * ring(8), 8
+    "allreduce, 8 replicas": Case(
+        f"{_WHOLE} --batch-size 64 --micro-batch-size 64 --evaluation-num-batch 16", sent=2 * ring(8), replicas=8
     ),
 }
 EVERY_CASE = CASES | TRIALS
 
 
-def measure(case: Case, seed: int, corpus: Path, scratch: Path) -> dict[str, float]:
+def measure(case: Case, seed: int, corpus: Path, scratch: Path, updates: int = 1000) -> dict[str, float]:
     metrics = scratch / "metrics.jsonl"
     metrics.unlink(missing_ok=True)
     flags = ["--model-name", common.MODELS / "tiny", "--optimizer", case.optimizer, "--lr", RATES[case.optimizer]]
     flags += ["--task-name", corpus / "train.jsonl", "--evaluation-data", corpus / "valid.jsonl", "--seed", seed]
+    flags += ["--total-steps", updates]
     if "--hook" in case.flags:
-        sizes = "--world-size 4 --batch-size 8 --seq-length 64 --total-steps 1000 --warmup-steps 50 --precision fp32"
+        sizes = "--world-size 4 --batch-size 8 --seq-length 64 --warmup-steps 50 --precision fp32"
         common.run_ranks(["-m", "benchmarks.ddp_peer", *sizes.split(), *flags, *case.flags.split()], 4, metrics)
         return {"loss": common.records(metrics, "valid")[-1]["valid.loss"], "sent": _powersgd_bytes(), "apart": 0}
     flags += ["--metrics-file", metrics, "--cache-dir", scratch]
@@ -92,18 +98,24 @@ def draw(points: dict[str, tuple[float, float]], path: Path) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "highball", "font.size": 10})
     figure, axes = pyplot.subplots(figsize=(7.2, 4.2), layout="constrained")
     for name, (sent, loss) in points.items():
-        colour = "#777777" if name.startswith(("PowerSGD", "one replica")) or "AdamW" in name else "#1f6feb"
+        colour = "#777777" if name.startswith(("PowerSGD", "alone")) else "#1f6feb"
         if not sent:
             axes.axhline(loss, color=colour, linestyle="--", linewidth=1)
             axes.annotate(
-                name, (0.99, loss), (0, -12), axes.get_yaxis_transform(), "offset points", ha="right", color=colour
+                "one replica alone",
+                (0.99, loss),
+                (0, -12),
+                axes.get_yaxis_transform(),
+                "offset points",
+                ha="right",
+                color=colour,
             )
-        elif "boundaries" not in name:
+        else:
             axes.plot(sent * 1000, loss, "o", color=colour)
             label = "allreduce and zero1 to 3" if name == "allreduce" else name
             axes.annotate(label, (sent * 1000, loss), (0, 7), textcoords="offset points", ha="center", color=colour)
     axes.set(xscale="log", xlabel="bytes that a rank sends in 1,000 updates", ylabel="held-out loss", xlim=(2e5, 4e9))
-    axes.set_title("141k parameters on four replicas, with Muon unless marked", loc="left")
+    axes.set_title("141k parameters on four replicas, all with Muon", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(y=0.08)
     figure.savefig(path, metadata={"Date": None})
@@ -112,6 +124,7 @@ def draw(points: dict[str, tuple[float, float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--updates", type=int, default=1000)
     parser.add_argument("--cases", nargs="+", choices=list(EVERY_CASE), default=list(CASES), metavar="NAME")
     parser.add_argument("--trials", action="store_true", help="Also run what was tried against the defaults.")
     parser.add_argument("--plot", type=Path, default=common.ROOT / "docs" / "loss-against-bytes.svg")
@@ -123,9 +136,18 @@ def main() -> None:
         corpus = common.corpus_or_default(flags.corpus, Path(scratch))
         for seed in range(1, flags.seeds + 1):
             for name in [*flags.cases, *(TRIALS if flags.trials else ())]:
-                run = functools.partial(measure, EVERY_CASE[name], seed, corpus, Path(scratch))
+                run = functools.partial(measure, EVERY_CASE[name], seed, corpus, Path(scratch), flags.updates)
                 results.setdefault(name, []).append(finished.of(f"{name}, seed {seed}", run))
     report(results, flags.plot)
+
+
+def gains_kept(name: str, losses: dict[str, list[float]]) -> list[float]:
+    """Return one for each seed, or none unless both runs to compare with have been made."""
+    case = EVERY_CASE[name]
+    optimizer = ", AdamW" * (case.optimizer == "adamw")
+    exact = f"allreduce{optimizer}" + f", {case.replicas} replicas" * (case.replicas != 4)
+    triples = zip(losses.get(f"alone{optimizer}", []), losses[name], losses.get(exact, []), strict=False)
+    return [(alone - own) / (alone - allreduce) for alone, own, allreduce in triples]
 
 
 def report(results: dict[str, list[Any]], plot: Path) -> None:
@@ -135,33 +157,31 @@ def report(results: dict[str, list[Any]], plot: Path) -> None:
         [
             name,
             common.spread(losses[name], ".3f"),
+            common.spread(kept, ".0%") if (kept := gains_kept(name, losses)) else "",
             f"{sent:,.0f}",
             f"{ring(EVERY_CASE[name].replicas) / sent:.3g}" if sent else "",
             f"{results[name][0]['apart']:,}",
         ]
         for name, (sent, _) in points.items()
     ]
-    common.print_table(["mode", "held-out loss", "bytes an update", "16-bit ring / that", "start-up and closing"], rows)
-    goals = [
-        ("diloco, every 6", "allreduce", 1.02),
-        ("diloco", "allreduce, AdamW", 1),
-        ("cocktail_sgd", "allreduce, AdamW", 1),
-    ]
-    goals += [("4-bit boundaries, AdamW", "allreduce, AdamW", 1.015)]
+    common.print_table(
+        ["mode", "held-out loss", "gain kept", "bytes an update", "16-bit ring / that", "start-up and closing"], rows
+    )
     targets = [
-        common.target_row(
-            f"loss of {top} / {bottom}", [a / b for a, b in zip(losses[top], losses[bottom], strict=False)], limit
-        )
-        for top, bottom, limit in goals
-        if top in losses and bottom in losses
+        common.target_row(f"gain kept by {name}", [statistics.mean(kept)], least, at_most=False)
+        for name, least in (("diloco, every 6", 0.85), ("diloco", 0.6), ("diloco, every 6, AdamW", 0.5))
+        if name in losses and (kept := gains_kept(name, losses))
     ]
+    if {"4-bit boundaries, AdamW", "allreduce, AdamW"} <= losses.keys():
+        pairs = zip(losses["4-bit boundaries, AdamW"], losses["allreduce, AdamW"], strict=True)
+        targets.append(common.target_row("loss with 4-bit boundaries / without", [a / b for a, b in pairs], 1.015))
     fewer = [(name, limit) for name, limit in (("diloco, every 6", 80), ("diloco", 500)) if name in points]
     targets += [
         common.target_row(f"16-bit ring / {name}", [ring() / points[name][0]], limit, False) for name, limit in fewer
     ]
     common.print_targets(targets)
     if results.keys() >= CASES.keys():
-        draw({name: points[name] for name in CASES}, plot)
+        draw({name: points[name] for name, case in CASES.items() if case.optimizer == "muon"}, plot)
 
 
 if __name__ == "__main__":

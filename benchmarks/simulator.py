@@ -167,6 +167,9 @@ class Simulator:
                 for worker in workers:
                     worker.flush()
         self._take_weights(models)
+        final = {chunk.name: chunk.master for chunk in self._computing.weights.chunks}
+        for span, error in aggregator.error_feedback.items():
+            final[span.segment.name][span.start : span.stop].add_(error, alpha=settings.error_decay)
         loss_at_the_end = held_out_loss(self._executor, data.evaluation, config.batch, _ALONE)
         lengths = [chunk.length for chunk in self._computing.weights.chunks]
         return Outcome(loss_at_the_end, bytes_per_update(lengths, settings, replicas))

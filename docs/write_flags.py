@@ -1,12 +1,17 @@
 """Print flags.md from the config dataclasses."""
 
+from highball.cli.export import ExportConfig
+from highball.cli.sample import SampleConfig
 from highball.common.settings import flag_name
+from highball.sites.config import HostConfig, SiteConfig
 from highball.training.config.flags import describe, placeholder, sections, typed_fields
+from highball.training.plan.config import PlanConfig
 
 print("""# Flags
 
 These are the flags of `highball train` and `dist_lm_train.py`; `make docs` writes this page from the code.
-`highball train` also takes [`--ranks`](launching.md). For the other commands, see `highball COMMAND --help`.
+`highball train` also takes [`--ranks`](launching.md). The last sections, from [Host](#host) on, have the flags that other
+commands add. `highball COMMAND --help` lists all that one command takes.
 
 - A boolean takes `true` or `false`, and a bare one means true. The last of a repeated flag wins.
 - A flag wins over [`--config`](launching.md#flags-in-a-file), and that over a variable.
@@ -15,7 +20,7 @@ These are the flags of `highball train` and `dist_lm_train.py`; `make docs` writ
 - Flags marked \\* may differ between ranks. Those marked † may differ between replicas, except under `zero2` and
   `zero3`. All others are compared before training.
 - The exit status is 0 when done, 2 for bad flags or input, and 1 otherwise, also after a stop by a signal.""")
-for section in sections().values():
+for section in (*sections().values(), HostConfig, SiteConfig, PlanConfig, ExportConfig, SampleConfig):
     print(f"\n## {section.__doc__}\n\n| flag | meaning |\n| --- | --- |")
     for item, kind in typed_fields(section):
         value = placeholder(item, kind).replace("|", "\\|")

@@ -33,7 +33,7 @@ SITES = {
 }
 JOBS = {
     "four peers": convergence.CASES["diloco"],
-    "the fastest alone": convergence.CASES["one replica alone"],
+    "the fastest alone": convergence.CASES["alone"],
     "exact, on the tokens of all three": convergence.Case(
         "--data-group-size 1 --batch-size 14 --micro-batch-size 14 --evaluation-num-batch 73"
     ),

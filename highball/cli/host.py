@@ -8,11 +8,11 @@ from highball.cli.rank import check_required
 from highball.common.errors import UsageError
 from highball.common.logs import print_logs
 from highball.sites.config import HOST_FLAGS, HOST_MODES, SITE_FLAGS, HostConfig
-from highball.training.config.flags import Parser, build_config, build_section
+from highball.training.config.flags import MOST_USED, Parser, build_config, build_section
 
 
 def main(arguments: Sequence[str], description: str) -> None:
-    parser = Parser("highball host", description)
+    parser = Parser("highball host", description, (*MOST_USED, "address", "min_sites"))
     parser.add_section(HostConfig)
     parser.add_settings(HOST_FLAGS)
     parser.add_config_file()

@@ -33,7 +33,7 @@ _NOT_FOR_A_STAGE = {*_SIZE_FLAGS, "stage_layers", "pp_mode", "dp_mode", "dist_ur
 
 
 def main(arguments: Sequence[str], description: str) -> None:
-    parser = Parser("highball join INVITE", description)
+    parser = Parser("highball join INVITE", description, ("name", "batch_size", "device_memory", "as_stage"))
     parser.add_argument("invite", nargs="?", metavar="INVITE", help=INVITE_HELP)
     parser.add_argument("--ranks", metavar="4-7", help="Of a site on several machines, start only these ranks here.")
     parser.add_section(SiteConfig)

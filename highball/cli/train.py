@@ -8,11 +8,11 @@ from highball.cli.launcher import launch
 from highball.cli.rank import check_required
 from highball.comm.config import LayoutConfig
 from highball.common.errors import UsageError
-from highball.training.config.flags import Parser, build_config
+from highball.training.config.flags import MOST_USED, Parser, build_config
 
 
 def main(arguments: Sequence[str], description: str) -> None:
-    parser = Parser("highball train", description)
+    parser = Parser("highball train", description, (*MOST_USED, "data_group_size", "pipeline_group_size", "dp_mode"))
     parser.add_argument("--ranks", metavar="4-7", help="Start only these ranks, such as 4-7 or 0,2. Default: all.")
     parser.add_settings()
     parsed = parser.parse(arguments)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from highball.comm.control.addresses import free_loopback_url
 from tests.support import samples
-from tests.support.jobs import ROOT, Running, highball
+from tests.support.jobs import ROOT, Running, highball, wait_until
 
 SCRIPTS = ROOT / "example_scripts"
 SRUN = """#!/bin/bash
@@ -108,6 +108,15 @@ def test_two_sites(job):
     sites = [start_its_command(job, "two_sites.sh", "--dist-url", url, SITE=site, HEAD="127.0.0.1") for site in "01"]
     trained(job, *sites)
     assert job.column("replicas") == [2] * 4
+
+
+def test_a_host_and_a_site(job):
+    host = start_its_command(job, "host.sh", "--listen", f"127.0.0.1:{free_port()}")
+    wait_until((job.folder / "invite.txt").exists)
+    host_flags, job.flags = job.flags, ["--cache-dir", job.folder]
+    site = start_its_command(job, "site.sh")
+    job.flags = host_flags
+    trained(job, host, site)
 
 
 def test_torchrun(job):

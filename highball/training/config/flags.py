@@ -19,6 +19,10 @@ RESTARTS = "HIGHBALL_RESTARTS"  # A rank that restarts itself passes on its coun
 # The variables in which launchers give a process its rank, and the number of ranks.
 TORCHRUN = ("RANK", "WORLD_SIZE")
 SLURM = ("SLURM_PROCID", "SLURM_NTASKS")
+MOST_USED = (
+    *("model_name", "task_name", "evaluation_data", "seq_length", "batch_size"),
+    *("total_steps", "epochs", "lr", "lora_rank", "checkpoint_path"),
+)
 Section = typing.TypeVar("Section", bound=Settings)
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -26,8 +30,11 @@ _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "
 class Parser(argparse.ArgumentParser):
     """An argument parser that derives its flags from `Settings` dataclasses, and raises `UsageError`."""
 
-    def __init__(self, prog: str, description: str) -> None:
+    def __init__(self, prog: str, description: str, most_used: Collection[str] = ()) -> None:
+        """--help shows the fields in `most_used` before all others."""
         super().__init__(prog, "%(prog)s [FLAGS]", description, allow_abbrev=False)
+        self._most_used = most_used
+        self._first_group = self.add_argument_group("The flags that most people need")
         self._refusals: dict[str, str] = {}
 
     def error(self, message: str) -> NoReturn:
@@ -54,7 +61,8 @@ class Parser(argparse.ArgumentParser):
                 may_omit_value = kind is bool or field.name in ("compile", "document_masks")
                 bare: dict[str, Any] = {"nargs": "?", "const": "true"} if may_omit_value else {}
                 help_text = describe(field).replace("%", "%%")
-                group.add_argument(flag_name(field.name), metavar=placeholder(field, kind), help=help_text, **bare)
+                shown_in = self._first_group if field.name in self._most_used else group
+                shown_in.add_argument(flag_name(field.name), metavar=placeholder(field, kind), help=help_text, **bare)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         """Parse the arguments and any --config file. Values stay text until `build_config` converts them."""

@@ -88,6 +88,10 @@ def test_many_ranks_and_a_resume_make_one_wandb_run_with_every_step_and_no_secre
     assert runs[0].config["dp_mode"] == "cocktail_sgd"
     assert not any(b"_secret" in file.read_bytes() for file in files) and "_secret" not in json.dumps(runs[0].config)
 
+    branch = job.variant("branch", "--load-checkpoint-path", job.checkpoints, "--project-name", "test")
+    branch.run("--total-steps", 7, env=env).ok()
+    assert len({read_run(file).id for file in tmp_path.glob("wandb/offline-run-*/*.wandb")}) == 2
+
 
 @pytest.mark.parametrize("trouble", ["no key", "down", "not installed"])
 def test_training_goes_on_with_one_notice_when_wandb_cannot_be_used(job, tmp_path, trouble):

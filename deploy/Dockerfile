@@ -1,0 +1,16 @@
+# A site. This file is untested. From the repository's root:
+#
+#   docker build --file deploy/Dockerfile --tag highball .    # for an older driver, add --build-arg CUDA=cuda12
+#   docker run --gpus all --volume highball:/cache --env HIGHBALL_INVITE highball --name kitchen
+FROM python:3.12-slim
+
+# torch.compile needs a C++ compiler.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+
+ARG CUDA=cuda13
+COPY . /source
+RUN pip install --no-cache-dir "/source[${CUDA}]" && useradd --create-home site && install -d -o site /cache
+
+USER site
+ENV XDG_CACHE_HOME=/cache
+ENTRYPOINT ["highball", "join"]
