@@ -10,8 +10,8 @@ from highball.training.plan.config import PlanConfig
 print("""# Flags
 
 These are the flags of `highball train` and `dist_lm_train.py`; `make docs` writes this page from the code.
-`highball train` also takes [`--ranks`](launching.md). The last sections, from [Host](#host) on, have the flags that other
-commands add. `highball COMMAND --help` lists all that one command takes.
+`highball train` also takes [`--ranks`](launching.md). The last sections, from [Host](#host) on, have the flags
+that other commands add. `highball COMMAND --help` lists all that one command takes.
 
 - A boolean takes `true` or `false`, and a bare one means true. The last of a repeated flag wins.
 - A flag wins over [`--config`](launching.md#flags-in-a-file), and that over a variable.

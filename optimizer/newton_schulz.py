@@ -61,7 +61,7 @@ def fastest_type(device: torch.device) -> torch.dtype:
 
 def cpu_has_bf16() -> bool:
     """Return whether this CPU has bf16 instructions, and the environment lets oneDNN use them."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
     is_allowed = limit in ("ALL", "DEFAULT") or any(name in limit for name in ("BF16", "FP16", "AMX", "AVX10"))
     return is_allowed and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
