@@ -14,8 +14,6 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import IO, Any, cast
 
-from xopen import xopen
-
 from highball.common.errors import UsageError, first_line
 from highball.data import first_release
 from highball.data.documents import Document, documents_of, has_known_fields, is_content_field
@@ -113,10 +111,13 @@ def _open_text(name: str, raw: IO[bytes]) -> IO[str]:
         import pyarrow
 
         raw = io.BufferedReader(pyarrow.CompressedInputStream(raw, "lz4"))
-    # xopen tells by the content, but does not know the frame with which pzstd begins.
-    buffered: Any = raw if hasattr(raw, "peek") else io.BufferedReader(cast(Any, raw))
-    is_pzstd = buffered.peek(4).startswith(b"P*M\x18")
-    decompressed: Any = xopen(buffered, "rb", threads=0, format="zst" if is_pzstd else None)
+    decompressed: Any = raw if hasattr(raw, "peek") else io.BufferedReader(cast(Any, raw))
+    start = decompressed.peek(4)
+    if not start.startswith(b"{"):  # The GPU tests read plain JSON on machines that lack xopen.
+        from xopen import xopen
+
+        # xopen tells by the content, but does not know the frame with which pzstd begins.
+        decompressed = xopen(decompressed, "rb", threads=0, format="zst" if start.startswith(b"P*M\x18") else None)
     stream = io.BufferedReader(decompressed, _PIECE_CHARACTERS)
     encoding = json.detect_encoding(stream.peek(4)[:4])
     return io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "strict")

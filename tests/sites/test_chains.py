@@ -125,7 +125,7 @@ def test_in_lockstep_a_spare_replaces_the_leading_stage_and_the_run_ends(job):
     first.kill()
     for process in (second, spare, run.host):
         process.wait().ok()
-    assert job.column("step") == list(range(5, 61, 5))
+    assert job.column("step") == [*range(5, 61, 5), 60]  # The closing sync follows the last regular one.
 
 
 def test_flags_that_contradict_a_stage_are_refused(job):
@@ -164,7 +164,7 @@ def test_in_lockstep_a_pipeline_outlives_faults_between_its_uploads_and_in_its_l
     first.wait()
     for process in (run.join("c", "--as-stage"), last, run.host):
         process.wait().ok()
-    assert job.column("step") == [3, 6]
+    assert job.column("step") == [3, 6, 6]
 
 
 def test_a_pipeline_with_a_smaller_batch_than_the_hosts_ends_a_run_that_is_measured_in_tokens(job):

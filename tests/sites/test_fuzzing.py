@@ -117,7 +117,7 @@ def test_the_host_outlasts_whatever_a_site_sends(live):
     assert 300 < answered < 1400
     with pytest.raises(wire.BadMessage):
         client.call("Probe", pb.ProbeRequest(data=bytes(wire.MAX_MESSAGE_BYTES + 1)))
-    send_bytes = client._channels._control.unary_unary(f"/{wire.SERVICE}/Report")
+    send_bytes = client._channels._channels["control"].unary_unary(f"/{wire.SERVICE}/Report")
     with pytest.raises(Exception, match="cannot be decoded"):
         send_bytes(b"\xff" * 9, metadata=client._metadata)
     run.wait_for_work("honest")

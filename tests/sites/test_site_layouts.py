@@ -1,6 +1,5 @@
 """A site's layout, as it is chosen on GPUs, and as it is spread over machines."""
 
-import argparse
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,9 +7,10 @@ import pytest
 import torch
 
 from benchmarks.common import MODELS
-from highball.cli.join import _on_all_gpus
 from highball.comm.control.addresses import free_loopback_url
+from highball.comm.rpc import sites_pb2 as pb
 from highball.common.errors import UsageError
+from highball.sites.site.fitting import find_fit
 from tests.support import faults
 from tests.support.jobs import Job, Running, config_of
 from tests.support.sites import Run
@@ -22,12 +22,12 @@ def test_with_no_flags_a_site_takes_all_gpus_in_a_layout_that_fits(monkeypatch, 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes * 1e9))
     model = MODELS / ("small" if whole_replicas else "70b")
     config = config_of(f"--model-name {model} --load-pretrained-model false --seq-length 128 --tokenizer-name bytes")
-    choose = partial(_on_all_gpus, config, argparse.Namespace(device_memory=None))
+    choose = partial(find_fit, config, pb.Run(mode="diloco", fragments=1), False, set())
     if whole_replicas is None:
         with pytest.raises(UsageError, match="does not fit"):
             choose()
         return
-    chosen = choose()
+    chosen = config.replace(**choose().settings)
     assert chosen.layout.ranks == gpus
     assert whole_replicas == (chosen.layout.data_group_size == gpus and not chosen.sharding_level)
 

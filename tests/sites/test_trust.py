@@ -77,10 +77,11 @@ def test_invites_versions_proxies_and_secrets(job, tmp_path):
     with closing(HostClient(dataclasses.replace(general, token="a" * 32))) as stranger:
         for method in pb.DESCRIPTOR.services_by_name["Host"].methods:
             request = getattr(pb, method.input_type.name)()
+            request = iter([request]) if method.client_streaming else request
             with pytest.raises(UsageError, match="wrong or revoked"):
                 if method.server_streaming:
                     next(stranger.stream(method.name, request))
-                stranger.call(method.name, iter([request]) if method.client_streaming else request)
+                stranger.call(method.name, request)
 
     with proxy_to(run.port) as proxy:
         through_proxy = {"HTTPS_PROXY": f"http://127.0.0.1:{proxy.server_address[1]}", "NO_PROXY": "", "no_proxy": ""}

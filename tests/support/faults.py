@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import torch
 
@@ -172,6 +173,7 @@ def note_what_is_saved(folder):
 
 def gpus(count):
     torch.cuda.device_count = lambda: count
+    torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=f"GPU-{index}")
     start_ranks_by("fork")  # A CUDA build of torch would now spawn them.
 
 

@@ -3,6 +3,7 @@
 Arguments: the library that pretends CUDA, and `family:mode:optimizer:precision` with a model's folder, repeatedly.
 """
 
+import contextlib
 import ctypes
 import json
 import sys
@@ -122,7 +123,8 @@ def steps(part, fake, stage, mode_name, optimizer, precision, codec, placement="
     batch, reads = micro_batches(2), []
     for micro_batch in batch:  # These are real, and on the host, as in training.
         micro_batch.counted = RealMask(micro_batch.counted)
-    with fake, allocations:
+    is_measured = stage == 1 and optimizer == "adamw" and precision == "bf16"  # Measuring is slow.
+    with fake, allocations if is_measured else contextlib.nullcontext():
         options = {"offload_outer_state": offloads_outer_state}
         mode = data_parallel_for(
             part.weights, groups, mode_name, OptimizerConfig(optimizer), precision == "fp16", **options

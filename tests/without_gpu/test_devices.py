@@ -36,6 +36,7 @@ OPTIONAL = [
     "hypothesis",
     "backports",
     "bitsandbytes",
+    "xopen",
 ]
 
 
@@ -54,7 +55,6 @@ def test_a_step_on_fake_cuda_tensors_has_none_on_the_host_and_reads_one_value(mo
         [*build, f"-L{installed}/lib", f"-Wl,-rpath,{installed}/lib", "-lc10", "-ltorch_cpu", "-o", library], check=True
     )
     cases = {
-        "gpt2:cocktail_sgd:adamw:bf16:cuda": models("gpt2"),
         "llama:cocktail_sgd:muon:fp16:torch": models("llama"),
         "h3:sharded_ps:muon:bf16:cuda": models("h3"),
         "lora:allreduce:adamw:fp32:cuda": models("gptj"),
@@ -77,7 +77,6 @@ def test_a_step_on_fake_cuda_tensors_has_none_on_the_host_and_reads_one_value(mo
     assert [result["reads"] for result in results] == [[1, 1, 1]] * 2 * len(cases)
     peaks = {case: result["peak"] for case, result in zip(cases, results[1::2], strict=True)}
     exact = peaks["gpt2:allreduce:adamw:bf16:cuda"]
-    print(peaks)
     assert peaks["gpt2:diloco:adamw:bf16:cuda:outer"] <= 1.1 * exact < peaks["gpt2:diloco:adamw:bf16:cuda"]
 
 

@@ -94,7 +94,7 @@ def test_a_folder_belongs_to_one_live_job_and_to_one_run(job):
 
 def test_a_checkpoint_that_another_replica_is_writing_is_left_alone(tmp_path):
     storage = Storage("--checkpoint-path", str(tmp_path))
-    retention = Retention(storage, shared=True, timeout=0.2)
+    retention = Retention(storage, shared=True, timeout=0.2, keeps_best=False)
     slower, faster = format.checkpoint_name(5, "a" * 16), format.checkpoint_name(6, "b" * 16)
     storage.write(f"{slower}/rank-0000/weights-00001.safetensors", b"")
     storage.write(f"{faster}/complete", b"")
