@@ -10,11 +10,13 @@ a device without bf16 instructions.
 
 import functools
 import os
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 COEFFICIENTS = ((3.4445, -4.7750, 2.0315),) * 5  # a, b and c of each step.
+_CPU_INFO = Path("/proc/cpuinfo")  # torch 2.10 has no public way to ask.
 _SMALLEST_NORM = 1e-7
 _WIDE = 1.5  # From this ratio of columns to rows on, iterating on R takes fewer operations than iterating on X.
 
@@ -61,7 +63,6 @@ def fastest_type(device: torch.device) -> torch.dtype:
 
 def cpu_has_bf16() -> bool:
     """Return whether this CPU has bf16 instructions, and the environment lets oneDNN use them."""
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
     is_allowed = limit in ("ALL", "DEFAULT") or any(name in limit for name in ("BF16", "FP16", "AMX", "AVX10"))
-    return is_allowed and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return is_allowed and _CPU_INFO.exists() and "bf16" in _CPU_INFO.read_text()

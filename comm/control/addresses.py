@@ -39,6 +39,8 @@ def interface_address(name: str) -> str:
 
 def local_network_of(address: str) -> str | None:
     """Return the LAN that one of this machine's addresses is on, such as "10.0.0.0/24". A VPN's tunnel has none."""
+    if ipaddress.ip_address(address).is_loopback:
+        return None
     import psutil
 
     for entry in (entry for entries in psutil.net_if_addrs().values() for entry in entries):

@@ -144,7 +144,8 @@ def build_groups(
 ) -> Groups:
     has_nccl = device.type == "cuda" and dist.is_nccl_available()
     nccl_version = str(torch.cuda.nccl.version()) if has_nccl else None
-    ability = NcclAbility(nccl_version, this_machine().network, local_network_of(rendezvous.address))
+    local_network = local_network_of(rendezvous.address) if has_nccl else None
+    ability = NcclAbility(nccl_version, this_machine().network, local_network)
     own = [_identify(device)[0], device_kind(device, placement, rendezvous.rank), ability]
     gpus, kinds, abilities = zip(*rendezvous.gather("devices", own), strict=True)
     if device.type == "cuda":

@@ -21,11 +21,6 @@ from highball.data.fields import checked_text, field_key
 from highball.data.rules import Reading
 from highball.data.tables import table_rows
 
-if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
-else:
-    from backports.zstd import ZstdError
-
 MAX_ROW_CHARACTERS = 1 << 28
 _PIECE_CHARACTERS = 1 << 16
 _HEADER_LINES = 20
@@ -42,10 +37,16 @@ _DECODER = json.JSONDecoder(strict=False)
 KNOWN_SUFFIXES = ", ".join(_FORMATS)
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
-_DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, ZstdError, zipfile.BadZipFile)
 
 # Each row comes after its location, such as "a.csv, line 3". A line that is broken comes as its `UsageError`.
 Rows = Iterator[tuple[str, Any]]
+
+
+def _damage_errors() -> tuple[type[Exception], ...]:
+    """Return what a damaged file raises. zstd's module is loaded only once xopen is."""
+    zstd = sys.modules.get("compression.zstd") or sys.modules.get("backports.zstd")
+    errors = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+    return (*errors, zstd.ZstdError) if zstd else errors
 
 
 def format_of(name: str) -> str | None:
@@ -66,7 +67,7 @@ def read_documents(name: str, raw: IO[bytes], reading: Reading) -> Iterator[Docu
             yield from _text_documents(name, _open_text(name, raw), reading.config.text_documents)
         else:
             yield from _row_documents(_rows(name, raw, reading), reading)
-    except _DAMAGE as error:
+    except _damage_errors() as error:
         raise UsageError(f"Cannot read {name}; it may be cut short or damaged: {first_line(error)}") from None
 
 

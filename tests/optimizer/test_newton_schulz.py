@@ -35,8 +35,9 @@ def test_iterating_on_the_gram_matrix_stays_accurate_at_low_rank_and_at_zero():
     assert (errors <= 0.02 * exact.norm(dim=(1, 2))).all()
 
 
-def test_a_cpu_that_is_limited_to_avx2_computes_in_fp32(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
+def test_a_cpu_that_is_limited_to_avx2_computes_in_fp32(monkeypatch, tmp_path):
+    (tmp_path / "cpuinfo").write_text("flags: avx2 avx512_bf16")
+    monkeypatch.setattr(newton_schulz, "_CPU_INFO", tmp_path / "cpuinfo")
     monkeypatch.delenv("ONEDNN_MAX_CPU_ISA", raising=False)
     assert newton_schulz.cpu_has_bf16()
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")

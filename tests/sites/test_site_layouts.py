@@ -10,7 +10,7 @@ from benchmarks.common import MODELS
 from highball.comm.control.addresses import free_loopback_url
 from highball.comm.rpc import sites_pb2 as pb
 from highball.common.errors import UsageError
-from highball.sites.site.fitting import find_fit
+from highball.sites.site import fitting
 from tests.support import faults
 from tests.support.jobs import Job, Running, config_of
 from tests.support.sites import Run
@@ -20,9 +20,10 @@ from tests.support.sites import Run
 def test_with_no_flags_a_site_takes_all_gpus_in_a_layout_that_fits(monkeypatch, gpus, gigabytes, whole_replicas):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes * 1e9))
+    monkeypatch.setattr(fitting, "Layout", lambda run: SimpleNamespace(trainable=0, constant_segments=[]))
     model = MODELS / ("small" if whole_replicas else "70b")
     config = config_of(f"--model-name {model} --load-pretrained-model false --seq-length 128 --tokenizer-name bytes")
-    choose = partial(find_fit, config, pb.Run(mode="diloco", fragments=1), False, set())
+    choose = partial(fitting.find_fit, config, pb.Run(), False, set())
     if whole_replicas is None:
         with pytest.raises(UsageError, match="does not fit"):
             choose()
