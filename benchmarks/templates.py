@@ -5,6 +5,7 @@ It gets a tokenizer of single bytes, in which each tag that the template writes 
 """
 
 import argparse
+import contextlib
 import json
 import re
 import sys
@@ -84,9 +85,17 @@ class Comparison:
         self._tokenizer = Tokenizer(folder)
         self._rules = DataRules()
         self._encoder = Encoder(Reading(DataConfig(seq_length=1 << 14), self._tokenizer, self._rules))
+        self._needs_parts = False
+        with contextlib.suppress(Exception):  # A template may raise anything.
+            self._needs_parts = "given" not in self._rendered({"messages": [{"role": "user", "content": "given"}]}, 1)
 
     def _rendered(self, row: dict[str, Any], turns: int, prompt: bool = False) -> str:
-        """A template that fails on arguments that are objects is given them as JSON, as its own users do."""
+        """As its own users would, this gives a template arguments as JSON, or content as parts, if it needs that."""
+        if self._needs_parts:
+            parts = [
+                each | {"content": [{"type": "text", "text": each.get("content") or ""}]} for each in row["messages"]
+            ]
+            row = row | {"messages": parts}
         options = {"tools": row.get("tools"), "tokenize": False, "add_generation_prompt": prompt}
         options |= row.get("chat_template_kwargs", {})
         try:

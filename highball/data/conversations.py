@@ -96,7 +96,8 @@ def _message_of(given: Any, where: str) -> tuple[Message | None, bool]:
     if is_null and role == "system":
         return None, False
     if not role or (is_null and role != "tool"):
-        raise UsageError(f"{where}: each message needs a role and content, but one has {abbreviated_list(given)}.")
+        found = abbreviated_list([name for name, value in given.items() if value is not None]) or "neither"
+        raise UsageError(f"{where}: each message needs a role and content, but one has {found}.")
     has_measured_loss = fields.values.get("loss") not in (0, 1)
     weight = fields.take(name := fields.first_of(_WEIGHT_FIELDS[:-1] if has_measured_loss else _WEIGHT_FIELDS))
     if weight not in (None, 0, 1) and role == "assistant":
