@@ -151,17 +151,26 @@ class ShardedOptimizer:
 
         Offloaded chunks come one at a time, and the next one's gradient is copied to the host meanwhile.
         """
-        offloaded = [chunk for chunk in self._parts if chunk.grad.device != chunk.home.device]
-        at_home = [part for chunk, parts in self._parts.items() if chunk not in offloaded for part in parts]
-        downloads = ({shard: Download(shard.grad) for shard in chunk.own} for chunk in offloaded)
+        groups = self._groups_of_chunks()
+        downloads = (
+            {shard: Download(shard.grad) for chunk in group if _is_offloaded(chunk) for shard in chunk.own}
+            for group in groups
+        )
         upcoming = next(downloads, {})
-        for on_host in (False, True):
-            parts = [part for part in at_home if (part.shard.chunk.home.device == CPU) == on_host]
-            yield [(part, part.shard.grad[part.span]) for part in parts]
-        for chunk in offloaded:
+        for group in groups:
             arriving = upcoming
             upcoming = next(downloads, {})
-            yield [(part, arriving[part.shard].result()[part.span]) for part in self._parts[chunk]]
+            gradients = {s: arriving[s].result() if s in arriving else s.grad for chunk in group for s in chunk.own}
+            yield [(part, gradients[part.shard][part.span]) for chunk in group for part in self._parts[chunk]]
+
+    def _groups_of_chunks(self) -> list[list[Chunk]]:
+        """Tensor-parallel ranks may place chunks differently, yet must gather Muon's matrices in the same order."""
+        if self._tensor_group.size > 1:
+            return [[chunk] for chunk in self._parts]
+        on_host = [chunk for chunk in self._parts if chunk.home.device == CPU]
+        on_gpu = [chunk for chunk in self._parts if chunk not in on_host]
+        offloaded = [[chunk] for chunk in on_host if _is_offloaded(chunk)]
+        return [on_gpu, [chunk for chunk in on_host if not _is_offloaded(chunk)], *offloaded]
 
     def _allocate(self, chunk: Chunk) -> Iterator[_Part]:
         for shard in chunk.own:
@@ -240,6 +249,11 @@ class ShardedOptimizer:
                 functional.optimizer_update_8bit_blockwise(
                     "adam", *tensors, *settings, *code_books, first_scales, second_scales, decay
                 )
+
+
+def _is_offloaded(chunk: Chunk) -> bool:
+    """Return whether a chunk's gradient is on a GPU, while it is stepped on the host."""
+    return chunk.grad.device != chunk.home.device
 
 
 def _is_tall(shape: torch.Size) -> bool:

@@ -45,7 +45,9 @@ def local_network_of(address: str) -> str | None:
 
     for entry in (entry for entries in psutil.net_if_addrs().values() for entry in entries):
         if entry.address == address and entry.netmask and entry.family == socket.AF_INET and entry.broadcast:
-            return str(ipaddress.ip_interface(f"{address}/{entry.netmask}").network)
+            # Some clouds give each machine a network of its own address alone.
+            netmask = "255.255.0.0" if entry.netmask == "255.255.255.255" else entry.netmask
+            return str(ipaddress.ip_interface(f"{address}/{netmask}").network)
     return None
 
 

@@ -190,7 +190,7 @@ class StagedGloo:
         if (operation, peer) not in self._queues:
             self._queues[operation, peer] = _StagingQueue(self._device)
         queue = self._queues[operation, peer]
-        ready = StreamEvent(self._device)
+        ready = StreamEvent(tensor.device)
         job = partial(queue.run, tensor, ready, communicate, download=operation != "recv", upload=operation != "send")
         done = queue.worker.submit(job)
         return Work(lambda: done.result().block_stream(), None if peer is None else [peer])

@@ -116,7 +116,7 @@ def choose_backend(flag: str, requested: str | None, gpus: Sequence[str | None],
     """
     separate_cards = None not in gpus and len(set(gpus)) == len(gpus)
     if requested is None and separate_cards and objection and len(gpus) > 1:
-        log.info("Some GPUs talk over gloo, since %s. %s nccl overrides that.", objection, flag)
+        log.warning("Some GPUs talk over gloo, since %s. %s nccl overrides that.", objection, flag)
     if requested in (None, "gloo", *OTHER_BACKENDS):
         return requested or ("nccl" if separate_cards and not objection else "gloo")
     if not separate_cards:

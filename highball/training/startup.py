@@ -147,6 +147,9 @@ class Startup:
         resume.check_model(model)
         as_built = dataclasses.replace(config, model=settings)
         self._offloads_outer_state = check_memory(architecture, model.summary.parameters, as_built, self._hardware)
+        if config.layout.tensor_group_size > 1:  # Its ranks must apply a sync at the same moment.
+            choices = self._rendezvous.gather("outer state", [config.topology.replica, self._offloads_outer_state])
+            self._offloads_outer_state = [config.topology.replica, True] in map(list, choices)
         keep_attention_fused(self._hardware, model.stage.model.config)
         return model
 

@@ -17,6 +17,7 @@ from highball.training.plan.model_sizes import ModelSizes, Sized
 
 CPU_SLACK = 0.35  # Of activations and buffers, lost to malloc's gaps and the kernels' scratch. Fitted to measurements.
 _ROOMY = 0.85  # The share of a GPU that may be planned for before the outer state moves off it.
+_PINNED_BYTES = 8  # More for each weight of a fragment that crosses to the host and back, with rounding.
 KINDS = ("weights", "gradients", "optimizer", "sync", "activations", "buffers")
 
 
@@ -35,7 +36,9 @@ def estimate_memory(model_sizes: ModelSizes, config: Config, sized: Sequence[Siz
         placement = config.memory.outer_placement
         is_short_of_room = memory.device.total() > _ROOMY * config.memory.device_bytes
         if placement == "cpu" or (placement == "auto" and is_short_of_room):
-            memory.host["sync"] = memory.device.pop("sync")
+            trained = sum(chunk.length for chunk in chunks if chunk.trainable)
+            pinned = _PINNED_BYTES * trained // config.sync_settings().sync_fragments if memory.device["sync"] else 0
+            memory.host["sync"] = memory.device.pop("sync") + pinned
     frozen = model_sizes.frozen(config.layout.tensor_group_size, config.sharding_level)
     frozen_bytes = sum(size for used, size in frozen if not used.isdisjoint(places))
     widening = 1 if config.model.base_bits else 4 // model_sizes.dtype.itemsize
@@ -176,4 +179,6 @@ def head_bytes(model_sizes: ModelSizes, config: Config, tokens: int) -> int:
     rows = rows_at_once(head.out_features, tokens, model_sizes.on_gpu, config.sharding_level == 3)
     logits = min(tokens, rows) * head.out_features
     cast = size == 2 and not config.sharding_level and len(model_sizes.stage.probe.places[head.weight]) > 1
-    return logits * (4 if size == 4 and not model_sizes.on_gpu else 4 + size) + cast * 2 * head.weight.numel()
+    # A GPU's log-softmax has a result of its own, and first widens bf16 into yet another buffer.
+    per_logit = (8 if size == 4 else 10) if model_sizes.on_gpu else (4 if size == 4 else 6)
+    return logits * per_logit + cast * 2 * head.weight.numel()
