@@ -189,7 +189,7 @@ def soak(corpus: Path, scratch: Path, minutes: float) -> None:
             events[_strike(fleet, generator, victim)] += 1
             time.sleep(max(1, started + events.total() * _SOAK_EVENT_SECONDS - time.time()))
             usage.append((spared.memory_info().rss / 1e6, spared.num_threads(), spared.num_fds()))
-            if events.total() % 10 == 0:
+            if events.total() % 10 == 1:
                 fleet.seconds_until(set(range(REPLICAS)), time.time())
                 store = fleet.machines[-1]
                 keys.append(int(common.run_quietly(store.command(sys.executable, "-c", _COUNT_KEYS, store.address))))
