@@ -72,6 +72,7 @@ def targets(suite: str, figures: dict[str, Figures]) -> list[list[str]]:
             row[1] += (
                 f"; 95% interval of the median {low:.3f} to {high:.3f}, in {len(figures['diloco'].seconds)} rounds"
             )
+            row[3] = row[3] if high - low < _OVERHEAD else "UNDECIDED: the interval is too wide"
         return rows
     if suite == "muon":
         return [step_target(figures, "Muon", "AdamW", 1.15 if has_bf16 else 1.4)]
