@@ -17,7 +17,8 @@ WORKLOAD = """--load-pretrained-model false --tokenizer-name bytes --seq-length 
     --weight-decay 0.1 --clip-grad 1 --precision fp32 --evaluation-num-batch 128 --use-cuda false"""
 RATES = {"adamw": 5e-3, "muon": 1e-2}
 PARAMETERS = 140_672
-FREQUENT = "--dp-mode diloco --sync-steps 6 --sync-fragments 1 --sync-delay 1 --outer-lr 1.6 --outer-momentum 0"
+FREQUENT = "--dp-mode diloco --sync-steps 6"
+NESTEROV = "--dp-mode diloco --outer-momentum 0.4"
 # In exact modes the layout does not change the maths, so one replica takes the batch of four.
 _WHOLE = "--data-group-size 1 --batch-size 32 --evaluation-num-batch 32"
 
@@ -53,8 +54,9 @@ CASES = {
 # Settings that were tried against the defaults. docs/research.md goes through them, and the plot leaves them out.
 TRIALS = {
     "cocktail_sgd, outer rate 1.5": Case("--dp-mode cocktail_sgd --outer-lr 1.5"),
-    "diloco, top-k": Case("--dp-mode diloco --sync-steps 20 --topk-ratio 0.08 --quant-bucket-size 128"),
-    "diloco, error kept whole": Case("--dp-mode diloco --error-decay 1"),
+    "diloco, Nesterov": Case(NESTEROV),
+    "diloco, Nesterov, top-k": Case(f"{NESTEROV} --sync-steps 20 --topk-ratio 0.08 --quant-bucket-size 128"),
+    "diloco, Nesterov, error kept whole": Case(f"{NESTEROV} --error-decay 1"),
     "sparseloco, every 25": Case("--dp-mode sparseloco --sync-steps 25 --topk-ratio 0.0625 --error-decay 0.7"),
     "PowerSGD, twice the rate": Case("--hook powersgd --lr 2e-2"),
     "diloco, 8 replicas": Case("--dp-mode diloco --data-group-size 8", replicas=8),

@@ -82,6 +82,11 @@ class DataParallel:
         pacer = self.local.pacer if self.local else None
         return pacer.total_speed if pacer and pacer.total_speed else self.replicas
 
+    @property
+    def paced_batch(self) -> int | None:
+        """Under --uneven-steps, the sequences that this replica has time for in its next update."""
+        return self._pacer.batch.sequences if self._pacer else None
+
     def prepare(self, update: int) -> None:
         """Get ready for this update: begin local updates if it is their time, and restart a restored sync."""
         if self.local and not self.scheduler and update >= self.local.first_update:

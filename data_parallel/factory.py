@@ -13,8 +13,8 @@ The flags read MODES, and `--help` must not wait for torch. So classes are named
 """
 
 import pkgutil
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from highball.data_parallel.outer.settings import SyncSettings
@@ -40,13 +40,22 @@ class ModeSpec:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     zero_level: int = 0
     custom: "type[GradientMode] | None" = None
+    # Returns better defaults for a given --sync-steps. They were tuned together, so a run that sets the outer optimizer
+    # itself gets none of them.
+    tuning: Callable[[int | None], Mapping[str, Any]] | None = None
 
     def outer_class(self) -> "type[OuterSync]":
         outer: type[OuterSync] = pkgutil.resolve_name(f"highball.data_parallel.outer.{self.outer}")
         return outer
 
     def sync_settings(self, **given: Any) -> SyncSettings:
-        return SyncSettings.resolve(self.defaults, given)
+        sets_outer_optimizer = given.get("outer_lr") is not None or given.get("outer_momentum") is not None
+        tuned = self.tuning(given.get("sync_steps")) if self.tuning and not sets_outer_optimizer else {}
+        return SyncSettings.resolve({**self.defaults, **tuned}, given)
+
+    def untuned(self) -> "ModeSpec":
+        """The mode with the defaults of version 0.2, which a run from then keeps."""
+        return replace(self, tuning=None)
 
 
 # docs/research.md says why the defaults are what they are. An outer rate of None follows the number of workers.
@@ -66,11 +75,31 @@ _DILOCO = _SIGNS | {
     "sync_steps": 36,
     "outer_lr": None,
     "outer_momentum": 0.4,
+    "outer_momentum_weight": None,
+    "embedding_outer_scale": 1.0,
+    "head_outer_scale": 1.0,
+    "local_mixing": 0.0,
     "error_decay": 0.6,
     "sync_fragments": 4,
     "sync_delay": 3,
 }
 _SPARSELOCO = _SIGNS | {"topk_ratio": 0.125, "sync_steps": 10, "outer_lr": None, "error_decay": 0.8, "sync_delay": 0}
+
+
+def _tuned_diloco(sync_steps: int | None) -> dict[str, Any]:
+    """The outer momentum averages over about 300 inner steps, whatever the interval."""
+    steps = sync_steps or 34
+    is_rare = steps > 12
+    return {
+        "sync_steps": steps,
+        "outer_momentum": round(300 / (300 + steps), 3),
+        "outer_momentum_weight": round(min(1.25, 0.21 * steps**0.5), 2),
+        "embedding_outer_scale": 1.4 if is_rare else 1.0,
+        "head_outer_scale": 0.55,
+        "local_mixing": 0.3 if is_rare else 0.0,
+        "error_decay": 0.3 if is_rare else 0.7,
+    }
+
 
 MODES = {
     "allreduce": ModeSpec(),
@@ -80,7 +109,7 @@ MODES = {
     "zero3": ModeSpec(zero_level=3),
     "cocktail_sgd": ModeSpec(outer="cocktail_sgd:CocktailSGD", defaults=_COCKTAIL_SGD),
     "local": ModeSpec(outer="diloco:DiLoCo", defaults={"sync_steps": 10}),
-    "diloco": ModeSpec(outer="diloco:DiLoCo", defaults=_DILOCO),
+    "diloco": ModeSpec(outer="diloco:DiLoCo", defaults=_DILOCO, tuning=_tuned_diloco),
     "sparseloco": ModeSpec(outer="sparseloco:SparseLoCo", defaults=_SPARSELOCO),
 }
 
@@ -120,13 +149,14 @@ def create_data_parallel(
     exact_updates: int = 0,
     tokens_per_update: int = 1,
     overlap: bool = True,
-    uneven_steps: bool = False,
+    paced_batch: int | None = None,
     cache: "WeightCache | None" = None,
     offload_outer_state: bool = False,
 ) -> "DataParallel":
     """Build a mode whose workers are single replicas, which aggregate among themselves.
 
     The first `exact_updates` of a local-update mode are all-reduce. `tokens_per_update` is for one replica.
+    Under --uneven-steps, `paced_batch` is the most sequences that a replica takes in an update.
     """
     from highball.comm.transport.streams import CPU
     from highball.data_parallel.data_parallel import DataParallel, LocalUpdates
@@ -140,6 +170,6 @@ def create_data_parallel(
         return DataParallel(weights, optimizer, exact, transactions)
     home = CPU if offload_outer_state else weights.chunks[0].master.device
     aggregator = PeerAggregator(transactions, settings, seed, home, optimizer.peak_rate)
-    pacer = StragglerPacer([groups.tensor, groups.pipeline]) if uneven_steps else None
+    pacer = StragglerPacer([groups.tensor, groups.pipeline], paced_batch) if paced_batch else None
     local = LocalUpdates(spec.outer_class(), settings, aggregator, NoGradientSync(weights), exact_updates, pacer, home)
     return DataParallel(weights, optimizer, exact, transactions, local, worker=groups.data.index)

@@ -41,6 +41,7 @@ class StartingPoint:
     schedule_length: int = 0
     exact_updates: int = 0
     data_rules: dict[str, Any] | None = None
+    tuned_defaults: bool = False
 
 
 @dataclass(frozen=True)

@@ -32,12 +32,16 @@ class SyncStats(NamedTuple):
     loss: float  # Of the last update.
     tokens: float  # That counted in that loss.
     weight: float = 1.0  # A worker's weight in the mean. In a result, read `total_speed` instead.
-    seconds: float = 0.0  # That an update takes, under --uneven-steps. In a result: the least.
+    seconds: float = 0.0  # That a full batch takes, under --uneven-steps. In a result: the least.
 
     @property
     def total_speed(self) -> float:
         """Of a result: the sum of the workers' speeds, the fastest being 1. It travels in the place of the weight."""
         return self.weight
+
+    def effective_workers(self, workers: int) -> float:
+        """Of a result among so many workers: their number, with a straggler counted by its speed."""
+        return self.total_speed if self.seconds else workers
 
     @classmethod
     def combine(cls, workers: Sequence["SyncStats"]) -> "SyncStats":
@@ -89,14 +93,15 @@ class OuterStep:
     lr: float  # η
     momentum: float  # μ
     round: int  # How often these segments have been synced before.
+    settings: SyncSettings
 
     @classmethod
     def of(
-        cls, segments: Sequence[Segment], mean: CompressedVector, settings: SyncSettings, workers: int, number: int
+        cls, segments: Sequence[Segment], mean: CompressedVector, settings: SyncSettings, workers: float, number: int
     ) -> "OuterStep":
-        """Return the step of the sync with this number, among equal workers."""
+        """Return the step of the sync with this number."""
         rate = settings.outer_rate(workers)
-        return cls(segments, mean, rate, settings.outer_momentum, round=number // settings.sync_fragments)
+        return cls(segments, mean, rate, settings.outer_momentum, number // settings.sync_fragments, settings)
 
 
 @dataclass(frozen=True)

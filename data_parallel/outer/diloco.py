@@ -4,16 +4,22 @@ Every H inner steps, for each fragment of the model in turn:
 
     Δ = x₀ − θ                         the pseudo-gradient: the snapshot x₀ of the local weights, minus the global ones
     ŝ = compress(mean(compress(Δ)))    aggregation, with error feedback; see aggregation.py
-    m = μm + ŝ                         the outer step: SGD with Nesterov momentum
-    θ = θ + η(ŝ + μm)
-    x = (x − x₀) + θ + β(Δ − compress(Δ))
+    m = μm + ŝ                         the outer step: SGD with momentum
+    θ = θ + η(ŝ + w(1 − μ)m)
+    x = (x − x₀) + θ + β(Δ − compress(Δ)) + α(Δ − ŝ)
 
     x   local_weights        η   step.lr (--outer-lr)                 H   --sync-steps
     θ   global_weights       μ   step.momentum (--outer-momentum)     ŝ   step.mean
-    m   state[MOMENTUM]      β   settings.error_decay
+    m   state[MOMENTUM]      w   settings.outer_momentum_weight
+    β   settings.error_decay α   settings.local_mixing
+
+The outer step is quasi-hyperbolic momentum (Ma and Yarats, 2019): (1 − μ)m is a moving average of ŝ, and w is its
+weight. So the average can be long without outweighing ŝ. Without a w, it is Nesterov's θ = θ + η(ŝ + μm), as in the
+papers. For the embeddings and the head, η is multiplied by a scale of their own, unless they are tied.
 
 The last line keeps x − x₀, the progress made while the sync travelled. It also leaves what compression lost in the
-worker's weights, where training goes on refining it, and where it fades by β at each sync.
+worker's weights, where training goes on refining it, and where it fades by β at each sync. The last term keeps a share
+of what set the worker apart from the mean.
 
 Between peers, the span that a worker aggregates itself crosses no link, so there compress(Δ) = Δ.
 
@@ -22,14 +28,15 @@ Between peers, the span that a worker aggregates itself crosses no link, so ther
 
 from typing import Any
 
-from highball.data_parallel.outer.aggregation import OuterStep
+from highball.comm.transport.streams import upload
+from highball.data_parallel.outer.aggregation import OuterStep, SyncResult
 from highball.data_parallel.outer.outer_sync import OuterState, OuterSync, StateKind
 from highball.data_parallel.outer.settings import SyncSettings
-from highball.data_parallel.outer.vectors import Vector
+from highball.data_parallel.outer.vectors import Segment, Vector
 
 MOMENTUM = "outer_momentum"
-_LONGEST_INTERVAL_WITHOUT_MOMENTUM = 12  # Outer momentum pays only when syncs are rarer than this.
-_STEPS_AND_BITS = [(4, 8), (4, 4), (4, 1), (8, 1), (12, 1), (20, 1), (36, 1), (72, 1), (144, 1), (288, 1)]
+_LONGEST_INTERVAL_WITHOUT_MOMENTUM = 12  # Nesterov momentum pays only when syncs are rarer than this.
+_STEPS_AND_BITS = [(4, 8), (4, 4), (4, 1), (8, 1), (12, 1), (20, 1), (34, 1), (72, 1), (144, 1), (288, 1)]
 
 
 class DiLoCo(OuterSync):
@@ -41,16 +48,31 @@ class DiLoCo(OuterSync):
 
     @staticmethod
     def outer_step(step: OuterStep, global_weights: Vector, state: OuterState) -> None:
-        step.mean.add_to(global_weights, alpha=step.lr)
+        for span, payload in step.mean.payloads:
+            step.mean.codec.add_decoded(span, payload, _rate_of(span.segment, step), span.of(global_weights))
         if not step.momentum:
             return
         momentum = state[MOMENTUM]
         for segment in step.segments:
             momentum[segment].mul_(step.momentum)
         step.mean.add_to(momentum)
+        weight = step.settings.outer_momentum_weight
+        factor = step.momentum if weight is None else weight * (1 - step.momentum)
         for segment in step.segments:
             # The product and the sum are not fused, so that every device rounds alike.
-            global_weights[segment].add_(momentum[segment] * (step.lr * step.momentum))
+            global_weights[segment].add_(momentum[segment] * (_rate_of(segment, step) * factor))
+
+    def apply(self, result: SyncResult, snapshot: Vector) -> None:
+        mixing = self.settings.local_mixing
+        if not mixing or result.sent is None:
+            super().apply(result, snapshot)
+            return
+        deviation = {segment: snapshot[segment] - self.global_weights[segment] for segment in snapshot}
+        result.step.mean.add_to(deviation, alpha=-1.0)
+        for segment in snapshot:
+            local = self.local_weights[segment]
+            local.add_(upload(deviation.pop(segment), local.device), alpha=mixing)
+        super().apply(result, snapshot)
 
     def update_local_weights(self, snapshot: Vector, compression_error: Vector) -> None:
         for segment in snapshot:
@@ -59,5 +81,13 @@ class DiLoCo(OuterSync):
 
     @classmethod
     def settings_for_interval(cls, settings: SyncSettings) -> dict[str, Any]:
+        chosen = super().settings_for_interval(settings)
+        if settings.outer_momentum_weight is not None:
+            return chosen
         momentum = settings.outer_momentum if settings.sync_steps > _LONGEST_INTERVAL_WITHOUT_MOMENTUM else 0.0
-        return super().settings_for_interval(settings) | {"outer_momentum": momentum}
+        return chosen | {"outer_momentum": momentum}
+
+
+def _rate_of(segment: Segment, step: OuterStep) -> float:
+    scales = {"embeddings": step.settings.embedding_outer_scale, "head": step.settings.head_outer_scale}
+    return step.lr * next((scale for name, scale in scales.items() if segment.name.startswith(name)), 1.0)

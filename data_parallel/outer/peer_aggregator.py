@@ -140,9 +140,11 @@ class _Exchange:
         settings = contribution.settings
         mean = CompressedVector(self._codec, self._messages.all_payloads(means))
         own_spans = [span for span, _ in self._new_error_feedback.values()]
+        combined = next(iter(stats.values()), contribution.stats)
+        workers = combined.effective_workers(len(members))
         result = _PeerResult(
-            step=OuterStep.of(contribution.segments, mean, settings, len(members), contribution.number),
-            stats=next(iter(stats.values()), contribution.stats),
+            step=OuterStep.of(contribution.segments, mean, settings, workers, contribution.number),
+            stats=combined,
             sent=None if sent is None else CompressedVector(self._codec, self._messages.all_payloads(sent)),
             sent_exactly=own_spans if contribution.own_span_is_exact else (),
             bytes_sent=group.bytes_sent - bytes_before,
@@ -327,7 +329,8 @@ class PeerAggregator(Aggregator):
         layout = _Messages(settings, synced, len(applied.messages), applied.number)
         means = {index: message.to(self._device) for index, message in enumerate(applied.messages)}
         mean = CompressedVector(Codec(settings, self._seed, applied.number, self._device), layout.all_payloads(means))
-        return OuterStep.of(synced, mean, settings, len(means), applied.number)
+        stats = SyncStats(*_HEADER.unpack(applied.messages[0][: _HEADER.size].cpu().numpy())[2:])
+        return OuterStep.of(synced, mean, settings, stats.effective_workers(len(means)), applied.number)
 
     def final_average(self, local_weights: Vector, global_weights: Vector) -> tuple[Vector, int]:
         def average(group: Group, left_out: frozenset[int]) -> Attempt[tuple[Vector, int]]:

@@ -88,7 +88,7 @@ class SyncScheduler:
         stats = SyncStats(loss, tokens)
         fragment_tokens = self._tokens.pop(fragment)
         if self._pacer:
-            stats = stats._replace(weight=fragment_tokens, seconds=self._pacer.seconds_per_step())
+            stats = stats._replace(weight=fragment_tokens, seconds=self._pacer.seconds_per_full_batch())
         delay = self.outer.overlap_updates(settings)
         self._pending = self._prepare((fragment, settings.sync_fragments), stats, delay)
         result = self.start_pending()

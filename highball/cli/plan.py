@@ -114,7 +114,10 @@ def _figures(model_sizes: "ModelSizes", config: Config, machines: PlanConfig) ->
     fits = all(row["memory_bytes"] <= config.memory.device_bytes for row in rows)
     step_s = sum(seconds.values())
     speed = config.sequences_per_update * config.data.seq_length / step_s
-    return {"ranks": rows, "step_s": step_s, "tokens_per_s": speed, "seconds": seconds, "fits": fits}
+    replicas = config.layout.data_group_size
+    expected = config.outlook(config.sync_settings(), replicas)
+    figures = {"ranks": rows, "step_s": step_s, "tokens_per_s": speed, "seconds": seconds, "fits": fits}
+    return figures | {"speedup": expected.speedup if expected else replicas}
 
 
 def _report(model_sizes: "ModelSizes", config: Config, machines: PlanConfig, figures: dict[str, Any]) -> str:
@@ -146,6 +149,8 @@ def _report(model_sizes: "ModelSizes", config: Config, machines: PlanConfig, fig
         lines.append(f"While it loads its weights, a rank needs up to {byte_size(loading)} of host memory.")
     if figures["compression"]:
         lines.append(f"At that speed, --link-mbit would choose {as_flags(figures['compression'])}.")
+    if expected := config.outlook(config.sync_settings(), config.layout.data_group_size):
+        lines += filter(None, [expected.summary, expected.warning, expected.advice])
     if figures["flags"]:
         lines.append("\nThe fastest layouts that fit:\n")
         lines += [f"{layout['tokens_per_s']:>13,.0f} tokens/s   {layout['flags']}" for layout in figures["layouts"]]

@@ -32,6 +32,12 @@ _DTYPES = {
     for name in ("float64", "float32", "bfloat16", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
 }
 _SETTINGS = [field.name for field in pb.SyncSettings.DESCRIPTOR.fields]
+_OPTIONAL_SETTINGS = {
+    "outer_lr": None,
+    "outer_momentum_weight": None,
+    "embedding_outer_scale": 1,
+    "head_outer_scale": 1,
+}
 _ELEMENTS_AT_ONCE = 1 << 22
 
 
@@ -42,8 +48,7 @@ def settings_message(settings: SyncSettings) -> pb.SyncSettings:
 def settings_from(message: pb.SyncSettings) -> SyncSettings:
     """The values must lie within the limits of their flags."""
     values = {name: getattr(message, name) for name in _SETTINGS}
-    if not message.HasField("outer_lr"):
-        values["outer_lr"] = None
+    values |= {name: absent for name, absent in _OPTIONAL_SETTINGS.items() if not message.HasField(name)}  # type: ignore[arg-type]
     try:
         for section in (ReplicaConfig, CompressionConfig):
             section(**{field.name: values[field.name] for field in dataclasses.fields(section) if field.name in values})
@@ -169,7 +174,8 @@ class Layout:
 
     @staticmethod
     def outer_step(sync: pb.Sync, mean: CompressedVector) -> OuterStep:
-        return OuterStep([span.segment for span, _ in mean.payloads], mean, sync.lr, sync.momentum, sync.turn.round)
+        segments = [span.segment for span, _ in mean.payloads]
+        return OuterStep(segments, mean, sync.lr, sync.momentum, sync.turn.round, settings_from(sync.turn.settings))
 
     @staticmethod
     def _check_tensors(tensors: Sequence[pb.StoredTensor], segments: Sequence[Segment], kinds: Sequence[str]) -> None:

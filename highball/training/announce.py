@@ -6,8 +6,10 @@ from highball.comm.control.topology import Topology
 from highball.comm.transport.groups import Groups
 from highball.common.text import byte_size, counted, named_ranks
 from highball.data.packing import Packed
+from highball.data_parallel.outer.settings import SyncSettings
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.saver import Saver
+from highball.training.config.run_config import Config
 from highball.training.hardware import Hardware
 from highball.training.state import RunState
 
@@ -27,12 +29,21 @@ def announce(state: RunState, topology: Topology, groups: Groups, hardware: Hard
         log.info("In the run: %s.", "; ".join(f"{named_ranks(ranks)} on {m.name}" for m, ranks in machines.items()))
     if idle := config.idle_flags(hardware.precision):
         log.warning("These have no effect with the other settings: %s.", ", ".join(idle))
-    sync = config.sync_settings(state.history.chosen_for_link(config))
+    sync = state.history.sync_settings(config)
     if sync.quant_stochastic and sync.quant_bits <= 2:
         log.warning("--quant-stochastic at 1 or 2 bits can add more noise than it sends signal, and then diverges.")
     if config.data.show_data:
         for number, tokens in enumerate(first_batch.tokens[: config.batch.batch_size]):
             log.info("--- sequence %d ---\n%s", number, state.model.tokenizer.decode(tokens))
+
+
+def announce_speedup(config: Config, settings: SyncSettings, replicas: int) -> None:
+    if expected := config.outlook(settings, replicas):
+        log.info("%s", expected.summary)
+        if expected.warning:
+            log.warning("%s", expected.warning)
+        if expected.advice:
+            log.info("%s", expected.advice)
 
 
 def announce_length(state: RunState) -> None:

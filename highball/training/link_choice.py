@@ -36,11 +36,12 @@ def settle_link(
     link = Link(*min(links))
     step_seconds = max(seconds)
     workers = config.layout.data_group_size
-    choice = choose(config.mode, config.sync_flags, max(lengths, key=sum), workers, link, step_seconds)
+    mode = state.history.mode(config)
+    choice = choose(mode, config.sync_flags, max(lengths, key=sum), workers, link, step_seconds)
     if not choice.hides:
         log.warning("No compression hides this sync. Raise --batch-size or --sync-steps, or try --dp-mode diloco.")
     state.history.link = {"asked": config.link_question, "chosen": choice.settings}
-    state.data_parallel.change_settings(config.sync_settings(choice.settings))
+    state.data_parallel.change_settings(state.history.sync_settings(config))
     return (
         f"At {link.mbit:.3g} Mbit/s and {step_seconds:.2g} s an update, "
         f"the compression is {as_flags(choice.settings)}: "

@@ -24,7 +24,7 @@ from highball.optimizer.offload import Offload
 from highball.optimizer.step import OptimizerStep
 from highball.pipeline_parallel.executor import Executor
 from highball.pipeline_parallel.schedules import SCHEDULES
-from highball.training.announce import announce, announce_checkpoints, announce_length
+from highball.training.announce import announce, announce_checkpoints, announce_length, announce_speedup
 from highball.training.batches import iterations, replica_share
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.resume import ResumePlan
@@ -176,7 +176,7 @@ class Startup:
         loss_scale = LossScale(config.precision, enabled=self._hardware.precision == "fp16")
         data_parallel = create_data_parallel(
             config.mode,
-            config.sync_settings(history.chosen_for_link(config)),
+            history.sync_settings(config),
             model.weights,
             OptimizerStep(config.optimizer, progress.total_updates, loss_scale, groups, model.weights.chunks),
             groups,
@@ -185,7 +185,7 @@ class Startup:
             exact_updates=progress.updates_at(config.replicas.train_warmup_steps),
             tokens_per_update=config.tokens_per_replica,
             overlap=config.memory.overlap_communication,
-            uneven_steps=config.replicas.uneven_steps,
+            paced_batch=config.sequences_per_replica if config.replicas.uneven_steps else None,
             cache=offload.cache,
             offload_outer_state=self._offloads_outer_state,
         )
@@ -207,6 +207,10 @@ class Startup:
             announce_length(state)
             announce_checkpoints(state, self._saver, checkpointer)
         compiled = compile_if_wanted(state, executor, self._hardware, first_batches[0])
+        if (local := state.data_parallel.local) and local.pacer:
+            ranks = self._rendezvous.gather("compiled", [config.topology.replica, compiled])
+            if [config.topology.replica, True] in map(list, ranks):  # Each new shape would be compiled again.
+                local.pacer.batch.micro_batch = config.batch.micro_batch_size
         if config.layout.tensor_group_size > 1:
             keep_dropout_alike(config, model, groups.tensor, self._rendezvous, self._hardware, compiled)
         link_message = None
@@ -220,6 +224,7 @@ class Startup:
             link_message = describe_kept_choice(state.history.link["chosen"])
         if link_message:
             log.info("%s", link_message)
+        announce_speedup(config, state.history.sync_settings(config), config.layout.data_group_size)
 
     def _start_listening(self, emergency_save: Callable[[str], object] | None) -> Requests:
         """From here on, signals and timers are heard, and a rank that falls silent is noticed."""
@@ -263,7 +268,7 @@ class Startup:
 def _resolved_settings(state: RunState, precision: str) -> dict[str, Any]:
     """The settings that give the same run again: with what this launch chose, and without where it ran."""
     config = state.config
-    sync_settings = config.sync_settings(state.history.chosen_for_link(config))
+    sync_settings = state.history.sync_settings(config)
     chosen = {name: getattr(sync_settings, name) for name in config.mode.defaults}
     chosen |= {"precision": precision, "total_steps": state.progress.total_steps, "link_mbit": None}
     chosen |= {"epochs": None, "total_tokens": None}

@@ -7,6 +7,8 @@ from typing import Any
 
 from highball.data.mixture import Mixture
 from highball.data_parallel.data_parallel import DataParallel
+from highball.data_parallel.factory import ModeSpec
+from highball.data_parallel.outer.settings import SyncSettings
 from highball.optimizer.stateful import TensorShard
 from highball.training.config.run_config import Config
 from highball.training.model.part import ModelPart
@@ -66,6 +68,7 @@ class RunHistory:
     data: dict[str, Any] | None = None  # Its `DataRules`. The first release stored none.
     best: list[float] | None = None  # Under --keep-best: the step with the lowest validation loss, and that loss.
     branch_id: str | None = None  # Set where it began from another folder's checkpoint, as other runs may have too.
+    tuned_defaults: bool = False  # Whether it takes its mode's `tuning`. A run of version 0.2 does not.
 
     @property
     def tracking_id(self) -> str:
@@ -80,6 +83,13 @@ class RunHistory:
 
     def chosen_for_link(self, config: Config) -> dict[str, Any] | None:
         return self.link["chosen"] if self.link and self.link["asked"] == config.link_question else None
+
+    def mode(self, config: Config) -> ModeSpec:
+        """The mode, with the defaults that this run began with."""
+        return config.mode if self.tuned_defaults else config.mode.untuned()
+
+    def sync_settings(self, config: Config) -> SyncSettings:
+        return self.mode(config).sync_settings(**{**(self.chosen_for_link(config) or {}), **config.given_sync_flags})
 
 
 @dataclass(frozen=True)

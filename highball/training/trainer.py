@@ -10,7 +10,7 @@ from highball.common.timeline import span
 from highball.data.packing import Packed
 from highball.optimizer.offload import Offload
 from highball.pipeline_parallel.executor import Executor
-from highball.training.batches import iterations, objective_of, replica_share
+from highball.training.batches import iterations, objective_of, replica_share, rows_of
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.coordinator import Coordinator
 from highball.training.evaluation import held_out_loss
@@ -75,7 +75,8 @@ class Trainer:
         with self.checkpointer.during_update():
             with span("data"), STATE_LOCK.released():
                 sequences = self.state.data.take(self.coordinator.sequences_per_update)
-                share = replica_share(sequences, self.config.topology)
+                full_share = replica_share(sequences, self.config.topology)
+                share = rows_of(full_share, 0, data_parallel.paced_batch or len(full_share.tokens))
                 batches = iterations(share, self.config, number, self.coordinator.micro_batch_size)
                 objective, tokens = objective_of(sequences, share, gradient_sync, optimizer.loss_scale.value)
             with self.offload.measuring(optimizer.sharded_optimizer), self.reporter.counting(self.groups):
@@ -86,8 +87,9 @@ class Trainer:
                 else:
                     self.checkpointer.release_state()
                     result = data_parallel.skip_update(number)
-            self.progress.count_update(round(share.tokens.size * data_parallel.replicas_at_work))
-        self.reporter.updated(result, data_parallel.replicas, peak_memory(self.executor.device))
+            self.progress.count_update(round(full_share.tokens.size * data_parallel.replicas_at_work))
+        batch_share = len(share.tokens) / len(full_share.tokens)
+        self.reporter.updated(result, data_parallel.replicas, batch_share, peak_memory(self.executor.device))
 
     def evaluate(self) -> bool:
         """Returns whether --keep-best calls for a checkpoint."""

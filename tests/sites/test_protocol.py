@@ -47,7 +47,7 @@ class SimulatedHost:
         ledger = Ledger(pb.LedgerState.FromString(self.snapshot.SerializeToString()), SEQ_LENGTH)
         for entry in self.log[ledger.entries :]:
             ledger.apply(entry)
-        choice = LinkChoice(layout, {"sync_steps": 6, "sync_delay": 0}, None, is_fixed=True)
+        choice = LinkChoice(layout, layout.mode, {"sync_steps": 6, "sync_delay": 0}, None, is_fixed=True)
         self.protocol = HostProtocol(self.rules, ledger, choice, f"host {next(self.starts)}", self.noted_step, now)
         self.writing = None
 

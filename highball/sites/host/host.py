@@ -37,6 +37,7 @@ from highball.sites.host.records import HostRecords, inner_rate
 from highball.sites.host.service import HostService
 from highball.sites.host.setup import OpenRun, disk_bytes_needed, open_run
 from highball.sites.host.sync_log import write_snapshot
+from highball.training.announce import announce_speedup
 from highball.training.checkpoints.saver import Saver
 from highball.training.config.run_config import Config
 from highball.training.hardware import keep_freed_memory
@@ -50,6 +51,7 @@ _TICK_SECONDS = 0.1
 _INVITE_POLL_SECONDS = 0.5
 _TELLING_SECONDS = 1.2  # Every site reports within this, beyond the interval that the host asks for.
 _ANY_PUBLIC_ADDRESS = "192.0.2.1"  # Only to ask for the route. Nothing is sent.
+_TYPICAL_SITES = 4  # For the speed-up to expect, if --min-sites says nothing.
 _FINISHED = "finished"  # This file holds the log's length once the last checkpoint and evaluation are done.
 
 
@@ -106,8 +108,8 @@ class Host:
             config.elastic.heartbeat_timeout,
             config.sequences_per_update if run.counts_tokens else 0,
         )
-        given = {name: value for name, value in config.sync_flags.items() if value is not None}
-        choice = LinkChoice(run.layout, given, config.replicas.mbit, is_fixed=settings.lockstep)
+        mode = run.history.mode(config)
+        choice = LinkChoice(run.layout, mode, config.given_sync_flags, config.replicas.mbit, is_fixed=settings.lockstep)
         step = folder.read_number("step")
         host_id = secrets.token_hex(8)
         self._protocol = HostProtocol(rules, run.log.ledger, choice, host_id, step, time.monotonic())
@@ -158,8 +160,11 @@ class Host:
             run.config.replicas.dp_mode,
             byte_size(disk_bytes_needed(run.model)),
         )
-        if described := self._protocol.choice.describe():
+        choice = self._protocol.choice
+        if described := choice.describe():
             log.info("Syncing with %s.", described)
+        sites = settings.min_sites if settings.min_sites > 1 else _TYPICAL_SITES
+        announce_speedup(run.config, choice.current or choice.default, sites)
         if not settings.advertised and _is_private(address[0]):
             log.info("%s is a private address. For other networks, forward port %d, and pass --address.", *address)
         # It is printed rather than logged, so that it reaches no handler but the terminal.

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from highball.common.settings import as_flags
+from highball.data_parallel.factory import ModeSpec
 from highball.data_parallel.outer.link import BYTES_PER_MBIT, Link, choose
 from highball.data_parallel.outer.settings import SyncSettings
 from highball.data_parallel.outer.vectors import payload_bytes
@@ -27,8 +28,10 @@ class LinkChoice:
     `given` holds the flags that the user set, which stay as they are. `mbit` replaces the measured speeds.
     """
 
-    def __init__(self, layout: Layout, given: Mapping[str, Any], mbit: float | None, is_fixed: bool) -> None:
-        self._mode = layout.mode
+    def __init__(
+        self, layout: Layout, mode: ModeSpec, given: Mapping[str, Any], mbit: float | None, is_fixed: bool
+    ) -> None:
+        self._mode = mode
         self._candidates = layout.outer.link_candidates
         self._lengths = [segment.length for segment in layout.segments]
         self._given = {**given, "sync_fragments": len(layout.fragments)}

@@ -54,7 +54,14 @@ class TurnSchedule:
         """The closing sync is the plain mean of the sites' weights. In lockstep it is exact, as in a fixed job."""
         bits = UNQUANTIZED if self.lockstep else max(settings.quant_bits, _CLOSING_BITS)
         return dataclasses.replace(
-            settings, quant_bits=bits, topk_ratio=1.0, quant_stochastic=False, outer_lr=1.0, outer_momentum=0.0
+            settings,
+            quant_bits=bits,
+            topk_ratio=1.0,
+            quant_stochastic=False,
+            outer_lr=1.0,
+            outer_momentum=0.0,
+            embedding_outer_scale=1.0,
+            head_outer_scale=1.0,
         )
 
 

@@ -11,11 +11,11 @@ from highball.comm.rpc.client import HostClient
 from highball.comm.rpc.wire import NoLongerKept
 from highball.common.digests import digest_of_json
 from highball.data.data import Data
+from highball.data_parallel.outer.batch_pacer import BatchPacer
 from highball.pipeline_parallel.executor import Executor
 from highball.sites.layout import ConstantReader, Layout
 from highball.sites.site.downloads import Downloads
 from highball.sites.site.leader import Leader
-from highball.sites.site.pacer import BatchPacer
 from highball.sites.site.ranks import Action, Order, SiteRanks
 from highball.sites.site.reports import Reports
 from highball.sites.site.sequences import LeasedSequences, OrderedSource, OwnSequences

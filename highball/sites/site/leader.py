@@ -13,10 +13,10 @@ from highball.common.background import Task
 from highball.common.logs import escape_control_characters
 from highball.common.retry import WaitNotice
 from highball.common.timeline import span
+from highball.data_parallel.outer.batch_pacer import BatchPacer
 from highball.sites.ranges import RangeSet
 from highball.sites.site.follower import Follower
 from highball.sites.site.fragment import Fragment, Work
-from highball.sites.site.pacer import BatchPacer
 from highball.sites.site.ranks import Action, Order, SiteRanks
 from highball.sites.site.reports import Reports
 from highball.sites.site.sequences import Batch, LeasedSequences, OwnSequences

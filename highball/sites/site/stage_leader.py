@@ -11,11 +11,11 @@ from google.protobuf.message import DecodeError
 from highball.comm.rpc import sites_pb2 as pb
 from highball.comm.rpc.wire import BadMessage, require
 from highball.comm.transport.group import ConnectionLost
+from highball.data_parallel.outer.batch_pacer import BatchPacer
 from highball.sites.ranges import RangeSet
 from highball.sites.sequence_messages import decode_sequences, encode_sequences
 from highball.sites.site.chain_link import ChainLink
 from highball.sites.site.leader import Leader
-from highball.sites.site.pacer import BatchPacer
 from highball.sites.site.ranks import SiteRanks
 from highball.sites.site.reports import Reports
 from highball.sites.site.sequences import Batch, LeasedSequences

@@ -149,7 +149,7 @@ class ResumePlan:
             raise UsageError("--lora-rank needs its base in --model-name. Export CocktailSGD's checkpoint first.")
         files = cocktail_files.open_checkpoint(self._imported, model.stage.model) if self._imported else None
         origin = self._agreed_origin(model, model.fill(config.data.seed, files), groups)
-        return RunHistory(new_id, origin, config.data.seed, imported=bool(self._imported))
+        return RunHistory(new_id, origin, config.data.seed, imported=bool(self._imported), tuned_defaults=True)
 
     def read_model(self, shards: list[TensorShard]) -> None:
         """In place of `restore`, for a host: overwrite these weights with the checkpoint's model, if there is one."""

@@ -15,6 +15,7 @@ from highball.data.config import DataConfig
 from highball.data_parallel.config import CompressionConfig, ReplicaConfig
 from highball.data_parallel.factory import MODES, ModeSpec
 from highball.data_parallel.outer.settings import SyncSettings
+from highball.data_parallel.speedup import Outlook, outlook
 from highball.modules.config import ModelConfig
 from highball.optimizer.config import MemoryConfig, OptimizerConfig, PrecisionConfig
 from highball.pipeline_parallel.config import PipelineConfig
@@ -213,15 +214,22 @@ class Config:
         return {name: value for name, value in flags.items() if name in vars(SyncSettings())}
 
     @property
+    def given_sync_flags(self) -> dict[str, Any]:
+        return {name: value for name, value in self.sync_flags.items() if value is not None}
+
+    @property
     def link_question(self) -> dict[str, Any]:
         """The flags that --link-mbit's choice depends on. It stands for as long as they do."""
-        given = {name: value for name, value in self.sync_flags.items() if value is not None}
-        return given | {"link_mbit": self.replicas.link_mbit, "dp_mode": self.replicas.dp_mode}
+        return self.given_sync_flags | {"link_mbit": self.replicas.link_mbit, "dp_mode": self.replicas.dp_mode}
 
     def sync_settings(self, chosen: Mapping[str, Any] | None = None) -> SyncSettings:
-        """`chosen` is what --link-mbit picked for the flags that were not given."""
-        given = {name: value for name, value in self.sync_flags.items() if value is not None}
-        return self.mode.sync_settings(**{**(chosen or {}), **given})
+        """Those of a new run. `chosen` is what --link-mbit picked for the flags that were not given."""
+        return self.mode.sync_settings(**{**(chosen or {}), **self.given_sync_flags})
+
+    def outlook(self, settings: SyncSettings, replicas: int) -> Outlook | None:
+        """The speed-up to expect from so many replicas that sync with these settings."""
+        is_pretrained = self.model.load_pretrained_model
+        return outlook(self.replicas.dp_mode, settings, replicas, self.optimizer.optimizer, is_pretrained)
 
     @property
     def sharding_level(self) -> int:
@@ -236,12 +244,17 @@ class Config:
 
     @property
     def sequences_per_update(self) -> int:
-        return self.batch.batch_size * self.batch.gradient_accumulate_step * self.layout.data_group_size
+        return self.sequences_per_replica * self.layout.data_group_size
+
+    @property
+    def sequences_per_replica(self) -> int:
+        """In one update."""
+        return self.batch.batch_size * self.batch.gradient_accumulate_step
 
     @property
     def tokens_per_replica(self) -> int:
         """In one update, whether they count in the loss or not."""
-        return self.batch.batch_size * self.batch.gradient_accumulate_step * self.data.seq_length
+        return self.sequences_per_replica * self.data.seq_length
 
     @property
     def cache_folder(self) -> Path:

@@ -112,8 +112,9 @@ def _adopt(point: StartingPoint, state: RunState) -> None:
     history.link = point.link_choice
     history.imported = point.imported
     history.data = point.data_rules
+    history.tuned_defaults = point.tuned_defaults
     data_parallel = state.data_parallel
-    data_parallel.change_settings(state.config.sync_settings(history.chosen_for_link(state.config)))
+    data_parallel.change_settings(history.sync_settings(state.config))
     # These depend on where the run was resumed, if the accumulation changed there.
     data_parallel.optimizer.schedule_length = point.schedule_length
     if data_parallel.local:
@@ -149,6 +150,7 @@ def _starting_point(state: RunState, rendezvous: Rendezvous) -> StartingPoint:
         link_choice=state.history.link,
         imported=state.history.imported,
         data_rules=state.history.data,
+        tuned_defaults=state.history.tuned_defaults,
         schedule_length=data_parallel.optimizer.schedule_length,
         exact_updates=data_parallel.local.first_update if data_parallel.local else 0,
     )

@@ -122,7 +122,8 @@ class Reporter:
         """Add bytes that were sent between updates to the next update's `dp_bytes`."""
         self._other_bytes += size
 
-    def updated(self, result: UpdateResult, replicas: int, peak_memory: int) -> None:
+    def updated(self, result: UpdateResult, replicas: int, batch_share: float, peak_memory: int) -> None:
+        """`batch_share` is the part of its batch that this replica took. It is 1 except under --uneven-steps."""
         progress = self._progress
         step = result.step
         now = time.perf_counter()
@@ -131,7 +132,7 @@ class Reporter:
         self._time = now
         self._tokens = progress.tokens
         split = TIMELINE.take_split(seconds)
-        self._throughput.add(split, tokens, worked=not step.left_to_others)
+        self._throughput.add(split, tokens, batch_share=0 if step.left_to_others else batch_share)
         self._profiler.updated()
         record = {
             "event": "train",
@@ -156,6 +157,8 @@ class Reporter:
             record["loss_scale"] = step.loss_scale
         if step.left_to_others:
             record["sat_out"] = True
+        elif batch_share < 1:
+            record["batch_share"] = batch_share
         self._waiting.append((record, result.sync))
         if self._sinks and (ranks := self._throughput.of_ranks_when_due()):
             self.note("ranks", {"ranks": ranks})

@@ -44,19 +44,19 @@ class Throughput:
     def _reset(self) -> None:
         self._seconds: dict[str, float] = {}
         self._updates = 0
-        self._worked = 0
+        self._batches = 0.0
         self._job_tokens = 0
 
     def tflops(self, tokens: int, seconds: float) -> float:
         return self._model_flops * tokens / seconds / 1e12
 
-    def add(self, split: dict[str, float], job_tokens: int, worked: bool) -> None:
+    def add(self, split: dict[str, float], job_tokens: int, batch_share: float) -> None:
         self._seen += 1
         if self._seen == WARM_UP_UPDATES + 1:  # A run that is no longer than its warm-up reports that.
             self._reset()
         self._seconds = {key: self._seconds.get(key, 0) + seconds for key, seconds in split.items()}
         self._updates += 1
-        self._worked += worked
+        self._batches += batch_share
         self._job_tokens += job_tokens
         self._exchange.share_totals(self._own())
 
@@ -79,6 +79,6 @@ class Throughput:
         return [by_rank[rank] for rank in sorted(by_rank)]
 
     def _own(self) -> Totals:
-        rate = self._worked * self._own_tokens / (sum(self._seconds.values()) or 1)
+        rate = self._batches * self._own_tokens / (sum(self._seconds.values()) or 1)
         figures = {"tokens_per_s": rate, "tflops": rate * self._own_flops / 1e12, **self._seconds}
         return self._who | {"updates": self._updates} | {key: float(f"{value:.5g}") for key, value in figures.items()}

@@ -15,7 +15,9 @@ from highball.comm.transport.groups import Groups, build_group
 from highball.comm.transport.streams import CPU
 from highball.common.settings import as_flags
 from highball.data_parallel.factory import MODES
+from highball.data_parallel.outer.aggregation import SyncStats
 from highball.data_parallel.outer.link import Link, choose
+from highball.data_parallel.outer.stragglers import StragglerPacer
 from highball.optimizer.chunks import Chunk, Weight
 from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.flat import FlatWeights
@@ -56,8 +58,12 @@ def simulate(model, sequences, replicas, mode, settings):
             e[name][at] = beta * (total - merged[at])
             for own, part in zip(lost, sent, strict=True):
                 own[at] -= part
+        for x, start in zip(xs, starts, strict=True):
+            x[name] += rule.get("local_mixing", 0) * (start - g[name] - merged)
         m[name].mul_(mu).add_(merged)
-        g[name] += eta * (merged + mu * m[name])
+        factor = rule["outer_momentum_weight"] * (1 - mu) if "outer_momentum_weight" in rule else mu
+        scale = rule.get({"embeddings": "embedding_outer_scale", "head": "head_outer_scale"}.get(name), 1)
+        g[name] += scale * eta * (merged + factor * m[name])
         for x, start, own, residual in zip(xs, starts, lost, residuals, strict=True):
             x[name] += g[name] - start
             (residual[name].zero_() if mode == "sparseloco" else x[name]).add_(beta * own)
@@ -84,6 +90,8 @@ def simulate(model, sequences, replicas, mode, settings):
 
 STREAMED = {"sync_steps": 4, "outer_lr": 1.5, "outer_momentum": 0.3, "error_decay": 0.7, "sync_fragments": 2}
 STREAMED["quant_bucket_size"] = 128
+TUNED = {"outer_momentum": 0.8, "outer_momentum_weight": 1.2, "local_mixing": 0.3}
+TUNED |= {"embedding_outer_scale": 1.4, "head_outer_scale": 0.5}
 
 
 @pytest.mark.parametrize(
@@ -91,7 +99,7 @@ STREAMED["quant_bucket_size"] = 128
     [
         ("local", 2, 2, {"sync_steps": 3}),
         ("diloco", 1, 3, {**STREAMED, "sync_delay": 2, "quant_bits": 1}),
-        ("diloco", 2, 2, {**STREAMED, "sync_delay": 1, "quant_bits": 4}),
+        ("diloco", 2, 2, {**STREAMED, **TUNED, "sync_delay": 1, "quant_bits": 4}),
         (
             "sparseloco",
             2,
@@ -114,7 +122,7 @@ def test_each_follows_a_simulation_of_its_rule(job, corpus, mode, stages, replic
         assert torch.equal(stored[part, kind, key], stored["rank-0001", kind, key])
 
 
-def drive(mode_name, replicas, updates, length=20_000, uneven=False, **rule):
+def drive(mode_name, replicas, updates, length=20_000, batch=None, **rule):
     """Each replica's weights take a random walk. Returns, for each, its weights and the bytes that it sent."""
 
     def replica(rendezvous):
@@ -127,7 +135,7 @@ def drive(mode_name, replicas, updates, length=20_000, uneven=False, **rule):
             chunk.master.zero_()
         weights.start_training(Pools.unbounded(CPU), torch.float32)
         groups = Groups(Group.alone("pipeline"), build_group(rendezvous, "data", range(replicas)), Group.alone("tied"))
-        mode = data_parallel_for(weights, groups, mode_name, OptimizerConfig(lr=0), False, 0, rule, uneven_steps=uneven)
+        mode = data_parallel_for(weights, groups, mode_name, OptimizerConfig(lr=0), False, 0, rule, paced_batch=batch)
         mode.prepare(0)
         generator = torch.Generator().manual_seed(rendezvous.rank)
         for update in range(updates):
@@ -159,7 +167,7 @@ def test_without_compression_or_an_outer_optimizer_each_is_the_plain_average(mod
 def test_uneven_replicas_are_weighed_by_their_tokens():
     light, heavy = walks(2, 2)
     torch.testing.assert_close(
-        drive("local", 2, 2, uneven=True, sync_steps=2)[0][0], (light + 3 * heavy) / 4, rtol=0, atol=1e-5
+        drive("local", 2, 2, batch=4, sync_steps=2)[0][0], (light + 3 * heavy) / 4, rtol=0, atol=1e-5
     )
 
 
@@ -169,12 +177,39 @@ def test_a_ranks_traffic_stays_below_twice_that_of_two_replicas(mode):
     assert two < four < eight < 2 * two
 
 
-def test_a_slow_replica_skips_updates(job):
-    flags = [*layout(2, 2, "local"), "--uneven-steps", "--sync-steps", 4, "--total-steps", 24]
+def test_a_slow_replica_shrinks_its_batch_before_it_skips_updates(job):
+    flags = [*layout(2, 2, "local"), "--uneven-steps", "--sync-steps", 4, "--total-steps", 32]
     job.run(*flags, fault=partial(faults.slow_replica, 0, (0.05, 0.25))).ok()
     left_to_others = [record.get("sat_out", False) for record in job.records()]
-    assert not any(left_to_others[:4]) and 6 < sum(left_to_others) < 20
-    assert job.column("tokens")[-1] < 0.9 * 24 * 2 * 4 * 16
+    shares = [record.get("batch_share", 1) for record in job.records()]
+    assert shares[:4] == [1] * 4 and 1 / 4 in shares[: left_to_others.index(True)]
+    assert 6 < sum(left_to_others) < 24  # It takes as long for one sequence as for four.
+    assert job.column("tokens")[-1] < 0.75 * 32 * 2 * 4 * 16
+
+
+def test_a_replica_at_half_the_speed_takes_every_update_with_half_the_batch():
+    pacer = StragglerPacer([], full_batch=16)
+    for seconds_per_sequence, expected in ((0.2, 8), (0.2, 8), (0.1, 16)):
+        for _ in range(5):
+            assert pacer.takes_next_step()
+            pacer.batch.note_update(seconds_per_sequence * pacer.batch.sequences)
+        own = SyncStats(0, 1, seconds=pacer.seconds_per_full_batch())
+        combined = SyncStats.combine([own, SyncStats(0, 1, seconds=1.6)])
+        pacer.adjust(combined)
+        assert pacer.batch.sequences == expected
+        assert combined.effective_workers(2) == pytest.approx(1 + expected / 16)
+
+
+def test_a_run_that_sets_the_outer_optimizer_gets_the_papers_outer_step():
+    diloco = MODES["diloco"]
+    assert diloco.sync_settings().outer_momentum_weight > diloco.sync_settings(sync_steps=6).outer_momentum_weight
+    for given in ({"outer_lr": 0.7}, {"outer_momentum": 0.9}, {"outer_momentum": 0}):
+        settings = diloco.sync_settings(**given)
+        assert settings == diloco.untuned().sync_settings(**given)
+        assert (settings.outer_momentum_weight, settings.local_mixing, settings.head_outer_scale) == (None, 0, 1)
+    # These are the settings that a run writes to config.yaml.
+    resolved = {name: value for name, value in vars(diloco.sync_settings()).items() if value is not None}
+    assert diloco.sync_settings(**resolved) == diloco.sync_settings()
 
 
 def test_a_slower_link_gets_a_heavier_compression_and_given_flags_stay():
@@ -189,8 +224,9 @@ def test_a_slower_link_gets_a_heavier_compression_and_given_flags_stay():
         ]
         assert all(choice.hides for choice in choices) and sent[0] > sent[1] > sent[2]
     assert not chosen("cocktail_sgd", 0.01).hides
-    assert chosen("diloco", 4, sync_steps=6).settings.keys() == {"quant_bits", "sync_delay", "outer_momentum"}
-    assert [chosen("diloco", 10_000, sync_steps=steps).settings["outer_momentum"] for steps in (4, 100)] == [0, 0.4]
+    assert chosen("diloco", 4, sync_steps=6).settings.keys() == {"quant_bits", "sync_delay"}
+    nesterov = [chosen("diloco", 10_000, sync_steps=steps, outer_lr=1) for steps in (4, 100)]
+    assert [choice.settings["outer_momentum"] for choice in nesterov] == [0, 0.4]
     assert chosen("diloco", 10_000, sync_delay=2).settings["sync_steps"] == 8
 
 

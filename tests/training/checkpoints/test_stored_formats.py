@@ -35,6 +35,20 @@ def test_a_stored_checkpoint_exports_and_resumes_as_it_did_when_it_was_written(t
     assert job.column("loss") == pytest.approx(json.loads((sample / "losses.json").read_text()), abs=2e-3)
 
 
+def test_a_run_of_the_first_release_keeps_its_outer_step_and_a_new_run_gets_the_tuned_one(tmp_path):
+    sample = STORED / "v2"
+    job = Job(tmp_path, sample, sample / "text.jsonl", *layout(1, 2, "diloco"), *COMMON)
+    shutil.copytree(sample / "checkpoints", job.checkpoints)
+    job.run().ok()
+    old = job.records("start")[-1]["config"]
+    assert (old["sync_steps"], old["outer_momentum"], old["error_decay"], old["local_mixing"]) == (36, 0.4, 0.6, 0)
+    assert "outer_momentum_weight" not in old
+    shutil.rmtree(job.checkpoints)
+    job.run("--total-steps", 3).ok()
+    assert "expect 2 replicas to reach a loss about 1.5 times as soon" in job.run().ok().stdout
+    assert job.records("start")[-1]["config"]["outer_momentum_weight"] > 1
+
+
 def test_a_run_of_the_first_release_keeps_its_packing_its_masks_and_its_tied_weights(tmp_path):
     """That release wrote this sample on two stages, from chats and from prompts with answers."""
     sample = STORED.with_name("stored_samples")

@@ -1,4 +1,4 @@
-"""How many sequences a site takes in an update. A slower site learns more from smaller batches than from fewer."""
+"""How many sequences a worker takes in an update. A slow worker adds more with smaller batches than with fewer."""
 
 import statistics
 from collections import deque
@@ -16,7 +16,7 @@ class BatchPacer:
         self.sequences = full
         self.update_seconds = 0.0  # At the current size. Zero until one has been measured.
         self._replicas = replicas
-        self._micro_batch = micro_batch
+        self.micro_batch = micro_batch
         self._measured: deque[float] = deque(maxlen=_MEASURED_UPDATES)
 
     def note_update(self, seconds: float) -> None:
@@ -36,6 +36,6 @@ class BatchPacer:
 
     def _rounded(self, wanted: float) -> int:
         share = max(1, round(wanted / self._replicas))
-        if micro_batch := self._micro_batch:
+        if micro_batch := self.micro_batch:
             share = share // micro_batch * micro_batch or 1 << (share.bit_length() - 1)
         return share * self._replicas

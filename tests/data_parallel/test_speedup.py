@@ -1,0 +1,29 @@
+"""The speed-up that `plan` and the start-up message tell a user to expect."""
+
+import pytest
+
+from highball.data_parallel.factory import MODES
+from highball.data_parallel.speedup import outlook
+
+
+def expect(mode="diloco", replicas=4, optimizer="muon", is_pretrained=False, **given):
+    return outlook(mode, MODES[mode].sync_settings(**given), replicas, optimizer, is_pretrained)
+
+
+def test_it_falls_with_the_interval_and_stays_between_one_and_the_number_of_replicas():
+    speedups = [expect(sync_steps=steps).speedup for steps in (1, 6, 34, 300)]
+    assert 4 > speedups[0] > speedups[1] > speedups[2] > speedups[3] > 1
+
+
+def test_the_papers_outer_step_every_36_updates_is_worth_the_two_replicas_that_were_measured():
+    assert expect(outer_momentum=0.4).speedup == pytest.approx(2, abs=0.1)
+
+
+def test_it_warns_and_advises_only_where_that_helps():
+    assert expect()[2:] == expect(optimizer="adamw", is_pretrained=True)[2:] == (None, None)
+    rare = expect(sync_steps=144)
+    assert "will add little" in rare.warning and "smaller --sync-steps" in rare.advice
+    assert "--optimizer muon" in expect(optimizer="adamw").advice
+    assert "--dp-mode diloco" in expect("cocktail_sgd").advice
+    assert "may add little" in expect(replicas=32).warning
+    assert expect("allreduce") is None and expect(replicas=1) is None
