@@ -1,18 +1,19 @@
 """What replicas that sync rarely are worth, for `highball plan` and the start-up message.
 
 The *speed-up* is the updates that one replica needs to reach the run's final loss, divided by the run's own. It is
-estimated as N^g for N replicas, where g is the share that the mode keeps of all-reduce's gain in loss. The constants
-are fitted to a very small model, in docs/research.md.
+estimated as N^g for N replicas, where g is 1 for all-reduce and falls as syncs get rarer. The constants are fitted to
+a very small model, in docs/research.md.
 """
 
 from typing import NamedTuple
 
 from highball.data_parallel.outer.settings import SyncSettings
 
-_HALVING_INTERVAL = 48  # The --sync-steps at which half of the gain is lost.
+_HALVING_INTERVAL = 36  # The --sync-steps at which g is half of what frequent syncs give.
 _SHARE_OF_MODE = {"diloco": 1.0, "local": 0.9, "cocktail_sgd": 0.7, "sparseloco": 0.5}
 _SHARE_WITH_NESTEROV = 0.89  # For diloco with the papers' outer step.
 _SHARE_WITH_ADAMW = 0.57  # In pretraining. Fine-tuning does not show this loss.
+_RECOMMENDED_INTERVAL = 6
 _MOST_REPLICAS = 16  # No more have been measured.
 _LITTLE = 1.3  # Twice the replicas are hardly worth finding for a smaller factor.
 
@@ -29,12 +30,12 @@ def outlook(mode: str, settings: SyncSettings, replicas: int, optimizer: str, is
     if replicas < 2 or mode not in _SHARE_OF_MODE:
         return None
     pretrains_with_adamw = optimizer != "muon" and not is_pretrained
-    kept = _SHARE_OF_MODE[mode] / (1 + settings.sync_steps / _HALVING_INTERVAL)
+    exponent = _SHARE_OF_MODE[mode] / (1 + settings.sync_steps / _HALVING_INTERVAL)
     if mode == "diloco" and settings.outer_momentum_weight is None:
-        kept *= _SHARE_WITH_NESTEROV
+        exponent *= _SHARE_WITH_NESTEROV
     if pretrains_with_adamw:
-        kept *= _SHARE_WITH_ADAMW
-    speedup, doubled = (min(count, _MOST_REPLICAS) ** kept for count in (replicas, 2 * replicas))
+        exponent *= _SHARE_WITH_ADAMW
+    speedup, doubled = (min(count, _MOST_REPLICAS) ** exponent for count in (replicas, 2 * replicas))
 
     summary = (
         f"At --sync-steps {settings.sync_steps}, expect {replicas} replicas to reach a loss about {speedup:.1f} times "
@@ -47,8 +48,8 @@ def outlook(mode: str, settings: SyncSettings, replicas: int, optimizer: str, is
         warning = f"More machines will add little: {2 * replicas} replicas would be worth about {doubled:.1f}."
     better = []
     if mode != "diloco":
-        better.append("--dp-mode diloco --sync-steps 6")
-    elif warning and settings.sync_steps > _HALVING_INTERVAL / 4:
+        better.append(f"--dp-mode diloco --sync-steps {_RECOMMENDED_INTERVAL}")
+    elif warning and settings.sync_steps > _RECOMMENDED_INTERVAL:
         better.append("a smaller --sync-steps, if the link allows it")
     if pretrains_with_adamw:
         better.append("--optimizer muon, with --lr tuned for it")

@@ -15,8 +15,9 @@ def test_it_falls_with_the_interval_and_stays_between_one_and_the_number_of_repl
     assert 4 > speedups[0] > speedups[1] > speedups[2] > speedups[3] > 1
 
 
-def test_the_papers_outer_step_every_36_updates_is_worth_the_two_replicas_that_were_measured():
-    assert expect(outer_momentum=0.4).speedup == pytest.approx(2, abs=0.1)
+@pytest.mark.parametrize(("replicas", "measured"), [(2, 1.4), (4, 2.0), (8, 3.0), (16, 3.8)])
+def test_it_is_near_what_was_measured(replicas, measured):
+    assert expect(replicas=replicas).speedup == pytest.approx(measured, rel=0.1)
 
 
 def test_it_warns_and_advises_only_where_that_helps():

@@ -30,7 +30,9 @@ def plan(*flags):
 )
 def test_the_planned_traffic_and_state_are_those_of_the_run(job, flags):
     job.run(*flags).ok()
-    planned = plan(*job.flags, *flags)["ranks"][0]
+    figures = plan(*job.flags, *flags)
+    assert 1 < figures["speedup"] < 3 if "diloco" in flags else figures["speedup"] == 2
+    planned = figures["ranks"][0]
     if "zero3" in flags:  # The plan counts a tied row for every token, since it does not read the data.
         repeats = [64 - len(batch.unique()) for batch in plain.byte_sequences(job.data)[:32].split(4)[::2]]
         planned["pp_bytes"] -= 32 * 4 * sum(repeats) / 4
