@@ -40,9 +40,9 @@ class ModeSpec:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     zero_level: int = 0
     custom: "type[GradientMode] | None" = None
-    # Returns better defaults for a given --sync-steps. They were tuned together, so a run that sets the outer optimizer
+    # Returns better defaults for the given settings. They were tuned together, so a run that sets the outer optimizer
     # itself gets none of them.
-    tuning: Callable[[int | None], Mapping[str, Any]] | None = None
+    tuning: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
 
     def outer_class(self) -> "type[OuterSync]":
         outer: type[OuterSync] = pkgutil.resolve_name(f"highball.data_parallel.outer.{self.outer}")
@@ -50,7 +50,7 @@ class ModeSpec:
 
     def sync_settings(self, **given: Any) -> SyncSettings:
         sets_outer_optimizer = given.get("outer_lr") is not None or given.get("outer_momentum") is not None
-        tuned = self.tuning(given.get("sync_steps")) if self.tuning and not sets_outer_optimizer else {}
+        tuned = self.tuning(given) if self.tuning and not sets_outer_optimizer else {}
         return SyncSettings.resolve({**self.defaults, **tuned}, given)
 
     def untuned(self) -> "ModeSpec":
@@ -86,9 +86,11 @@ _DILOCO = _SIGNS | {
 _SPARSELOCO = _SIGNS | {"topk_ratio": 0.125, "sync_steps": 10, "outer_lr": None, "error_decay": 0.8, "sync_delay": 0}
 
 
-def _tuned_diloco(sync_steps: int | None) -> dict[str, Any]:
+def _tuned_diloco(given: Mapping[str, Any]) -> dict[str, Any]:
     """The outer momentum averages over about 300 inner steps, whatever the interval."""
-    steps = sync_steps or 34
+    # The default interval leaves room for any fragments and delay that the untuned one does.
+    needed = (given.get("sync_fragments") or 4) * (given.get("sync_delay") or 1)
+    steps = given.get("sync_steps") or (34 if needed <= 34 else _DILOCO["sync_steps"])
     is_rare = steps > 12
     return {
         "sync_steps": steps,

@@ -36,7 +36,7 @@ from highball.data_parallel.outer.vectors import Segment, Vector
 
 MOMENTUM = "outer_momentum"
 _LONGEST_INTERVAL_WITHOUT_MOMENTUM = 12  # Nesterov momentum pays only when syncs are rarer than this.
-_STEPS_AND_BITS = [(4, 8), (4, 4), (4, 1), (8, 1), (12, 1), (20, 1), (34, 1), (72, 1), (144, 1), (288, 1)]
+_STEPS_AND_BITS = [(4, 8), (4, 4), (4, 1), (8, 1), (12, 1), (20, 1), (36, 1), (72, 1), (144, 1), (288, 1)]
 
 
 class DiLoCo(OuterSync):

@@ -57,6 +57,7 @@ def main(arguments: Sequence[str], description: str) -> None:
         raise UsageError(f"{flag_name(refused[0])} contradicts --as-stage, under which the host lays the pipeline out.")
     invite = read_invite(parsed.invite)
     print_logs(0, is_logging_rank=True)
+    log.info("Loading the libraries, and then connecting to the host.")
     import_trainer()
     from highball.sites.site.session import MustStartAgain
 

@@ -293,7 +293,9 @@ class Host:
         if self._evaluation:
             self._evaluation.result()
         self._folder.note_number(_FINISHED, protocol.ledger.entries)
-        log.info("The run has ended, after %s.", counted(protocol.ledger.tokens, "token"))
+        log.info(
+            "The run has ended, after %s. `highball export` writes its model.", counted(protocol.ledger.tokens, "token")
+        )
         while (
             (protocol.has_listeners or self._chains.machines) and time.monotonic() < deadline and not self._signalled_at
         ):

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_CHOICES = 5.0
 _MARGIN = 0.7  # More traffic is chosen only if it would still fit with this share of the link and of the time.
 _COMPUTE_SHARE = 0.025  # Of a site's time, which encoding and applying syncs may take.
 _HOST_SECONDS = 0.03  # What the host adds to a sync's latency, at the least.
-_RAREST_FOR_A_FEW = 2  # Times the mode's default interval. Sites that hold a minority cannot slow the syncs further.
+_RAREST_FOR_A_FEW = 2.2  # Times the mode's default interval. A minority of sites cannot slow the syncs further.
 
 
 class LinkChoice:
@@ -59,7 +59,7 @@ class LinkChoice:
         if self.current != before:
             link = self._link_of(limit)
             log.info(
-                "From the next sync on: %s. The limit is %s, at %.3g Mbit/s, %.0f ms and %.2g s an update.",
+                "From the next sync on: %s. The host chose this to suit %s, at %.3g Mbit/s, %.0f ms and %.2g s an update.",
                 self.describe(),
                 limit.name,
                 link.mbit,

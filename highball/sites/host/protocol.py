@@ -302,6 +302,8 @@ class HostProtocol:
             return ""
         if self.is_planned and self.is_awaiting(now):  # Sites that trained through a restart must not pause now.
             return ""
+        if len(ready) < needed <= len(self.members.sites):
+            return "Waiting for the sites that have joined to be ready."
         flag = "--min-sites" if needed == rules.min_sites else "--quorum"
         return f"Waiting for {counted(max(1, needed - len(ready)), 'more site')} ({flag} is {needed})."
 

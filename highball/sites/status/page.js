@@ -43,7 +43,7 @@ function siteCard(site, allTokens) {
     name: site.name,
     state: site.state,
     speed: `${whole(site.tokens_per_s)} tokens/s`,
-    share: percent(site.tokens / (allTokens || 1), 0),
+    share: allTokens ? percent(site.tokens / allTokens, 0) : NONE,
     link: site.up_mbit ? link : NONE,
     waiting: site.up_mbit ? percent(site.waiting_share, 1) : NONE,
     note: site.note,

@@ -27,7 +27,7 @@ def as_data(status: pb.Status) -> dict[str, Any]:
 
 
 def as_text(status: pb.Status) -> str:
-    progress = [f"Step {status.step:,} of {status.total_steps:,}", f"{status.tokens:,} tokens"]
+    progress = [f"Step {status.step:,} of {status.total_steps:,}", f"{status.tokens:,} tokens synced"]
     if status.HasField("loss"):
         progress.insert(1, f"loss {status.loss:.4f}")
     if status.finished:
@@ -42,7 +42,7 @@ def as_text(status: pb.Status) -> str:
 
 
 def _row(site: pb.SiteStatus, all_tokens: int) -> list[str]:
-    share = f"{site.tokens / max(1, all_tokens):.0%}"
+    share = f"{site.tokens / all_tokens:.0%}" if all_tokens else "-"
     link = [f"{site.up_mbit:,.1f}/{site.down_mbit:,.1f}", f"{site.round_trip_ms:.0f} ms", f"{site.waiting_share:.1%}"]
     cells = [site.name, site.state, f"{site.tokens_per_s:,.0f}", share, *(link if site.up_mbit else "---"), site.note]
     return [_one_line(cell) for cell in cells]

@@ -1,7 +1,7 @@
 """All the settings of a run."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -222,9 +222,9 @@ class Config:
         """The flags that --link-mbit's choice depends on. It stands for as long as they do."""
         return self.given_sync_flags | {"link_mbit": self.replicas.link_mbit, "dp_mode": self.replicas.dp_mode}
 
-    def sync_settings(self, chosen: Mapping[str, Any] | None = None) -> SyncSettings:
-        """Those of a new run. `chosen` is what --link-mbit picked for the flags that were not given."""
-        return self.mode.sync_settings(**{**(chosen or {}), **self.given_sync_flags})
+    def sync_settings(self) -> SyncSettings:
+        """Those of a new run, before --link-mbit has chosen. `RunHistory` has those of a run under way."""
+        return self.mode.sync_settings(**self.given_sync_flags)
 
     def outlook(self, settings: SyncSettings, replicas: int) -> Outlook | None:
         """The speed-up to expect from so many replicas that sync with these settings."""

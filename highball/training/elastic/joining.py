@@ -123,7 +123,8 @@ def _adopt(point: StartingPoint, state: RunState) -> None:
 
 def _lead_allowed(config: Config, link_choice: dict[str, Any] | None) -> int:
     """The steps by which a replica may be ahead of the others when it leaves: up to one sync interval."""
-    return (config.sync_settings(link_choice).sync_steps + 2) * config.batch.gradient_accumulate_step
+    settings = config.mode.untuned().sync_settings(**(link_choice or {}) | config.given_sync_flags)  # Never shorter.
+    return (settings.sync_steps + 2) * config.batch.gradient_accumulate_step
 
 
 def _outputs(config: Config, saver: Saver) -> dict[str, str | None]:

@@ -24,6 +24,7 @@ class Display:
         self._steps_per_update = steps_per_update
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._printed_at = -_SECONDS_BETWEEN_LINES
+        self._printed_step: int | None = None
         self._bar: Progress | None = None
         if sys.stdout.isatty():
             text = TextColumn("{task.description}", markup=False)
@@ -41,13 +42,12 @@ class Display:
             )
         if record["event"] != "train":
             return
-        is_first_of_last_step = record["step"] >= self._total and not (
-            self._recent and self._recent[-1]["step"] == record["step"]
-        )
+        is_due = time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES or record["step"] >= self._total
         self._recent.append(record)
         if self._bar:
             self._bar.update(self._task, completed=record["step"], description=self._status_line())
-        elif time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES or is_first_of_last_step:
+        elif is_due and record["step"] != self._printed_step:  # A host may record several syncs at one step.
+            self._printed_step = record["step"]
             self._printed_at = time.monotonic()
             log.info("%s", self._status_line())
 

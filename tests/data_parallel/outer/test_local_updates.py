@@ -207,6 +207,7 @@ def test_a_run_that_sets_the_outer_optimizer_gets_the_papers_outer_step():
         settings = diloco.sync_settings(**given)
         assert settings == diloco.untuned().sync_settings(**given)
         assert (settings.outer_momentum_weight, settings.local_mixing, settings.head_outer_scale) == (None, 0, 1)
+    assert diloco.sync_settings(sync_delay=9).sync_steps == diloco.sync_settings(sync_fragments=36).sync_steps == 36
     # These are the settings that a run writes to config.yaml.
     resolved = {name: value for name, value in vars(diloco.sync_settings()).items() if value is not None}
     assert diloco.sync_settings(**resolved) == diloco.sync_settings()
