@@ -38,14 +38,14 @@ def outlook(mode: str, settings: SyncSettings, replicas: int, optimizer: str, is
     speedup, doubled = (min(count, _MOST_REPLICAS) ** exponent for count in (replicas, 2 * replicas))
 
     summary = (
-        f"At --sync-steps {settings.sync_steps}, expect {replicas} replicas to reach a loss about {speedup:.1f} times "
-        "as soon as one. That is a rough estimate, from a very small model."
+        f"At --sync-steps {settings.sync_steps}, expect {replicas} replicas to learn about {speedup:.1f} times "
+        "as fast as one. That is a rough estimate, from a very small model."
     )
     warning = None
     if replicas >= _MOST_REPLICAS:
         warning = f"More machines may add little: no run with over {_MOST_REPLICAS} replicas has been measured."
     elif doubled / speedup < _LITTLE:
-        warning = f"More machines will add little: {2 * replicas} replicas would be worth about {doubled:.1f}."
+        warning = f"More machines will add little: {2 * replicas} replicas would be {doubled:.1f} times as fast as one."
     better = []
     if mode != "diloco":
         better.append(f"--dp-mode diloco --sync-steps {_RECOMMENDED_INTERVAL}")

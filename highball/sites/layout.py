@@ -163,6 +163,10 @@ class Layout:
         settings = settings_from(turn.settings)
         return [payload_bytes(settings, segment.length) for segment in self.fragments[turn.fragment]]
 
+    def load_kernels(self) -> None:
+        """After an install they must first be compiled. Sites would train on meanwhile, without any sync."""
+        Codec(self.mode.sync_settings(), self.run.seed, 0, CPU)
+
     def codec(self, turn: pb.Turn) -> Codec:
         return Codec(settings_from(turn.settings), self.run.seed, turn.id, CPU)
 

@@ -108,6 +108,7 @@ class Host:
             config.elastic.heartbeat_timeout,
             config.sequences_per_update if run.counts_tokens else 0,
         )
+        run.layout.load_kernels()
         mode = run.history.mode(config)
         choice = LinkChoice(run.layout, mode, config.given_sync_flags, config.replicas.mbit, is_fixed=settings.lockstep)
         step = folder.read_number("step")
@@ -164,6 +165,8 @@ class Host:
         if described := choice.describe():
             log.info("Syncing with %s.", described)
         sites = settings.min_sites if settings.min_sites > 1 else _TYPICAL_SITES
+        if not choice.current:
+            log.info("The host will sync as often as the sites' links allow. This estimate is for slow links:")
         announce_speedup(run.config, choice.current or choice.default, sites)
         if not settings.advertised and _is_private(address[0]):
             log.info("%s is a private address. For other networks, forward port %d, and pass --address.", *address)

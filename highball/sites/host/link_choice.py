@@ -59,7 +59,7 @@ class LinkChoice:
         if self.current != before:
             link = self._link_of(limit)
             log.info(
-                "From the next sync on: %s. The host chose this to suit %s, at %.3g Mbit/s, %.0f ms and %.2g s an update.",
+                "From the next sync on: %s. This was chosen to suit %s, at %.3g Mbit/s, %.0f ms and %.2g s a step.",
                 self.describe(),
                 limit.name,
                 link.mbit,

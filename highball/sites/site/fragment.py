@@ -67,6 +67,7 @@ class Fragment:
         self.apply_at = 0  # Under --lockstep: the step after which the change is due.
         self.misses = 0
         self._layout = layout
+        layout.load_kernels()
         self._segments = layout.fragments[number]
         self._outer = layout.outer(layout.mode.sync_settings(), self._zeros())
         self._outer.local_weights = {}

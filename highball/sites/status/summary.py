@@ -36,7 +36,7 @@ def as_text(status: pb.Status) -> str:
         progress.append(f"{duration(status.seconds_left)} left")
     lines = [", ".join(progress) + "."]
     lines += [_one_line(text) for text in (status.sync and f"Syncing with {status.sync}.", status.pause) if text]
-    header = ["site", "state", "tokens/s", "share", "up/down Mbit/s", "round trip", "waiting", "note"]
+    header = ["site", "state", "tokens/s", "share of tokens", "up/down Mbit/s", "round trip", "waiting", "note"]
     rows = [_row(site, status.tokens) for site in status.sites]
     return "\n".join([*lines, "", table(header, rows) if rows else "No site has joined yet."])
 

@@ -65,7 +65,9 @@ class Display:
         }
         traffic = "".join(f"{byte_size(size)}/update to {peers}  " for peers, size in sent.items() if size)
         epoch = f"epoch {latest['epoch']:.2f}  " if "epoch" in latest else ""
+        is_empty_sync = latest.get("replicas") == 0  # No site was in time for it, so it has no loss.
+        loss = "" if is_empty_sync else f"loss {latest['loss']:.4f}  "
         return (
-            f"step {latest['step']}/{self._total}  loss {latest['loss']:.4f}  {epoch}{rate:,.0f} tokens/s  "
+            f"step {latest['step']}/{self._total}  {loss}{epoch}{rate:,.0f} tokens/s  "
             f"{traffic}{duration(updates_left * seconds)} left"
         )

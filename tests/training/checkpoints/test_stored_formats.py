@@ -45,7 +45,7 @@ def test_a_run_of_the_first_release_keeps_its_outer_step_and_a_new_run_gets_the_
     assert "outer_momentum_weight" not in old
     shutil.rmtree(job.checkpoints)
     job.run("--total-steps", 3).ok()
-    assert "expect 2 replicas to reach a loss about 1.4 times as soon" in job.run().ok().stdout
+    assert "expect 2 replicas to learn about 1.4 times as fast" in job.run().ok().stdout
     assert job.records("start")[-1]["config"]["outer_momentum_weight"] > 1
 
 
