@@ -90,7 +90,7 @@ def _tuned_diloco(given: Mapping[str, Any]) -> dict[str, Any]:
     """The outer momentum averages over about 300 inner steps, whatever the interval."""
     # The default interval leaves room for any fragments and delay that the untuned one does.
     needed = (given.get("sync_fragments") or 4) * (given.get("sync_delay") or 1)
-    steps = given.get("sync_steps") or (34 if needed <= 34 else _DILOCO["sync_steps"])
+    steps = given.get("sync_steps") or (34 if needed <= 34 else 36)
     is_rare = steps > 12
     return {
         "sync_steps": steps,

@@ -329,7 +329,7 @@ class PeerAggregator(Aggregator):
         layout = _Messages(settings, synced, len(applied.messages), applied.number)
         means = {index: message.to(self._device) for index, message in enumerate(applied.messages)}
         mean = CompressedVector(Codec(settings, self._seed, applied.number, self._device), layout.all_payloads(means))
-        stats = SyncStats(*_HEADER.unpack(applied.messages[0][: _HEADER.size].cpu().numpy())[2:])
+        stats = SyncStats(*_HEADER.unpack(applied.messages[0][: _HEADER.size].cpu().numpy().data)[2:])
         return OuterStep.of(synced, mean, settings, stats.effective_workers(len(means)), applied.number)
 
     def final_average(self, local_weights: Vector, global_weights: Vector) -> tuple[Vector, int]:

@@ -48,7 +48,7 @@ def settings_message(settings: SyncSettings) -> pb.SyncSettings:
 def settings_from(message: pb.SyncSettings) -> SyncSettings:
     """The values must lie within the limits of their flags."""
     values = {name: getattr(message, name) for name in _SETTINGS}
-    values |= {name: absent for name, absent in _OPTIONAL_SETTINGS.items() if not message.HasField(name)}  # type: ignore[arg-type]
+    values |= {name: absent for name, absent in _OPTIONAL_SETTINGS.items() if not message.HasField(name)}
     try:
         for section in (ReplicaConfig, CompressionConfig):
             section(**{field.name: values[field.name] for field in dataclasses.fields(section) if field.name in values})
