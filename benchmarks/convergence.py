@@ -49,7 +49,7 @@ CASES = {
     "PowerSGD, rank 4": Case("--hook powersgd"),
     "alone": Case("--data-group-size 1"),
     "alone, AdamW": Case("--data-group-size 1", "adamw"),
-    "diloco, every 6, AdamW": Case(FREQUENT, "adamw"),
+    "diloco, every 6, AdamW": Case(f"{FREQUENT} --embedding-outer-scale 2 --error-decay 0.5", "adamw"),
 }
 # Settings that were tried against the defaults. docs/research.md goes through them, and the plot leaves them out.
 TRIALS = {
