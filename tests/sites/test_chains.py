@@ -83,6 +83,7 @@ def test_a_pipeline_beside_a_whole_site_outlives_a_lost_stage_a_restart_of_the_h
     run.host.kill()
     run.start_host()
     run.wait_for_work("pipeline-1", "whole")
+    run.wait_for_state("b", "spare")  # The others need not wait for it to dial again.
     assert [run.site(name)["state"] for name in "abc"] == ["training", "spare", "training"]
     assert starts_of(run, "a") == starts_of(run, "c") == 1
 
