@@ -19,11 +19,11 @@ _OURS = f"""{HIGHBALL} {SPEED_WORKLOAD} --data-group-size 2 --compile true --ada
 _POWERSGD = f"""-m benchmarks.ddp_peer {PRECISION} --hook powersgd --compile --optimizer muon
     --evaluation-sequences 128"""
 # Each trainer's flags, and the rates tried. The first sets the goal.
-# "diloco" has the settings that --link-mbit 10 picks here.
+# "diloco" has the interval that --link-mbit 10 picks here. Both of its cases take the papers' outer step.
 TRAINERS = {
     "allreduce, AdamW": (_OURS, (7e-4, 1.2e-3, 2e-3)),
     "diloco": (f"{_OURS} --optimizer muon --dp-mode diloco --sync-steps 4 --outer-momentum 0", (4e-3,)),
-    "diloco, defaults": (f"{_OURS} --optimizer muon --dp-mode diloco", (4e-3,)),
+    "diloco, every 36": (f"{_OURS} --optimizer muon --dp-mode diloco --outer-momentum 0.4", (4e-3,)),
     "PowerSGD, rank 4": (f"{_POWERSGD} --powersgd-rank 4", (1.5e-3, 3e-3, 8e-3)),
     "PowerSGD, rank 16": (f"{_POWERSGD} --powersgd-rank 16", (4e-3,)),
 }

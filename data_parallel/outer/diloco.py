@@ -10,8 +10,8 @@ Every H inner steps, for each fragment of the model in turn:
 
     x   local_weights        η   step.lr (--outer-lr)                 H   --sync-steps
     θ   global_weights       μ   step.momentum (--outer-momentum)     ŝ   step.mean
-    m   state[MOMENTUM]      w   settings.outer_momentum_weight
-    β   settings.error_decay α   settings.local_mixing
+    m   state[MOMENTUM]      w   settings.outer_momentum_weight       α   settings.local_mixing
+                             β   settings.error_decay
 
 The outer step is quasi-hyperbolic momentum (Ma and Yarats, 2019): (1 − μ)m is a moving average of ŝ, and w is its
 weight. So the average can be long without outweighing ŝ. Without a w, it is Nesterov's θ = θ + η(ŝ + μm), as in the
