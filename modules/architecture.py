@@ -13,7 +13,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from highball.common import compat
-from highball.common.errors import UsageError, first_line
+from highball.common.errors import UsageError, first_line, refuse_missing_folder
 from highball.modules.built_in import llama_of_size
 from highball.modules.config import ModelConfig
 from highball.modules.h3 import H3Config, H3ForCausalLM
@@ -24,12 +24,6 @@ _SPARSE_LAYERS = {"indexed_attention", "compressed_sparse_attention", "heavily_c
 
 AutoConfig.register("h3", H3Config, exist_ok=True)
 AutoModelForCausalLM.register(H3Config, H3ForCausalLM, exist_ok=True)
-
-
-def refuse_missing_folder(flag: str, name: str) -> None:
-    """Raise if `name` looks like a path that does not exist. It would otherwise be looked up on the Hub."""
-    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise UsageError(f"{flag} is {name}, but there is no such folder.")
 
 
 def read_config(name: str, revision: str | None = None) -> PreTrainedConfig:

@@ -1,5 +1,6 @@
 """Errors that the user sees as a message, without a traceback."""
 
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -94,3 +95,9 @@ def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, for quoting in one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def refuse_missing_folder(flag: str, name: str) -> None:
+    """Raise if `name` looks like a path that does not exist. It would otherwise be looked up on the Hub."""
+    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UsageError(f"{flag} is {name}, but there is no such folder.")

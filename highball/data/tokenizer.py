@@ -18,9 +18,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from highball.common.decoding import decoded
 from highball.common.digests import digest_of_json
-from highball.common.errors import UsageError, first_line
+from highball.common.errors import UsageError, first_line, refuse_missing_folder
 from highball.common.text import byte_size
-from highball.modules.architecture import refuse_missing_folder
 
 BYTES = "bytes"
 # A tokenizer needs about 150 bytes of memory for each character, so longer texts are encoded in pieces.

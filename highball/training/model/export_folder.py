@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from highball.common.errors import UsageError
+from highball.common.errors import UsageError, refuse_missing_folder
 from highball.common.text import abbreviated_list
 from highball.data.tokenizer import Tokenizer
 from highball.modules import config_file
-from highball.modules.architecture import read_config, refuse_missing_folder
+from highball.modules.architecture import read_config
 from highball.modules.export import cast, peft_adapter, plain_model
 from highball.modules.lora import base_name
 from highball.modules.revision import revision_advice
