@@ -23,6 +23,7 @@ from highball.comm.control.topology import Topology
 from highball.comm.membership.admission import check_admissible
 from highball.comm.membership.connectivity import Prober
 from highball.comm.membership.messages import Quorum, Refusal, Role, Status
+from highball.comm.membership.precedence import Precedence
 from highball.comm.membership.status_store import StatusStore
 from highball.comm.membership.view import MembershipView
 from highball.common.background import Task
@@ -125,6 +126,10 @@ class Membership:
         return [status.throughput for status in self.view.statuses.values()]
 
     @property
+    def precedence(self) -> Precedence:
+        return Precedence(self.status, self.view, self._lead_allowed)
+
+    @property
     def seconds_without_store(self) -> float:
         return time.monotonic() - self._last_heard
 
@@ -149,13 +154,6 @@ class Membership:
                 self._trouble_since = self._trouble_since or time.monotonic()
                 self.post(reconfiguring=True, overdue=overdue, probing=True)
                 self._on_reconfiguration()
-
-    def is_ahead_of(self, quorum: Quorum) -> bool:
-        """Whether this waiting rank holds a later state of the quorum's own run, so that its members should join it."""
-        own = self.status.starting_point
-        if own is None or own.run_id != quorum.starting_point.run_id or not self._has_same_settings(quorum):
-            return False
-        return own.step > self.view.step_of(quorum) + self._lead_allowed
 
     def has_ended_before(self) -> bool:
         """Whether a run with this rank's settings has finished at this store."""
@@ -265,7 +263,7 @@ class Membership:
             was_present = self.view.live(self.posted) or self.quorum
             self.view = view
             self.posted = posted
-            if posted and was_present and self._has_same_settings(posted):
+            if posted and was_present and self.precedence.has_same_settings(posted):
                 self.run_has_ended |= view.has_finished(posted) or view.is_ending(posted)
             self._update_connectivity()
 
@@ -327,9 +325,6 @@ class Membership:
     def _is_current(self, posted: Quorum) -> bool:
         return self.quorum is None or posted.number >= self.quorum.number
 
-    def _has_same_settings(self, quorum: Quorum) -> bool:
-        return all(member.info.settings == self.status.info.settings for member in quorum.ranks.values())
-
     def _act_as_member(self, posted: Quorum) -> None:
         if self.quorum is None or posted.token != self.quorum.token:
             self._enter(posted)
@@ -366,40 +361,19 @@ class Membership:
             raise RunHasEnded
         if self.view.present(posted) and not self.view.live(posted):
             return  # It is not known yet whether they are alive.
-        if posted is None or not self.view.present(posted) or self._takes_precedence(own, posted):
+        if posted is None or not self.view.present(posted) or self.precedence.prefers(own, posted):
             self.store.propose(own)
             return
         reason = posted.dropped.get(self.topology.replica, "the others have gone on without it")
         raise PeerError(f"This replica was dropped, because {reason}.")
 
-    def _takes_precedence(self, own: Quorum, posted: Quorum) -> bool:
-        """Of two live quorums of one job, the one that has trained further goes on, and the other joins it."""
-        if not self._has_same_settings(posted):
-            return False
-        lead = self.view.step_of(own) - self.view.step_of(posted)
-        if own.first_token != posted.first_token:  # They started the run again while this rank was cut off.
-            return (lead, own.first_token) > (0, posted.first_token)
-        return lead > 0 if abs(lead) > self._lead_allowed else own.number > posted.number
-
     def _may_start_run(self, posted: Quorum | None) -> bool:
-        view = self.view
-        waiting = view.in_role(Role.WAITING)
-        if self.run_has_ended or self.topology.replica not in waiting:
+        if self.run_has_ended:
             return False
-        if len({view.first_status(replica).info.settings for replica in waiting}) > 1:
-            return False  # Those that differ will say so, and go.
-        if posted and view.present(posted):
-            return self.is_ahead_of(posted)
-        if len(waiting) == self.topology.replicas:
-            return True
-        on_their_way = [
-            rank
-            for rank, status in view.statuses.items()
-            if rank not in view.dead
-            and self.topology.replica_of(rank) not in waiting
-            and status.role not in (Role.LEFT, Role.FINISHED)
-        ]
-        patience = self.timeout if on_their_way else _GRACE_SECONDS
+        waited = time.monotonic() - self.connected_since
+        least_wait = 0.0
         if posted is None and self._may_have_survivors:  # They may be waiting for an answer from the lost store.
-            patience = max(patience, self.config.heartbeat_timeout + 3 * _RECONNECT_SECONDS)
-        return len(waiting) >= self.config.least and time.monotonic() - self.connected_since > patience
+            least_wait = self.config.heartbeat_timeout + 3 * _RECONNECT_SECONDS
+        grace = max(least_wait, _GRACE_SECONDS)
+        timeout = max(least_wait, self.timeout)
+        return self.precedence.may_start_run(posted, self.config.least, waited, grace, timeout)

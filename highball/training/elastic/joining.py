@@ -178,7 +178,7 @@ def _wait_for_a_run(membership: Membership, may_start: bool) -> Quorum:
         for replica in (live or view.in_role(Role.WAITING))[:1]:
             _compare_settings(membership, replica)
         is_outsider = posted and not posted.has(membership.topology.rank, membership.status.process_id)
-        if live and posted and is_outsider and not membership.is_ahead_of(posted):
+        if live and posted and is_outsider and not membership.precedence.is_ahead_of(posted):
             return posted
         if not (may_start or view.present(posted)):
             raise PeerError(_SOURCES_GONE)
