@@ -6,7 +6,7 @@ import pytest
 from benchmarks.hosts import hosts, why_unavailable
 from highball.comm.control.addresses import free_loopback_url
 from highball.training.kernel_report import mismatches
-from tests.support import faults
+from tests.support import pretending
 from tests.support.jobs import Running, highball, layout
 
 
@@ -33,7 +33,9 @@ def test_it_names_a_missing_machine_and_a_flag_that_differs():
 def test_it_measures_a_slow_link_and_advises_flags_for_it():
     with hosts(2, mbit=8) as pair:
         command = ["doctor", *layout(1, 2), "--dist-url", f"tcp://{pair[0].address}:9000"]
-        doctors = [Running(*command, "--rank", n, fault=partial(faults.on_host, host)) for n, host in enumerate(pair)]
+        doctors = [
+            Running(*command, "--rank", n, fault=partial(pretending.on_host, host)) for n, host in enumerate(pair)
+        ]
         outputs = [doctor.wait().ok().stdout for doctor in doctors]
     for output in outputs:
         assert 2 < float(re.search(r"--dp-mode diloco --link-mbit ([\d.]+)", output)[1]) < 12, output

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import hosts
 from highball.comm.control.addresses import free_loopback_url
-from tests.support import faults, samples
+from tests.support import faults, pretending, samples
 from tests.support.jobs import ROOT, Running, highball, layout, wait_until
 
 ENDLESS = ["--total-steps", 10**6]
@@ -41,9 +41,9 @@ def test_a_run_on_one_machine_listens_on_loopback_only(job):
 
 def test_more_ranks_than_gpus_gives_both_numbers_before_any_loading(job):
     unloadable = ["--model-name", "./nowhere"]
-    job.run(*layout(1, 3), *unloadable, fault=partial(faults.gpus, 2)).fails(2, "runs 3 ranks, but has 2 GPUs")
+    job.run(*layout(1, 3), *unloadable, fault=partial(pretending.gpus, 2)).fails(2, "runs 3 ranks, but has 2 GPUs")
     job.run(*layout(1, 2), *unloadable, "--use-cuda").fails(2, "ask for --device cuda, but torch")
-    job.run(*unloadable, "--cuda-id", 5, fault=partial(faults.gpus, 2)).fails(2, "--cuda-id is 5", "2 GPUs")
+    job.run(*unloadable, "--cuda-id", 5, fault=partial(pretending.gpus, 2)).fails(2, "--cuda-id is 5", "2 GPUs")
 
 
 @pytest.mark.parametrize(("started", "forgotten"), [("0,2", "rank 1 of 3"), ("1-2", "for rank 0 on 127.0.0.1")])
@@ -88,7 +88,7 @@ def test_a_firewall_between_two_ranks_names_the_pair_and_the_addresses(job):
             (["doctor"], "Rank 1 cannot reach 10.77.0.3 port"),
         ):
             ranks = [
-                Running(*command, *flags, "--rank", rank, fault=partial(faults.on_host, host))
+                Running(*command, *flags, "--rank", rank, fault=partial(pretending.on_host, host))
                 for rank, host in enumerate(machines)
             ]
             for error in [running.wait().fails(1, trouble).stderr for running in ranks]:
@@ -149,7 +149,7 @@ def test_ctrl_c_is_reported_once_and_leaves_no_process(job):
 
 
 def test_ranks_can_be_spawned_as_they_are_on_gpus(job):
-    job.run(fault=partial(faults.start_ranks_by, "spawn")).ok()
+    job.run(fault=partial(pretending.start_ranks_by, "spawn")).ok()
     assert job.column("step") == [1, 2, 3, 4]
 
 

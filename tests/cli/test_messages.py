@@ -18,7 +18,7 @@ from highball.sites.config import HostConfig, SiteConfig
 from highball.sites.host import setup
 from highball.training.config.flags import sections, typed_fields
 from highball.training.plan.config import PlanConfig
-from tests.support import faults
+from tests.support import pretending
 from tests.support.jobs import ROOT, highball, wait_until
 from tests.support.sites import Run
 
@@ -93,7 +93,7 @@ def test_ctrl_c_is_no_error_and_no_library_swallows_it(tmp_path):
 
 
 def test_ctrl_c_while_a_spawned_rank_imports_is_no_error(job):
-    running = job.start(fault=partial(faults.start_ranks_by, "spawn"))
+    running = job.start(fault=partial(pretending.start_ranks_by, "spawn"))
     wait_until(lambda: any("torch" in mapped.path for rank in running.ranks() for mapped in rank.memory_maps()))
     os.killpg(running.process.pid, signal.SIGINT)
     assert running.wait().fails(1).stderr == "Stopped by a signal before training began.\n"

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import highball
 from highball.data.supplied import SuppliedSource
-from tests.support import faults, plain
+from tests.support import plain, toy_modes
 from tests.support.jobs import ROOT, layout, python, stored_tensors
 
 
@@ -34,7 +34,7 @@ def test_a_mode_and_a_backend_from_outside_follow_a_run_from_a_config(job):
 
 def test_a_modes_state_is_resumed_by_that_mode_alone(job):
     for total, name, counted in ((2, "first", 2), (3, "first", 3), (4, "second", 1)):
-        job.run(*layout(1, 2, name), "--total-steps", total, fault=partial(faults.add_counting_mode, name)).ok()
+        job.run(*layout(1, 2, name), "--total-steps", total, fault=partial(toy_modes.add_counting_mode, name)).ok()
         states = [tensor for (_, kind, _), tensor in stored_tensors(job.saved()[total]).items() if kind == "mode_state"]
         assert {count for state in states for count in state.tolist()} == {counted}
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.hosts import hosts, why_unavailable
-from tests.support import faults
+from tests.support import pretending
 from tests.support.jobs import layout, stored_tensors
 from tests.support.sites import Run
 from tests.support.wiretap import Wiretap
@@ -23,7 +23,7 @@ def test_by_default_nothing_can_be_read_and_the_weights_are_those_of_gloo(job, t
             url = f"tcp://{machines[0].address}:9000"
             running = []
             for host, ranks in zip(machines, ("0,3", "1,2"), strict=True):  # Every group crosses.
-                fault = partial(faults.on_host, host, tap.fault)
+                fault = partial(pretending.on_host, host, tap.fault)
                 running.append(variant.start("--dist-url", url, "--ranks", ranks, env=shared_home, fault=fault))
             results = [machine.wait().ok() for machine in running]
         assert tap.sampled() == {"pipeline", "data", "tied-weights"}
@@ -40,10 +40,10 @@ def test_by_default_nothing_can_be_read_and_the_weights_are_those_of_gloo(job, t
 def test_the_tokens_and_weights_of_a_site_on_two_subnets_cannot_be_read(job):
     with hosts(2, routed=True) as machines, Wiretap(machines[1], job.folder) as tap:
         run = Run(job, "--sync-steps", 2, "--linger", 0, address=machines[0].address)
-        run.start_host(fault=partial(faults.on_host, machines[0]))
+        run.start_host(fault=partial(pretending.on_host, machines[0]))
         flags = ["--name", "lab", "--data-group-size", 2, "--dist-url", f"tcp://{machines[0].address}:9000"]
         processes = [
-            run.join(f"lab-{rank}", *flags, "--ranks", rank, faults=[partial(faults.on_host, host), tap.fault])
+            run.join(f"lab-{rank}", *flags, "--ranks", rank, faults=[partial(pretending.on_host, host), tap.fault])
             for rank, host in enumerate(machines)
         ]
         for process in processes:

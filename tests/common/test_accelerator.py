@@ -16,7 +16,7 @@ from highball.common import accelerator
 from highball.common.errors import UsageError, is_lack_of_memory
 from highball.training import hardware
 from highball.training.kernel_report import describe_builds
-from tests.support import faults
+from tests.support import pretending
 from tests.support.jobs import ROOT, config_of, layout
 
 
@@ -114,7 +114,7 @@ def test_nccl_makes_no_direct_copies_between_gaming_cards(monkeypatch, name, cap
 
 
 def test_a_job_on_macos_reads_nothing_that_only_linux_has(job):
-    job.run(*layout(1, 2, "diloco"), "--optimizer", "muon", fault=faults.on_macos).ok()
+    job.run(*layout(1, 2, "diloco"), "--optimizer", "muon", fault=pretending.on_macos).ok()
     assert len(job.records()) == 4
 
 

@@ -12,7 +12,7 @@ from highball.common import locks
 from highball.common.errors import UsageError
 from highball.training.checkpoints.claim import Claim
 from highball.training.checkpoints.storage import Storage
-from tests.support import faults
+from tests.support import bad_disks
 from tests.support.jobs import wait_until
 
 
@@ -21,7 +21,7 @@ def file_system(request, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 0.6)
     monkeypatch.setattr(fcntl, "flock", fcntl.flock)
     if request.param:
-        faults.no_flock(request.param)
+        bad_disks.no_flock(request.param)
 
 
 def claim(folder, job):
@@ -50,7 +50,7 @@ def test_a_job_holds_its_path_for_as_long_as_any_of_its_replicas_stays(tmp_path,
 def test_the_lock_of_a_process_that_died_on_another_machine_lapses(tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 0.6)
     monkeypatch.setattr(fcntl, "flock", fcntl.flock)
-    faults.no_flock(errno.ENOSYS)
+    bad_disks.no_flock(errno.ENOSYS)
     with locks.locked(tmp_path / "a.lock"):
         lines = (tmp_path / "a.lease").read_text().splitlines(keepends=True)
     assert f"pid={os.getpid()}\n" in lines

@@ -24,7 +24,7 @@ from highball.pipeline_parallel.executor import Executor
 from highball.pipeline_parallel.objective import LossWeights
 from highball.pipeline_parallel.schedules import gpipe
 from highball.training.hardware import Hardware
-from tests.support import faults
+from tests.support import toy_modes
 from tests.support.jobs import layout, stored_tensors
 from tests.support.local import load_part, micro_batches
 from tests.support.ranks import on_ranks
@@ -84,7 +84,7 @@ def test_diloco_between_zero_sharded_workers_matches_unsharded_workers(models):
 
 def test_a_new_outer_sync_trains_and_resumes_with_its_own_state(job):
     flags = [*layout(1, 2, "averaged"), "--total-scheduler-steps", 8]
-    add_mode = partial(faults.add_outer_mode, "averaged")
+    add_mode = partial(toy_modes.add_outer_mode, "averaged")
     whole = job.variant("whole")
     whole.run(*flags, "--total-steps", 8, fault=add_mode).ok()
     job.run(*flags, "--total-steps", 5, fault=add_mode).ok()
@@ -95,7 +95,7 @@ def test_a_new_outer_sync_trains_and_resumes_with_its_own_state(job):
 
 
 def test_state_that_a_checkpoint_would_mistake_for_the_optimizers_is_refused():
-    class Clashing(faults.Averaged):
+    class Clashing(toy_modes.Averaged):
         @classmethod
         def state_kinds(cls, settings):
             return [StateKind("exp_avg", is_global=True)]

@@ -15,7 +15,7 @@ from highball.comm.control.rendezvous import Rendezvous
 from highball.comm.transport.group import Group
 from highball.comm.transport.groups import connect
 from highball.pipeline_parallel.objective import LossWeights
-from tests.support import faults, plain
+from tests.support import faults, plain, pretending
 from tests.support.codec_cases import assert_like_reference, seeded_cases
 from tests.support.jobs import layout
 from tests.support.local import executor_for, load_part, micro_batches
@@ -117,7 +117,10 @@ def test_cocktail_sgd_between_a_gpu_and_a_cpu_follows_the_run_on_cpus(job):
 def test_fp16_skips_an_overflow_on_every_stage_and_learns(job):
     flags = ["--fp16", "--hysteresis", 1, "--initial-loss-scale", 1024, "--total-steps", 10, "--optimizer", "muon"]
     job.run(
-        *layout(2, 1), *ONE_CARD, *flags, fault=partial(faults.start_ranks_by, "fork", partial(faults.overflow, 1, [2]))
+        *layout(2, 1),
+        *ONE_CARD,
+        *flags,
+        fault=partial(pretending.start_ranks_by, "fork", partial(faults.overflow, 1, [2])),
     ).ok()
     assert job.column("skipped") == [False] * 2 + [True] + [False] * 7 and job.column("loss_scale")[-1] == 512
     assert job.column("loss")[-1] < job.column("loss")[0] - 0.5

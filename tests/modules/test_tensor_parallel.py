@@ -6,7 +6,7 @@ from highball.comm.control.addresses import free_loopback_url
 from highball.comm.transport.groups import build_group
 from highball.common.errors import UsageError
 from highball.pipeline_parallel.objective import LossWeights
-from tests.support import ddp, faults
+from tests.support import ddp, faults, pretending
 from tests.support.jobs import layout, stored_tensors
 from tests.support.local import executor_for, load_part, micro_batches
 from tests.support.ranks import on_ranks
@@ -72,16 +72,16 @@ def test_no_tensor_rank_compiles_unless_all_do(job, models):
     eager = job.variant("eager", *flags)
     mixed = job.variant("mixed", *flags, "--dist-url", free_loopback_url())
     eager.run().ok()
-    ranks = [mixed.start("--rank", n, "--compile", n == 0, fault=faults.compile_to_other_dropout) for n in (0, 1)]
+    ranks = [mixed.start("--rank", n, "--compile", n == 0, fault=pretending.compile_to_other_dropout) for n in (0, 1)]
     first, _ = (rank.wait().ok() for rank in ranks)
     assert mixed.column("grad_norm") == eager.column("grad_norm")
     assert "Rank 1, which shares this stage, does not compile" in first.stderr
 
 
 def test_tensor_ranks_that_draw_different_masks_are_refused_only_with_dropout(job, models):
-    job.run(*layout(1, 1, tensor_size=2), fault=faults.heterogeneous_dropout).ok()
+    job.run(*layout(1, 1, tensor_size=2), fault=pretending.heterogeneous_dropout).ok()
     dropping = job.variant("dropping", "--model-name", models(resid_pdrop=0.1), *layout(1, 1, tensor_size=2))
-    dropping.run(fault=faults.heterogeneous_dropout).fails(2, "Ranks 0 to 1", "different dropout")
+    dropping.run(fault=pretending.heterogeneous_dropout).fails(2, "Ranks 0 to 1", "different dropout")
 
 
 @pytest.mark.parametrize(

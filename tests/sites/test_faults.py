@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.hosts import Fault, hosts, why_unavailable
 from highball.sites.host import sync_log
-from tests.support import faults, sites
+from tests.support import pretending, sites
 from tests.support.jobs import Job, wait_until
 from tests.support.sites import Run
 
@@ -118,9 +118,9 @@ def test_a_slow_site_takes_a_smaller_batch_and_nobody_waits_for_it(job):
 def test_behind_nat_a_site_outlasts_resets_silence_and_a_new_address(job):
     with hosts(3, behind_nat=(1, 2)) as (server, home, other_home):
         run = Run(job, *ENDLESS, *SYNCS, "--quant-bits", 32, address=server.address)
-        run.start_host(fault=partial(faults.on_host, server))
+        run.start_host(fault=partial(pretending.on_host, server))
         running = {
-            name: run.join(name, pace=0.03, faults=[partial(faults.on_host, machine)])
+            name: run.join(name, pace=0.03, faults=[partial(pretending.on_host, machine)])
             for name, machine in (("a", home), ("b", other_home))
         }
         run.wait_for_work("a", "b")
@@ -136,7 +136,7 @@ def test_behind_nat_a_site_outlasts_resets_silence_and_a_new_address(job):
             run.wait_for_work("a", "b")
         assert running["a"].ranks() == ranks
         run.host.kill()
-        run.start_host("--total-steps", job.column("step")[-1] + 40, fault=partial(faults.on_host, server))
+        run.start_host("--total-steps", job.column("step")[-1] + 40, fault=partial(pretending.on_host, server))
         for process in (*running.values(), run.host):
             process.wait().ok()
     run.assert_sites_have_the_hosts_model("a", "b")

@@ -18,8 +18,8 @@ from highball.sites.host import reachability
 from highball.sites.host import router as upnp
 from highball.sites.host.folder import HostFolder
 from highball.sites.host.handout import InviteHandout
-from tests.support.faults import on_host
 from tests.support.jobs import Running, wait_until
+from tests.support.pretending import on_host
 from tests.support.sites import Run
 
 UNAVAILABLE = why_unavailable() or (None if shutil.which("miniupnpd") else "miniupnpd is not installed.")

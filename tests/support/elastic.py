@@ -7,7 +7,7 @@ import time
 from functools import partial
 
 from highball.comm.control.addresses import free_loopback_url
-from tests.support import faults
+from tests.support import faults, pretending
 from tests.support.jobs import layout, wait_until
 
 HEARTBEAT_TIMEOUT = 4
@@ -31,7 +31,7 @@ class Fleet:
 
     def start(self, replica=None, *flags, host=None, **options):
         ranks = [] if replica is None else ["--ranks", f"{replica * self.stages}-{(replica + 1) * self.stages - 1}"]
-        fault = partial(faults.on_host, host, self.fault) if host else self.fault
+        fault = partial(pretending.on_host, host, self.fault) if host else self.fault
         return self.job.start(*self.flags, *ranks, *flags, fault=fault, **options)
 
     def rows(self):

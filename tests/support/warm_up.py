@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import importlib
+import os
 import pkgutil
 import tempfile
 from pathlib import Path
 
 from highball.cli.process import import_trainer
 
+os.environ["OMP_NUM_THREADS"] = "1"  # A process that is forked after OpenMP has started its threads would hang.
 import_trainer()
 gc.disable()
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from highball.comm.transport.group import Group
-from tests.support import faults
+from tests.support import pretending
 
 _ALL_PROTOCOLS = 3
 _SO_RCVBUFFORCE = 33
@@ -51,7 +51,7 @@ class Wiretap:
         return [line.split(":") for line in self._samples.read_text().splitlines()]
 
     def _record(self, host):
-        faults.on_host(host)  # This moves only this thread.
+        pretending.on_host(host)  # This moves only this thread.
         with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as tap:
             tap.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 64 << 20)
             tap.bind(("eth0", _ALL_PROTOCOLS))

@@ -11,7 +11,7 @@ from highball.comm.control.addresses import free_loopback_url
 from highball.common import accelerator
 from highball.training.config.run_config import Config, Environment
 from highball.training.hardware import Hardware, settle_hardware
-from tests.support import faults
+from tests.support import pretending
 from tests.support.jobs import ROOT, layout, stored_tensors
 from tests.support.local import load_part
 from tests.support.ranks import on_ranks
@@ -58,7 +58,7 @@ def test_copies_of_a_weight_stay_equal_on_devices_that_round_differently(job, mo
     flags = [*layout(2, 2, mode), "--dist-url", url, "--train-warmup-steps", 2, "--total-steps", 6]
     disks = [job.folder / f"disk-{rank}" for rank in range(4)]
     machines = [
-        job.start(*flags, "--rank", rank, "--checkpoint-path", disk, fault=partial(faults.another_device, rank))
+        job.start(*flags, "--rank", rank, "--checkpoint-path", disk, fault=partial(pretending.another_device, rank))
         for rank, disk in enumerate(disks)
     ]
     for running in machines:

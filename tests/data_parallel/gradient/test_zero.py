@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support import ddp, faults, plain, samples
+from tests.support import ddp, faults, plain, pretending, samples
 from tests.support.jobs import layout, stored_tensors
 
 SERIAL, BY_TENSOR = ["--overlap-communication", "false"], ["--shard-strategy", "tensor"]
@@ -39,7 +39,7 @@ def test_it_follows_ddp(job, name):
     ids=["zero3", "tensor parallel", "zero_bubble"],
 )
 def test_compiled_blocks_follow_ddp(job, flags):
-    result = ddp.assert_matches(job, job.model, [*flags, "--compile"], fault=faults.compile_without_kernels)
+    result = ddp.assert_matches(job, job.model, [*flags, "--compile"], fault=pretending.compile_without_kernels)
     assert "Compiled in" in result.stdout and "eagerly" not in result.stderr
 
 

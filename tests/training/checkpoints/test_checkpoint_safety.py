@@ -8,7 +8,7 @@ import torch
 
 from highball.comm.control.addresses import free_loopback_url
 from highball.training.checkpoints import format
-from tests.support import faults, plain
+from tests.support import bad_disks, plain
 from tests.support.jobs import highball, layout, stored_tensors, wait_until
 
 SHARDED = [*layout(1, 2, "sharded_ps"), "--checkpoint-steps", 2, "--total-steps", 6, "--total-scheduler-steps", 8]
@@ -30,7 +30,7 @@ def flip_a_bit(path):
 def test_a_kill_while_saving_loses_only_the_steps_since_the_last_checkpoint(job, step, rank, nth):
     whole, killed = (job.variant(name, *SHARDED, "--keep-checkpoints", 1) for name in ("whole", "killed"))
     whole.run().ok()
-    assert killed.run(fault=partial(faults.killed_while_saving, step, rank, nth)).status == -9
+    assert killed.run(fault=partial(bad_disks.killed_while_saving, step, rank, nth)).status == -9
     killed.metrics.write_bytes(killed.metrics.read_bytes() + b'{"event": "tr')
     result = killed.run().ok()
     assert f"not whole, at step {step}" in result.stderr and ("Resuming from step 2" in result.stdout) == (step == 4)
@@ -65,10 +65,10 @@ def test_a_damaged_checkpoint_gives_way_to_the_newest_whole_one_and_none_whole_s
 
 def test_a_full_disk_keeps_the_earlier_checkpoint(job):
     job = job.variant("run", *SHARDED, "--keep-checkpoints", 1)
-    result = job.run("--total-steps", 4, fault=partial(faults.disk_full, 4, 1))
+    result = job.run("--total-steps", 4, fault=partial(bad_disks.disk_full, 4, 1))
     result.fails(1, "without a new checkpoint", "rank 1 cannot write", "No space left")
     assert [step for step, folder in job.saved().items() if (folder / "complete").exists()] == [2]
-    assert "step 4 was not saved" in job.run(fault=partial(faults.disk_full, 4, 0)).ok().stderr
+    assert "step 4 was not saved" in job.run(fault=partial(bad_disks.disk_full, 4, 0)).ok().stderr
     assert list(job.saved()) == [6]
 
 
@@ -99,7 +99,7 @@ def test_a_path_that_cannot_be_written_is_refused_before_training(job):
 
 @pytest.mark.parametrize("flags", [[], SHARDED], ids=["one rank", "sharded"])
 def test_a_save_on_a_disk_that_hangs_has_a_deadline_and_the_run_goes_on(job, flags):
-    hang = partial(faults.disk_hangs, 2, 1 if flags else 0)
+    hang = partial(bad_disks.disk_hangs, 2, 1 if flags else 0)
     result = job.run(*flags, "--checkpoint-steps", 2, "--total-steps", 4, "--timeout", 4, fault=hang).ok()
     assert "step 2 was not saved" in result.stderr and "no answer within 4 s" in result.stderr
     assert list(job.saved()) == [4]
@@ -182,7 +182,7 @@ class TestWithoutASharedDisk:
         flags = [
             [*layout(1, 2), "--dist-url", url, "--rank", n, "--checkpoint-path", job.folder / str(n)] for n in (0, 1)
         ]
-        machines = [job.start(*own, fault=partial(faults.disk_full, 4, 1)) for own in flags]
+        machines = [job.start(*own, fault=partial(bad_disks.disk_full, 4, 1)) for own in flags]
         assert "rank 1 cannot write" in machines[0].wait().ok().stderr and machines[1].wait().ok()
         job.export("--checkpoint-path", job.folder / "0")
 

@@ -15,7 +15,7 @@ from highball.comm.control.addresses import free_loopback_url
 from highball.training.checkpoints import format
 from highball.training.checkpoints.retention import Retention
 from highball.training.checkpoints.storage import Storage
-from tests.support import faults, plain
+from tests.support import bad_disks, faults, plain, pretending
 from tests.support.elastic import Fleet, stop
 from tests.support.jobs import Running, config_of, layout, stored_tensors, wait_until
 
@@ -159,7 +159,7 @@ def test_a_joining_replica_is_refused_another_precision_and_prints_the_runs_comp
     fleet = Fleet(job, 1, 2, "diloco", "--link-mbit", 2)
     member = fleet.start(0)
     fleet.wait_for_members(0)
-    other = job.start(*fleet.flags, "--rank", 1, fault=partial(faults.pretend_precision, "bf16"))
+    other = job.start(*fleet.flags, "--rank", 1, fault=partial(pretending.pretend_precision, "bf16"))
     other.wait().fails(2, "the precision: fp32 on rank 0, but bf16 on rank 1", "the same --precision")
     wait_until(lambda: "Rank 1 was refused" in member.output() and "the precision" in member.output())
     slower = job.start(*fleet.flags, "--rank", 1, fault=partial(faults.slow_dry_run, 0.5))
@@ -204,8 +204,8 @@ def test_the_place_in_the_data_is_kept_in_tokens(job, corpus):
 
 
 def test_start_up_says_what_will_not_be_saved(job):
-    job.run(fault=partial(faults.little_free_space, 1000)).fails(2, "A checkpoint takes", "only 1 kB free")
-    crowded = job.run("--checkpoint-steps", 1, fault=partial(faults.little_free_space, 10**6)).ok()
+    job.run(fault=partial(bad_disks.little_free_space, 1000)).fails(2, "A checkpoint takes", "only 1 kB free")
+    crowded = job.run("--checkpoint-steps", 1, fault=partial(bad_disks.little_free_space, 10**6)).ok()
     assert "too little for 3" in crowded.stderr
     empty = job.folder / "empty"
     empty.mkdir()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support import faults, plain, samples
+from tests.support import bad_disks, faults, plain, samples
 from tests.support.jobs import layout, stored_tensors, wait_until
 
 COCKTAIL = layout(2, 2, "cocktail_sgd")
@@ -56,7 +56,7 @@ def test_saving_and_evaluating_do_not_change_the_run_and_a_slow_save_holds_its_o
     quiet, busy, resumed = (random_job.variant(folder, *COCKTAIL) for folder in ("quiet", "busy", "resumed"))
     quiet.run().ok()
     saving = ["--checkpoint-steps", 2, "--keep-checkpoints", 0]
-    busy.run(*saving, "--evaluation-data", other, "--evaluation-steps", 1, fault=faults.slow_disk).ok()
+    busy.run(*saving, "--evaluation-data", other, "--evaluation-steps", 1, fault=bad_disks.slow_disk).ok()
     assert_same_run(busy, quiet, 9)
     resumed.run("--load-checkpoint-path", busy.saved()[4]).ok()
     assert resumed.column("loss") == quiet.column("loss")[4:]

@@ -9,7 +9,7 @@ from highball.comm.control.addresses import free_loopback_url
 from highball.comm.control.rendezvous import Rendezvous
 from highball.optimizer.stateful import WEIGHTS, TensorShard
 from highball.training.checkpoints.saver import Saver
-from tests.support import faults
+from tests.support import bad_disks
 from tests.support.jobs import config_of, layout
 from tests.support.sites import Run
 
@@ -29,7 +29,7 @@ class Launch:
 
     def __init__(self, folder, monkeypatch, checkpoints=100, flags="", run="ours"):
         monkeypatch.undo()
-        faults.small_disk(folder, checkpoints * SIZE, monkeypatch.setattr)
+        bad_disks.small_disk(folder, checkpoints * SIZE, monkeypatch.setattr)
         config = config_of(f"--checkpoint-path {folder} --checkpoint-steps 1 {flags}")
         self.folder, self.run = folder, run
         self.saver = Saver(config, Rendezvous(config.network, 0, 1))
@@ -113,14 +113,14 @@ def test_stages_give_up_their_only_checkpoint_together_or_not_at_all(job):
         return [machine.wait().status for machine in machines], list(map(steps_in, disks))
 
     assert run(2, None, None) == ([0, 0], [[2], [2]])
-    tight = [partial(faults.small_disk, disk, 1.5 * bytes_in(disk)) for disk in disks]
-    assert run(3, tight[0], partial(faults.disk_full, 3, 1)) == ([1, 1], [[2], [2]])
+    tight = [partial(bad_disks.small_disk, disk, 1.5 * bytes_in(disk)) for disk in disks]
+    assert run(3, tight[0], partial(bad_disks.disk_full, 3, 1)) == ([1, 1], [[2], [2]])
     assert run(3, *tight) == ([0, 0], [[3], [3]])
 
 
 def test_a_host_ends_on_a_disk_that_its_checkpoints_and_snapshots_would_fill(job):
     run = Run(job, "--total-steps", 24, "--sync-steps", 2, "--quant-bits", 32, "--lockstep", "--checkpoint-steps", 2)
-    run.start_host(fault=partial(faults.small_disk, job.checkpoints, 10 * 4 * 50_720))  # Ten times the weights.
+    run.start_host(fault=partial(bad_disks.small_disk, job.checkpoints, 10 * 4 * 50_720))  # Ten times the weights.
     for process in (run.join("a"), run.host):
         process.wait().ok()
     assert "for lack of room" in run.host.output() and steps_in(job.checkpoints)[-1] == 24

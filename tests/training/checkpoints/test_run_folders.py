@@ -13,7 +13,7 @@ from highball.comm.control.addresses import free_loopback_url
 from highball.comm.control.rendezvous import Rendezvous
 from highball.common.errors import UsageError
 from highball.training.checkpoints import run_folders
-from tests.support import faults
+from tests.support import bad_disks
 from tests.support.elastic import Fleet, stop
 from tests.support.jobs import config_of, highball, layout, wait_until
 from tests.support.sites import Run
@@ -84,7 +84,7 @@ def test_ranks_on_two_disks_agree_on_a_folder_and_the_printed_command_resumes_it
 def test_elastic_replicas_share_a_folder_without_flock(job):
     without_path(job.flags)
     fleet = Fleet(job, 1, 2, "allreduce")
-    options = {"cwd": job.folder, "fault": partial(faults.no_flock, errno.ENOLCK)}
+    options = {"cwd": job.folder, "fault": partial(bad_disks.no_flock, errno.ENOLCK)}
     replicas = [job.start(*fleet.flags, "--rank", rank, **options) for rank in (0, 1)]
     wait_until(lambda: all("Replicas in the run: 0, 1" in replica.output() for replica in replicas))
     stop(*replicas)
@@ -95,7 +95,7 @@ def test_elastic_replicas_share_a_folder_without_flock(job):
 def test_a_hosts_same_command_resumes_its_unfinished_run_after_a_kill_without_flock(job):
     run = Run(job, "--total-steps", 40, "--sync-steps", 2)
     without_path(run.flags)
-    no_flock = partial(faults.no_flock, errno.ENOSYS)
+    no_flock = partial(bad_disks.no_flock, errno.ENOSYS)
     run.start_host(cwd=job.folder, fault=no_flock)
     (folder,) = folders(job.folder)
     assert f"kept in runs/{folder.name}" in run.host.output()

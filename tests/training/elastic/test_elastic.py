@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support import faults, plain, samples
+from tests.support import bad_disks, faults, plain, samples
 from tests.support.elastic import HEARTBEAT_TIMEOUT, SLACK, Fleet, stop
 from tests.support.jobs import ROOT, Running, layout, stored_tensors, wait_until
 from tests.support.wandb_files import read_run, wandb_env
@@ -99,7 +99,7 @@ def test_a_frozen_replica_is_dropped_and_rejoins_and_too_few_save_and_wait(job):
 
 def test_a_pause_does_not_change_the_checkpoint_that_is_being_written(job):
     flags = ["--min-replicas", 2, "--checkpoint-steps", 1]
-    fleet = Fleet(job, 1, 2, "cocktail_sgd", *flags, fault=partial(faults.note_what_is_saved, job.folder))
+    fleet = Fleet(job, 1, 2, "cocktail_sgd", *flags, fault=partial(bad_disks.note_what_is_saved, job.folder))
     stays, leaves = fleet.start(0), fleet.start(1)
     fleet.wait_for_members(0, 1)
     leaves.kill()

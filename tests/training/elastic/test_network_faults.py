@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from benchmarks.hosts import Fault, hosts, why_unavailable
-from tests.support import faults
+from tests.support import pretending
 from tests.support.elastic import SLACK, Fleet, stop
 from tests.support.jobs import Running, layout, wait_until
 from tests.support.wiretap import Wiretap
@@ -29,7 +29,7 @@ def own_disk(job, number):
 
 
 def start_store(host):
-    store = Running("store", *meeting_at(host)[:2], fault=partial(faults.on_host, host))
+    store = Running("store", *meeting_at(host)[:2], fault=partial(pretending.on_host, host))
     wait_until(lambda: "Serving" in store.output())
     return store
 
@@ -167,7 +167,7 @@ def test_a_fixed_job_saves_and_names_the_fault_on_every_machine(job, fault, stag
         def start(number, total_steps):
             flags = [*layout(stages, replicas, mode), *meeting_at(machines[0]), *own_disk(job, number), *DILOCO]
             flags += ["--ranks", f"{number * half}-{(number + 1) * half - 1}", "--total-steps", total_steps]
-            return job.start(*flags, "--lr", 1e-3, fault=partial(faults.on_host, machines[number]))
+            return job.start(*flags, "--lr", 1e-3, fault=partial(pretending.on_host, machines[number]))
 
         running = [start(number, 10**6) for number in range(2)]
         wait_until(lambda: len(job.records()) > 5)
@@ -195,7 +195,7 @@ def test_a_fixed_job_saves_and_names_the_fault_on_every_machine(job, fault, stag
 def test_a_rank_behind_nat_is_told_so(job):
     with hosts(2, behind_nat=[1]) as machines:
         flags = [*layout(1, 2), *meeting_at(machines[0])]
-        ranks = [job.start(*flags, "--rank", n, fault=partial(faults.on_host, machines[n])) for n in range(2)]
+        ranks = [job.start(*flags, "--rank", n, fault=partial(pretending.on_host, machines[n])) for n in range(2)]
         for running in ranks:
             running.wait().fails(1, "Rank 1 is behind NAT", "192.168.1.2", "10.77.0.2", "VPN")
 

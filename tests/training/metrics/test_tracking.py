@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from highball.training.metrics.reporter import sink_makers
-from tests.support import faults, plain, samples
+from tests.support import plain, pretending, samples
 from tests.support.jobs import ROOT, config_of, highball, layout
 from tests.support.wandb_files import read_run, wandb_env
 
@@ -109,7 +109,7 @@ def test_only_a_project_turns_wandb_on():
 @pytest.mark.parametrize("trouble", ["no key", "down", "not installed"])
 def test_training_goes_on_with_one_notice_when_wandb_cannot_be_used(job, tmp_path, trouble):
     env = wandb_env(tmp_path, **({"WANDB_API_KEY": "0" * 40} if trouble == "down" else {}))
-    fault = faults.hide_wandb if trouble == "not installed" else None
+    fault = pretending.hide_wandb if trouble == "not installed" else None
     result = job.run(*layout(1, 2), "--project-name", "test", env=env, fault=fault).ok()
     assert job.column("step") == [1, 2, 3, 4]
     assert len(result.stderr.splitlines()) == 1 and "wandb" in result.stderr
