@@ -10,6 +10,7 @@ from highball.common.errors import UsageError
 from highball.data.data import Data
 from highball.sites.config import HostConfig
 from highball.sites.host.ledger import Ledger
+from highball.sites.host.migrations import with_length_of_version_1
 from highball.sites.host.rules import Epochs
 from highball.sites.ranges import FIRST_OWN
 from highball.training.config.run_config import Config
@@ -29,11 +30,7 @@ def with_stored_length(config: Config, host: HostConfig, data: Data, stored: pb.
         return config
     if stored.length:
         return config.replace(**json.loads(stored.length))
-    # Version 1 stored only the steps. If they are the default ones, the run was meant to be one epoch.
-    per_step = config.sequences_per_update * host.min_sites * config.data.seq_length
-    default_steps = data.tokens_per_epoch and max(1, data.tokens_per_epoch // per_step)
-    is_default = stored.total_steps == default_steps and not host.lockstep
-    return config if is_default else config.replace(total_steps=stored.total_steps or None)
+    return with_length_of_version_1(config, host, data, stored)
 
 
 def length_of(config: Config, host: HostConfig, data: Data, ledger: Ledger | None = None) -> pb.Length:

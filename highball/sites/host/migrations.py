@@ -14,9 +14,11 @@ from typing import IO, Any
 from torch import Tensor
 
 from highball.comm.rpc import sites_pb2 as pb
+from highball.data.data import Data
 from highball.data_parallel.outer.diloco import MOMENTUM, DiLoCo
 from highball.data_parallel.outer.vectors import CompressedVector, Vector
 from highball.optimizer.stateful import WEIGHTS
+from highball.sites.config import HostConfig
 from highball.sites.host.contributions import Part
 from highball.sites.host.folder import VERSION, HostFolder, read_record, with_trailer
 from highball.sites.host.global_model import GlobalModel, read_part
@@ -31,11 +33,13 @@ from highball.training.checkpoints.migrations import (
     NEW_OUTER_STEP,
     REPACKED,
     add_epochs_done,
+    fill_in_history,
     has_first_packing,
     keep_linear_adapters,
     spell_out_data_rules,
     spell_out_sync_defaults,
 )
+from highball.training.config.run_config import Config
 
 log = logging.getLogger(__name__)
 
@@ -89,10 +93,19 @@ def read_run(folder: HostFolder) -> pb.StoredRun:
         del identity[_TOKENS]
     spell_out_data_rules(history)
     spell_out_sync_defaults(history)
+    fill_in_history(history)
     keep_linear_adapters(identity)
     stored.history = json.dumps(history)
     stored.identity = json.dumps(identity)
     return stored
+
+
+def with_length_of_version_1(config: Config, host: HostConfig, data: Data, stored: pb.StoredRun) -> Config:
+    """Version 1 stored only the steps. If they are the default ones, the run was meant to be one epoch."""
+    per_step = config.sequences_per_update * host.min_sites * config.data.seq_length
+    default_steps = data.tokens_per_epoch and max(1, data.tokens_per_epoch // per_step)
+    is_default = stored.total_steps == default_steps and not host.lockstep
+    return config if is_default else config.replace(total_steps=stored.total_steps or None)
 
 
 def _ledger_of(restored: Restored) -> pb.LedgerState:

@@ -108,15 +108,12 @@ def open_run(
     is_new = not folder.run.exists()
     resume = ResumePlan(config, alone, saver, None) if is_new else None
     with _advice_on_damage(saver):
-        stored_history = None if resume else json.loads(read_run(folder).history)
+        stored_history = {} if resume else json.loads(read_run(folder).history)
         stored_identity = resume.lora_identity if resume else json.loads(read_run(folder).identity)
-    if resume:
-        settings = resume.pinned_model()
-    else:
-        settings = pinned(config.model, (stored_history or {}).get("model_commits", {}))
+    settings = resume.pinned_model() if resume else pinned(config.model, stored_history["model_commits"])
     settings = settings.continuing(stored_identity)
     architecture, tokenizer = open_model(settings)
-    data_rules = resume.data_rules() if resume else DataRules.stored(stored_history and stored_history["data"])
+    data_rules = resume.data_rules() if resume else DataRules.stored(stored_history["data"])
     if resume:
         config = resume.choose_settings(architecture, tokenizer, settings, data_rules)
     else:

@@ -7,12 +7,14 @@ not store, with the value that describes how such a run behaved.
 import datetime
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from highball.optimizer.sharded_optimizer import empty_8bit_form, unpack_8bit_form
 from highball.optimizer.stateful import TensorShard
 
 if TYPE_CHECKING:
+    from highball.data.data import Data
     from highball.training.checkpoints.reader import CheckpointReader
 
 from highball.modules.config import LINEAR_ONLY
@@ -62,7 +64,13 @@ def _from_version_3(manifest: Manifest) -> None:
     if _has_tuned_outer_step(state):
         _leave_tuned_outer_step(manifest)
     spell_out_sync_defaults(state["lineage"])
+    fill_in_history(state["lineage"])
     keep_linear_adapters(state["model"])
+
+
+def fill_in_history(history: dict[str, Any]) -> None:
+    """Up to version 3, a run pinned no commit of its model, and its random weights came from torch's generator."""
+    _fill_in(history, model_commits={}, portable_seed=False, reference=None, validation=None)
 
 
 def keep_linear_adapters(identity: dict[str, Any]) -> None:
@@ -109,6 +117,14 @@ def add_epochs_done(position: dict[str, Any], history: dict[str, Any], seq_lengt
     for digest, taken in position["sources"]:
         sequences = history["trained"].get(digest, 0) // seq_length
         position["epochs_done"].append(taken / sequences if sequences else None)
+
+
+def is_repacked(state: dict[str, Any], data: "Data") -> bool:
+    """Return whether this is a checkpoint's data in another packing. Only the sources' names can tell."""
+    sources = data.train.sources
+    if "epochs_done" not in state["data"] or len(state["data"]["sources"]) != len(sources):
+        return False
+    return all(Path(source.name).name in (state["settings"]["task_name"] or "") for source in sources)
 
 
 def spell_out_data_rules(history: dict[str, Any]) -> None:

@@ -17,16 +17,15 @@ from highball.common.errors import UsageError
 from highball.common.settings import flag_name
 from highball.common.text import abbreviated_list, without_credentials
 from highball.data.data import Data
-from highball.data.locate import weights_in
 from highball.data.rules import DataRules
 from highball.data.source import OrderSettings
 from highball.data.tokenizer import Tokenizer
 from highball.modules import cocktail_files
 from highball.modules.config import ModelConfig
 from highball.modules.revision import commits_to_store, is_other_commit, pinned, revision_advice
-from highball.optimizer.config import OptimizerConfig
 from highball.optimizer.stateful import FILE, WEIGHTS, TensorShard
-from highball.training.checkpoints.migrations import REPACKED
+from highball.training.checkpoints.finished_run import check_finished_run
+from highball.training.checkpoints.migrations import REPACKED, is_repacked
 from highball.training.checkpoints.reader import CheckpointReader
 from highball.training.checkpoints.restore import restore
 from highball.training.checkpoints.saver import Saver
@@ -34,7 +33,7 @@ from highball.training.checkpoints.search import Checkpoint, find_checkpoint
 from highball.training.checkpoints.storage import Storage
 from highball.training.choices import with_new_choices, with_stored_choices
 from highball.training.config.run_config import Config
-from highball.training.config.sections import LENGTH_FLAGS, BatchConfig
+from highball.training.model.origin import agreed_origin
 from highball.training.model.part import ModelPart
 from highball.training.model.source import WEIGHTS_FILE, Source
 from highball.training.reference import CHECKPOINT, TABLE_FILE, ReferenceTable, reference_of_new_run
@@ -44,13 +43,6 @@ from highball.training.unsynced import position_after_restart
 log = logging.getLogger(__name__)
 
 _PLACEMENT = {"rank", "cuda_id", "dist_url", "world_size"}  # These change all the time, and change nothing.
-# With another value of one of these, a command asks for another model than the one that a finished run has trained.
-_RECIPE = (
-    *(field.name for field in dataclasses.fields(OptimizerConfig) if field.name != "stop_on_divergence"),
-    *("batch_size", "gradient_accumulate_step", "seq_length", "seed", "shuffle", "document_masks", "dp_mode"),
-    *("objective", "dpo_beta"),
-    *("load_pretrained_model", "lora_alpha", "lora_dropout", "base_bits"),
-)
 
 
 class ResumePlan:
@@ -83,7 +75,7 @@ class ResumePlan:
         self._state: dict[str, Any] = self._found.state if self._found else {}
         self.model_commits: dict[str, str] = {}  # What this launch adds to the run's.
         # Pairs after text, or text after pairs, make a new run, which takes only the checkpoint's weights.
-        had_pairs = bool(self._state.get("lineage", {}).get("reference"))
+        had_pairs = bool(self._found and self._state["lineage"]["reference"])
         self.begins_anew = self._found is not None and had_pairs != config.data.takes_pairs
         if self.begins_anew and self._is_in_place:
             trained_on = "pairs" if had_pairs else "text"
@@ -110,7 +102,7 @@ class ResumePlan:
         if self._live_run:
             stored = self._live_run.model_commits or {}
         elif self._found:
-            stored = self._state["lineage"].get("model_commits", {})
+            stored = self._state["lineage"]["model_commits"]
         own = commits_to_store(given, pinned(given, stored))
         for commits in reversed(self._rendezvous.gather("commits", own)):
             self.model_commits |= commits
@@ -118,7 +110,7 @@ class ResumePlan:
 
     def model_settings(self, settings: ModelConfig, architecture: PreTrainedConfig) -> ModelConfig:
         """CocktailSGD trains a tied head untied, so a run that began from its checkpoint stays untied."""
-        was_untied = self._imported or self._state.get("lineage", {}).get("imported")
+        was_untied = self._imported or (self._found and self._state["lineage"]["imported"])
         was_untied = was_untied or (self._live_run and self._live_run.imported)
         settings = settings.continuing(self.lora_identity)
         if was_untied and getattr(architecture, "tie_word_embeddings", False):
@@ -158,7 +150,7 @@ class ResumePlan:
             return
         before = saved | self._state["settings"]
         after = now | self._config.public_values()
-        before["model_revision"] = self._state["lineage"].get("model_commits", {}).get(before["model_name"])
+        before["model_revision"] = self._state["lineage"]["model_commits"].get(before["model_name"])
         after["model_revision"] = model.settings.model_revision
         changed += [
             key for key in self._state["settings"].keys() & after.keys() - _PLACEMENT if before[key] != after[key]
@@ -185,7 +177,7 @@ class ResumePlan:
     @property
     def own_tokens(self) -> int:
         """Those of a host's checkpoint that were of its sites' own data."""
-        return 0 if self.begins_anew else int(self._state.get("own_tokens", 0))
+        return int(self._state["own_tokens"]) if self._found and not self.begins_anew else 0
 
     @property
     def reference(self) -> str | None:
@@ -224,7 +216,7 @@ class ResumePlan:
             position = dict(self._state["data"])
             if "epochs_done" in position:
                 log.info(REPACKED)
-                if not self._is_repacked(data):
+                if not is_repacked(self._state, data):
                     del position["epochs_done"]
             is_elastic = self._config.elastic.elastic
             # A finished run has all work in its closing average, but an elastic one goes on from its local weights.
@@ -251,53 +243,8 @@ class ResumePlan:
             )
 
     def check_finished_run(self, progress: TrainState, data: Data) -> None:
-        """Raise if the checkpoint is of a finished run, and the flags ask for another run and not for a longer one.
-
-        The steps of the finished run would count as the new one's, so that little or nothing would be trained.
-        With the length that it had, a finished run stays finished.
-        """
-        if self.begins_anew or not self._state.get("finished"):
-            return
-        saved = self._state["settings"]
-        now = self._config.public_values()
-        batch = self._config.batch
-        has_same_length = _length_of(BatchConfig(**{key: saved.get(key) for key in LENGTH_FLAGS})) == _length_of(batch)
-        counts_other_epochs = batch.length_in_epochs and self._has_other_data(data)
-        if not (progress.done or has_same_length or counts_other_epochs):
-            return
-        differences = [
-            f"{flag_name(key)}: {saved[key]} there, but {now[key]} here"
-            for key in _RECIPE
-            if saved.get(key, now[key]) != now[key]
-        ]
-        if self._has_other_data(data):
-            before, after = saved["task_name"], now["task_name"]
-            change = f"{after} gives other tokens now" if before == after else f"{before} there, but {after} here"
-            differences.insert(0, f"--task-name: {change}")
-        if differences:
-            lines = "".join(f"\n  {difference}" for difference in differences)
-            raise UsageError(
-                f"The checkpoint is of a run that finished at step {progress.step}, and that differs from this one:"
-                f"{lines}\nTo begin a new run, give it another --checkpoint-path, and no --load-checkpoint-path. "
-                f"To train the finished model further with these flags, give a --total-steps above {progress.step}."
-            )
-        if progress.sequences_left:
-            progress.plan(0, self._config.sequences_per_update)
-
-    def _has_other_data(self, data: Data) -> bool:
-        """Sources are compared by their tokens, so they may have moved."""
-        before = [digest for digest, _ in self._state["data"]["sources"]]
-        if before != [source.digest for source in data.train.sources] and not self._is_repacked(data):
-            return True
-        saved_weights = weights_in(self._state["settings"]["task_name"] or "")
-        return len(before) > 1 and saved_weights != weights_in(self._config.public_values()["task_name"])
-
-    def _is_repacked(self, data: Data) -> bool:
-        """Return whether this is the checkpoint's data in another packing. Only the sources' names can tell."""
-        sources = data.train.sources
-        if "epochs_done" not in self._state["data"] or len(self._state["data"]["sources"]) != len(sources):
-            return False
-        return all(Path(source.name).name in (self._state["settings"]["task_name"] or "") for source in sources)
+        if self._found and not self.begins_anew and self._state["finished"]:
+            check_finished_run(self._state, self._config, progress, data)
 
     def fill(self, model: ModelPart, groups: Groups, new_id: str, has_pairs_to_score: bool = False) -> RunHistory:
         """Load the weights that the run began with, unless the checkpoint makes them needless."""
@@ -320,7 +267,8 @@ class ResumePlan:
         if self._imported and settings.lora_rank:
             raise UsageError("--lora-rank needs its base in --model-name. Export CocktailSGD's checkpoint first.")
         files = cocktail_files.open_checkpoint(self._imported, model.stage.model) if self._imported else None
-        origin = self._agreed_origin(model, model.fill(config.data.seed, files), groups)
+        is_random = not (settings.load_pretrained_model or settings.lora_rank or self._imported)
+        origin = agreed_origin(model, model.fill(config.data.seed, files), is_random, self._rendezvous, groups)
         return RunHistory.begin(config, new_id, origin, imported=bool(self._imported))
 
     def read_model(self, shards: list[TensorShard]) -> None:
@@ -383,22 +331,6 @@ class ResumePlan:
                 same_length,
             )
 
-    def _agreed_origin(self, model: ModelPart, own: dict[str, str], groups: Groups) -> dict[str, str]:
-        origin: dict[str, tuple[int, str]] = {}
-        for rank, digests in enumerate(self._rendezvous.gather("origin", own)):
-            for name, digest in digests.items():
-                first, expected = origin.setdefault(name, (rank, digest))
-                if digest == expected:
-                    continue
-                if model.settings.load_pretrained_model or model.settings.lora_rank or self._imported:
-                    raise UsageError(
-                        f"The ranks have different weights under --model-name: {name} has the digest {expected} "
-                        f"on rank {first}, but {digest} on rank {rank}."
-                    )
-                _take_first_ranks_weights(model, groups)  # A family may initialize by an inexact operation.
-                return {}
-        return {name: digest for name, (_, digest) in origin.items()}
-
     def _another_model(self, difference: str) -> UsageError:
         assert self._found is not None
         return UsageError(
@@ -406,15 +338,3 @@ class ResumePlan:
             "Check --model-name, or give the new run another --checkpoint-path."
             f"{revision_advice(self._config.model)}"
         )
-
-
-def _length_of(batch: BatchConfig) -> tuple[float | None, ...]:
-    return batch.total_steps, batch.length_in_epochs, batch.total_tokens
-
-
-def _take_first_ranks_weights(model: ModelPart, groups: Groups) -> None:
-    for chunk in model.weights.chunks:
-        if not chunk.tensor_sharded:
-            groups.tensor.broadcast_from_first(chunk.master)
-        if not model.weights.sharding.level:
-            groups.data.broadcast_from_first(chunk.master)

@@ -74,7 +74,7 @@ class Checkpoint:
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 path = posixpath.join(posixpath.dirname(folder), format.LAST_VALIDATION)
                 return dict(json.loads(storage.read(path))["validation"])
-        validation: dict[str, Any] | None = self.state["lineage"].get("validation")
+        validation: dict[str, Any] | None = self.state["lineage"]["validation"]
         return validation
 
     def ranks_of(self, replica: int) -> range:

@@ -82,7 +82,7 @@ def skeleton_of_run(state: dict[str, Any], files: Mapping[str, bytes], given: Mo
         **{key: saved[key] for key in ("load_pretrained_model", "lora_rank", "lora_alpha", "lora_targets")},
         **{key: saved[key] for key in ("lora_dropout", "lora_train", "base_bits")},
     ).continuing(state["model"])
-    settings = pinned(settings, history.get("model_commits", {}))
+    settings = pinned(settings, history["model_commits"])
     with temporary_folder() as path:
         _write_files(files, path)
         folder = str(path)
@@ -90,7 +90,7 @@ def skeleton_of_run(state: dict[str, Any], files: Mapping[str, bytes], given: Mo
         model = ModelPart(architecture, Tokenizer(folder, given.chat_template), settings, _PROBE_LENGTH)
         model.read_generation_config(folder)
     model.source = Source.from_stored(files)
-    if keeps_table(history.get("reference")):
+    if keeps_table(history["reference"]):
         model.reference = ReferenceTable(files.get(TABLE_FILE))
     if given.tokenizer_name or ((given.model_name or given.model_revision) and not _may_need_source(model)):
         log.warning(

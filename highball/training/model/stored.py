@@ -57,8 +57,7 @@ class StoredModel:
                 weights.read_constant(name, buffer.view(-1))
             return
         history: dict[str, Any] = state["lineage"] if state else {"seed": 0, "portable_seed": True}
-        portable = history.get("portable_seed", False)
-        self._loader = WeightLoader(part.stage, part.settings, history["seed"], files, portable)
+        self._loader = WeightLoader(part.stage, part.settings, history["seed"], files, history["portable_seed"])
         if state:
             base = {parameter: name for parameter, name in self._names.items() if not is_adapter(name)}
             self._unchecked = {parameter: history["origin"].get(base_name(name)) for parameter, name in base.items()}
