@@ -46,7 +46,9 @@ class ReplicaConfig(Settings):
         "sync_fragments", "Groups of blocks that sync in turn; at most --sync-steps.", at_least=1, at_most=4096
     )
     sync_delay: int | None = _by_mode(
-        "sync_delay", "Updates for which a sync travels behind compute; at most until the next starts.", at_least=0
+        "sync_delay",
+        "Updates for which a sync travels behind compute, up to the next. At a host, only under --lockstep.",
+        at_least=0,
     )
     link_mbit: str | None = flag(
         None, "The link's speed, or `auto` to measure it. Picks the lightest compression that hides behind compute."

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from highball.common.timeline import span
 from highball.data.packing import Packed
+from highball.data_parallel.data_parallel import UpdateResult
 from highball.training.batches import in_whole_micro_batches, padded, rows_of, shortened
 from highball.training.checkpoints.checkpointer import Checkpointer
 from highball.training.checkpoints.run_folders import how_to_resume
@@ -77,7 +78,8 @@ class Coordinator:
         number = self._progress.update
         return Update(number, sequences, padded(share, size), batch.micro_batch_size, own / full, counts_epochs)
 
-    def count_update(self, update: Update) -> None:
+    def count_update(self, update: Update, result: UpdateResult) -> None:
+        """Count an update that has been taken. Only a site has a use for its `result`."""
         self._progress.count_update(update.number)
         self._count_sequences(len(update.sequences.tokens), updates=1)
         self._settle()

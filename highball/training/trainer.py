@@ -105,7 +105,7 @@ class Trainer:
                 else:
                     self.checkpointer.release_state()
                     result = data_parallel.skip_update(update.number)
-            self.coordinator.count_update(update)
+            self.coordinator.count_update(update, result)
         memory = peak_memory(self.executor.device)
         tokens = len(update.sequences.tokens) * self.config.data.seq_length
         self.reporter.updated(result, tokens, data_parallel.replicas, update.batch_share, memory)

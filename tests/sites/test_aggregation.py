@@ -90,7 +90,7 @@ class Syncs:
             payloads[str(site)] = self.compressed(turn, lambda length, size=size: size * torch.randn(length))
             header = self.upload(str(site), payloads[str(site)])
             entry.shares.add(contribution=header, name=str(site), weight=1 + site, scale=1)
-        self.model.log(entry, self.uploads.payloads(0), 1e-3, lockstep=False)
+        self.model.log(entry, self.uploads.payloads(0), 1e-3, is_stale=True)
         self.uploads.remove(0)
         return entry, payloads
 
@@ -167,7 +167,7 @@ def test_a_payload_whose_last_positions_are_invalid_is_rejected(tmp_path):
     payload[-syncs.layout.payload_sizes(turn)[-1] + 2 :] = 255
     share = pb.Share(contribution=syncs.upload("a", payload), name="a", weight=1, scale=1)
     entry = pb.Entry(number=1, sync=pb.Sync(turn=turn), shares=[share])
-    syncs.model.log(entry, syncs.uploads.payloads(0), 1e-3, lockstep=False)
+    syncs.model.log(entry, syncs.uploads.payloads(0), 1e-3, is_stale=True)
     assert entry.shares[0].reason == "a payload that cannot be decoded" and not syncs.tensor(WEIGHTS).any()
 
 

@@ -67,7 +67,9 @@ def test_a_run_in_lockstep_finishes_too(decay_steps):
     world.run_to_step(12)
     world.run(0.5)
     world.host.change_rules(length=world.ledger.plan.length)
+    assert not world.host.protocol.policy.has_stale_contributions
     stop_at = tell_to_finish(world, decay_steps)
+    assert world.host.protocol.policy.has_stale_contributions  # The outer rate must allow for that from here on.
     run_to_the_end(world, sites)
     assert not world.repeats() and world.ledger.step == pytest.approx(stop_at or 16, abs=3)
 
@@ -95,6 +97,29 @@ def test_a_new_length_of_either_kind_is_trained_in_full_and_nothing_twice(first,
     run_to_the_end(world, sites, 600)
     assert world.ledger.step == then.total_steps and not RangeSet.of(0, then.sequences) - world.ledger.committed
     assert not world.repeats() and sites[0].updates[-1].number >= then.total_steps - 3
+
+
+def test_the_choice_of_syncs_follows_a_new_kind_of_length():
+    world = World(steps(60), epoch=90 * BATCH)
+    world.host.change_rules(length=fixed_work(90 * BATCH), plan_digest="new")
+    assert world.host.protocol.state.choice.shares_batch
+
+
+def test_an_upload_can_be_withdrawn_after_its_site_has_left():
+    world = World(steps(60))
+    world.join("a")
+    kicked = world.join("b")
+    protocol = world.host.protocol
+    world.run_to_step(12)
+    protocol.next_entry, next_entry = lambda now: None, protocol.next_entry
+    assert world.run(10, lambda: any(kicked.id in sync.shares for sync in protocol.state.syncs.values()))
+    kicked.kill()
+    assert world.run(10, lambda: "b" in protocol.members.gone)
+    protocol.withdraw(protocol.members.gone["b"].site)
+    earlier = len(world.syncs)
+    protocol.next_entry = next_entry
+    world.finish()
+    assert {share.name for entry in world.syncs[earlier:] for share in entry.shares} == {"a"}
 
 
 def test_a_length_that_changes_back_before_it_is_logged_loses_no_upload():

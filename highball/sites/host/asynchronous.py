@@ -8,6 +8,8 @@ back to regular syncs while that is trained again. It *ends* when the ledger has
 the sites had trained when the run reached the step at which its owner told it to finish.
 """
 
+import math
+
 from highball.comm.rpc import sites_pb2 as pb
 from highball.comm.rpc.wire import TryAgain
 from highball.common.text import abbreviated_list, counted
@@ -22,6 +24,8 @@ _MISSED_ROUNDS = 3  # After which the run no longer counts on a site's work.
 
 
 class Asynchronous(Policy):
+    has_stale_contributions = True
+
     def __init__(self, state: HostState) -> None:
         super().__init__(state)
         self._clock = state.ledger.clock
@@ -30,6 +34,15 @@ class Asynchronous(Policy):
         self._is_closing: bool | None = None  # What sites are told until the next review. It takes a look at them all.
         self._closed_tokens: dict[int, int] = {}  # By fragment: those of this phase's closing syncs.
         self._stopped_at: float | None = None  # Since when the run has been at the end that its owner has set.
+
+    @property
+    def position(self) -> float:
+        """It counts the work that sites hold, and so is usually ahead of the ledger's step."""
+        return self._state.progress.position
+
+    def steps_of(self, entry: pb.Entry) -> tuple[int, int]:
+        committed = self._state.ledger.step
+        return min(committed, math.floor(self.position)), max(committed, math.ceil(self.position))
 
     def hear(self, site: Site, new_updates: int) -> None:
         if self._fastest is None or site is self._fastest:

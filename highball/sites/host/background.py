@@ -1,4 +1,4 @@
-"""What the host does with the global model while syncs go on: snapshots, checkpoints and evaluations.
+"""Schedules what the host does with the global model while syncs go on: snapshots, checkpoints and evaluations.
 
 Each of them works on a frozen copy of the model, as one entry of the log has left it. One of each kind runs at a time.
 If the next is due before that has ended, it begins after a later entry. Only under --lockstep does the entry wait
@@ -10,7 +10,6 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, TypeVar
 
 from highball.comm.rpc import sites_pb2 as pb
@@ -18,7 +17,7 @@ from highball.common.background import JobThread
 from highball.common.text import counted
 from highball.sites.host.checkpoints import FrozenRun, HostCheckpoints
 from highball.sites.host.evaluation import Evaluation
-from highball.sites.host.evaluator import BlockwiseEvaluator
+from highball.sites.host.evaluation_runner import EvaluationRunner
 from highball.sites.host.folder import HostFolder
 from highball.sites.host.global_model import GlobalModel
 from highball.sites.host.ledger import Ledger
@@ -29,18 +28,14 @@ from highball.sites.host.scoring import Scoring
 from highball.sites.host.service import HostService
 from highball.sites.host.setup import OpenRun
 from highball.sites.sequence_reader import DataPosition
-from highball.training.answers import Answers, samples_of
+from highball.training.answers import samples_of
 from highball.training.batches import loss_terms
 from highball.training.checkpoints.saver import Saver
 from highball.training.evaluation import means_of
-from highball.training.reference import ScoringProgress
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_POLL_SECONDS = 0.02
-_SECONDS_BETWEEN_TABLES = 120.0  # A host that stops while pairs are scored loses at most this much of that work.
 
 
 class BackgroundWork:
@@ -63,7 +58,7 @@ class BackgroundWork:
         self._service = service
         self._records = records
         self._disk_thread = JobThread("saving")
-        self._evaluation_thread = JobThread("evaluation")
+        self._runner = EvaluationRunner(run, protocol.members)
         self._snapshot: asyncio.Future[None] | None = None
         self._checkpoint: asyncio.Future[str | None] | None = None
         self._evaluation: asyncio.Future[None] | None = None
@@ -218,7 +213,7 @@ class BackgroundWork:
     async def _evaluate(self, evaluation: Evaluation, frozen: FrozenRun) -> None:
         run = self._run
         assert run.data.evaluation is not None
-        await self._complete(evaluation, frozen.model)
+        await self._runner.evaluate(evaluation, frozen.model)
         self._protocol.evaluation = None
         step = frozen.ledger.step
         loss = evaluation.loss_sum / loss_terms(run.data.evaluation)
@@ -233,55 +228,8 @@ class BackgroundWork:
                 self._save(frozen)
         await asyncio.shield(self._on_disk_thread(lambda: self.checkpoints.note_loss(frozen, loss)))
 
-    async def _complete(self, evaluation: Evaluation, model: GlobalModel) -> None:
-        """Wait until all sequences have a result. The host evaluates those that the sites do not."""
-        held_out = self._run.data.evaluation
-        assert held_out is not None
-        evaluator = BlockwiseEvaluator(self._run, model)
-        has_helped = False
-        try:
-            while not evaluation.is_complete:
-                if not evaluation.needs_the_host(self._protocol.members.sites.values(), time.monotonic()):
-                    await asyncio.sleep(_POLL_SECONDS)
-                    continue
-                if not has_helped:
-                    has_helped = True
-                    log.info("No site is evaluating, so the host does that, a block at a time.")
-                if not evaluation.left and evaluation.unanswered:
-                    await self._answer(evaluation, partial(evaluator.answers, evaluation.unanswered))
-                    continue
-                numbers = evaluation.left.first(evaluator.sequences_in_a_pass)
-                result = self._evaluation_thread.submit(partial(evaluator.sums, held_out.rows(numbers.members())))
-                while evaluation.left and not result.done():
-                    await asyncio.sleep(_POLL_SECONDS)
-                if evaluation.left:
-                    loss_sum, *metric_sums = result.result()
-                    evaluation.add(numbers, loss_sum, metric_sums)
-        finally:
-            evaluator.abandon()
-
     async def _score(self, scoring: Scoring, model: GlobalModel) -> None:
-        """Wait until all pairs have a result, and store those. The host scores pairs while no site does."""
-        evaluator = BlockwiseEvaluator(self._run, model)
-        progress = ScoringProgress(len(scoring.pairs))
-        stored_at = time.monotonic()
-        try:
-            while scoring.left:
-                await asyncio.sleep(_POLL_SECONDS)
-                if scoring.left and scoring.needs_the_host(self._protocol.members.sites.values(), time.monotonic()):
-                    numbers = scoring.left.first(evaluator.sequences_in_a_pass)
-                    pairs = scoring.pairs.read(numbers.members())
-                    result = self._evaluation_thread.submit(partial(evaluator.log_probs, pairs))
-                    while scoring.left and not result.done():
-                        await asyncio.sleep(_POLL_SECONDS)
-                    if scoring.left:
-                        scoring.add_scores(numbers, result.result())
-                progress.show(len(scoring.pairs) - scoring.left.size)
-                if time.monotonic() > stored_at + _SECONDS_BETWEEN_TABLES:
-                    await self._store_reference()
-                    stored_at = time.monotonic()
-        finally:
-            evaluator.abandon()
+        await self._runner.score(scoring, model, self._store_reference)
         await self._store_reference()
         self._protocol.evaluation = None
         self._protocol.is_scoring = False
@@ -295,14 +243,6 @@ class BackgroundWork:
         run = self._run
         blobs = await self._on_disk_thread(lambda: store_model(self._folder, run.config, run.history, run.model))
         run.fixed_blobs.extend(blob for blob in blobs if blob not in run.fixed_blobs)
-
-    async def _answer(self, evaluation: Evaluation, answer: Callable[[], Answers]) -> None:
-        """Answer the prompts on the host, unless a site is quicker after all."""
-        result = self._evaluation_thread.submit(answer)
-        while evaluation.unanswered and not result.done():
-            await asyncio.sleep(_POLL_SECONDS)
-        if evaluation.unanswered:
-            evaluation.add_answers(result.result())
 
     def _begin(self, work: Awaitable[T]) -> asyncio.Future[T]:
         future = asyncio.ensure_future(work)

@@ -115,14 +115,14 @@ class GlobalModel:
         entry: pb.Entry,
         uploads: Mapping[str, Payload],
         inner_lr: float,
-        lockstep: bool,
+        is_stale: bool,
         rates_differ: bool = False,
     ) -> None:
         """Complete an entry from its contributions, apply it, and write it. `uploads` has the payloads, by site id."""
         draft = self._folder.scratch / "entry"
         if entry.HasField("sync"):
             self._judge(entry, uploads, inner_lr, rates_differ)
-            self._take_outer_step(entry, uploads, draft, lockstep)
+            self._take_outer_step(entry, uploads, draft, is_stale)
         self._folder.until_written(lambda: write_at(draft, with_trailer(entry), entry.sync.payload_bytes))
         self._folder.until_written(lambda: publish(draft, self._folder.entry(entry.number)))
 
@@ -165,7 +165,7 @@ class GlobalModel:
             if verdict.reason:
                 share.outcome = pb.Share.CLIPPED if verdict.scale else pb.Share.REJECTED
 
-    def _take_outer_step(self, entry: pb.Entry, uploads: Mapping[str, Payload], draft: Path, lockstep: bool) -> None:
+    def _take_outer_step(self, entry: pb.Entry, uploads: Mapping[str, Payload], draft: Path, is_stale: bool) -> None:
         sync = entry.sync
         shares = used_shares(entry)
         if not shares:
@@ -173,7 +173,7 @@ class GlobalModel:
         settings = settings_from(sync.turn.settings)
         weights = normalized([share.weight for share in shares])
         workers = workers_by_weight(weights)
-        if not lockstep:
+        if is_stale:
             workers = workers_when_stale(workers, settings)
         sync.lr = settings.outer_rate(workers)
         sync.momentum = settings.outer_momentum

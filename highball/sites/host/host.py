@@ -117,7 +117,7 @@ class Host:
         invites = self._handout.invites
         connections = protocol.members.limit.connections
         server = Server(self._service, *self._settings.listening, invites.key, invites.certificate, connections)
-        self._records = HostRecords(self._run, protocol, self._service.board.pace)
+        self._records = HostRecords(self._run, protocol)
         self._background = BackgroundWork(self._run, self._folder, self._saver, protocol, self._service, self._records)
         self._control = Control(self._run, self._folder, protocol, self._chains, self._background, self._records)
         tasks: list[asyncio.Task[None]] = []
@@ -170,6 +170,8 @@ class Host:
         choice = self._protocol.state.choice
         if described := choice.describe():
             log.info("Syncing with %s.", described)
+        if "sync_delay" in run.config.given_sync_flags and not settings.lockstep:
+            log.warning("--sync-delay applies only under --lockstep. Here, a site applies each result as it arrives.")
         sites = settings.min_sites if settings.min_sites > 1 else _TYPICAL_SITES
         if not choice.current:
             log.info("The host will sync as often as the sites' links allow. This estimate is for slow links:")
@@ -205,7 +207,7 @@ class Host:
             self._chains.review(now, self._service.valid_invites)
             protocol.review(now)
             self._service.board.tick(now)
-            self._training_time.note(bool(protocol.state.active) and not (protocol.pause or protocol.finished), now)
+            self._training_time.note(protocol.is_advancing, now)
             self._records.note_changes_of_members()
             if protocol.pause not in (pause, protocol.trouble):
                 log.info("%s", protocol.pause)
@@ -239,8 +241,8 @@ class Host:
         highest_rate = self._highest_rate(entry)
         earlier_rate = self._control.earlier_rates.take(entry, highest_rate)
         inner_lr = max(highest_rate, earlier_rate)
-        lockstep = self._protocol.is_in_lockstep
-        await self._on_model_thread(lambda: sync_log.model.log(entry, uploads, inner_lr, lockstep, earlier_rate > 0))
+        is_stale = self._protocol.policy.has_stale_contributions
+        await self._on_model_thread(lambda: sync_log.model.log(entry, uploads, inner_lr, is_stale, earlier_rate > 0))
         self._protocol.logged(entry, time.monotonic())
         sync_log.note(entry)
         if self._last_good:
@@ -256,11 +258,7 @@ class Host:
         """The most that the sites' learning rate can have been, in the work that this entry brings."""
         run = self._run
         ledger = run.log.ledger
-        if self._protocol.is_in_lockstep:
-            first, last = ledger.fragments[entry.sync.turn.fragment].clock, entry.clock
-        else:
-            position = self._protocol.progress.position
-            first, last = min(ledger.step, math.floor(position)), max(ledger.step, math.ceil(position))
+        first, last = self._protocol.policy.steps_of(entry)
         first = min(first, run.total_steps - 1)
         peak = min(max(first, run.config.optimizer.warmup_steps), last)
         is_early = entry.number - self._first_entry <= ROUNDS_AT_THE_EARLIER_RATE * len(ledger.fragments)

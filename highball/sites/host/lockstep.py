@@ -20,6 +20,15 @@ from highball.training.batches import shortened
 
 
 class Lockstep(Policy):
+    has_stale_contributions = False
+
+    @property
+    def position(self) -> float:
+        return self._state.ledger.step
+
+    def steps_of(self, entry: pb.Entry) -> tuple[int, int]:
+        return self._state.ledger.fragments[entry.sync.turn.fragment].clock, entry.clock
+
     def hear(self, site: Site, new_updates: int) -> None:
         state = self._state
         if state.is_planned and (problem := _why_not_a_member(state.ledger.plan, site)):

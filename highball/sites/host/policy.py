@@ -75,8 +75,19 @@ class HostState:
 class Policy(ABC):
     """The entries that a policy returns lack their number and their place in the log's history."""
 
+    has_stale_contributions: bool  # Whether sites train on while their results travel, for as long as that takes.
+
     def __init__(self, state: HostState) -> None:
         self._state = state
+
+    @property
+    @abstractmethod
+    def position(self) -> float:
+        """How far the run has come, in steps."""
+
+    @abstractmethod
+    def steps_of(self, entry: pb.Entry) -> tuple[int, int]:
+        """Return the first and the last step of the schedule at which an entry's work can have been trained."""
 
     @abstractmethod
     def hear(self, site: Site, new_updates: int) -> None:

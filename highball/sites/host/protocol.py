@@ -26,6 +26,7 @@ from highball.sites.host.link_choice import LinkChoice
 from highball.sites.host.lockstep import Lockstep
 from highball.sites.host.members import NO_INVITE, REVOKED, Site, check_report
 from highball.sites.host.names import owner_of
+from highball.sites.host.pace import Pace
 from highball.sites.host.pauses import reason_for_leaving
 from highball.sites.host.policy import HostState, OpenSync, Policy
 from highball.sites.host.rules import Rules
@@ -47,6 +48,7 @@ class HostProtocol:
         self.ledger = ledger
         self.members = self.state.members
         self.progress = self.state.progress
+        self.pace = Pace()
         self.trouble = ""  # Set this to pause the run for a reason of the host's own.
         self.is_paused_by_owner = False
         self.evaluation: Evaluation | None = None  # Set this to give the sites one to do.
@@ -59,7 +61,6 @@ class HostProtocol:
         self._is_writing = False
         self._starting = 0
         self._shortage = ""
-        self._seconds_left: float | None = None
         self._reviewed_at = -math.inf
         self.review(now)
 
@@ -75,6 +76,18 @@ class HostProtocol:
         return self.rules.lockstep and (not self.state.is_planned or bool(self.ledger.plan.members))
 
     @property
+    def policy(self) -> Policy:
+        return self._lockstep if self.is_in_lockstep else self._asynchronous
+
+    @property
+    def is_advancing(self) -> bool:
+        return bool(self.state.active) and not (self.pause or self.finished)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self.pace.seconds_left(self.progress.last_step) if self.is_advancing else None
+
+    @property
     def pause(self) -> str:
         if self.is_paused_by_owner and not (self.trouble or self.finished):
             return _PAUSED
@@ -85,7 +98,7 @@ class HostProtocol:
         """Whether the global weights may still change, even though no site trains any more."""
         owed = {fragment for site in self.state.active for fragment in site.report.owed}
         turns = [turn for turn in self.ledger.turns.values() if turn.fragment in owed and turn.kind != pb.Turn.NONE]
-        return self._is_writing or any(self._policy.is_due(turn) for turn in turns)
+        return self._is_writing or any(self.policy.is_due(turn) for turn in turns)
 
     @property
     def longest_silence(self) -> float:
@@ -142,10 +155,10 @@ class HostProtocol:
             has_diverged=self.has_diverged,
             report_seconds=self.state.report_seconds,
             log_bytes_per_second=self.log_bytes_per_second,
-            seconds_left=None if self.pause else self._seconds_left,
+            seconds_left=self.seconds_left,
             is_partner_paused=self.members.pauses.is_partner_paused(report),
         )
-        self._policy.direct(directive, site)
+        self.policy.direct(directive, site)
         return directive
 
     def report(self, report: pb.SiteReport, invite: str, now: float) -> pb.Directive:
@@ -171,7 +184,7 @@ class HostProtocol:
         if site.report is report:
             self.state.leases.hear(site)
             self.progress.count(site)
-            self._policy.hear(site, max(0, report.updates - before.updates))
+            self.policy.hear(site, max(0, report.updates - before.updates))
             if not known or (report.state, report.is_idle) != (before.state, before.is_idle):
                 self.review(now)
         return self.directive(report, site)
@@ -191,7 +204,7 @@ class HostProtocol:
     def lease(self, request: pb.LeaseRequest, invite: str, now: float) -> Lease:
         site = self.members.find(request.site, invite)
         require(request.count > 0 and request.number > 0, "lease")
-        return self._policy.lease(site, request, now)
+        return self.policy.lease(site, request, now)
 
     def evaluate(self, request: pb.EvaluationRequest, invite: str, now: float) -> RangeSet:
         """Take a site's result, and return the held-out sequences that it is to evaluate next."""
@@ -242,7 +255,7 @@ class HostProtocol:
         sync.ids_by_name[site.name] = site.id
         sync.shares[site.id] = share
         sync.arrived_at[site.id] = now
-        self._policy.receive(site, turn, share)
+        self.policy.receive(site, turn, share)
         return True
 
     def review(self, now: float) -> None:
@@ -262,11 +275,12 @@ class HostProtocol:
         quiet = self.members.quiet_seconds
         training = [site for site in self.members.sites.values() if site.is_training]
         state.active = [site for site in training if now - site.heard_at < quiet + 4 * site.report.round_trip]
-        self._policy.review(bool(self.pause), now)
+        self.policy.review(bool(self.pause), now)
         self.progress.review(state.active)
         state.leases.review()
-        self._seconds_left = self._estimate_seconds_left()
-        self._shortage = "" if self.finished else self._hopelessness() or self._policy.shortage(now)
+        self._shortage = "" if self.finished else self._hopelessness() or self.policy.shortage(now)
+        speed = self.progress.steps_per_second if self.is_advancing else 0.0
+        self.pace.note(self.policy.position, self.progress.last_step, speed, now)
 
     def expel(self, invites: Collection[str]) -> None:
         """Remove the sites whose invites are no longer among the valid ones."""
@@ -312,17 +326,6 @@ class HostProtocol:
         self._reviewed_at = -math.inf
         self.review(now)
 
-    @property
-    def _policy(self) -> Policy:
-        return self._lockstep if self.is_in_lockstep else self._asynchronous
-
-    def _estimate_seconds_left(self) -> float | None:
-        speed = self.progress.steps_per_second
-        if not speed:
-            return None
-        reached = self.ledger.step if self.is_in_lockstep else self.progress.position
-        return max(0, self.progress.last_step - reached) / speed
-
     def _hopelessness(self) -> str:
         ready = self.state.ready
         if not ready or any(site.rejections < _HOPELESS_ROUNDS * len(self.ledger.fragments) for site in ready):
@@ -333,7 +336,7 @@ class HostProtocol:
         )
 
     def _plan(self, now: float) -> pb.Entry | None:
-        entry = self._policy.plan(now)
+        entry = self.policy.plan(now)
         if entry:
             entry.plan.digest = self.rules.plan_digest
             entry.plan.step = self.ledger.step
@@ -342,7 +345,7 @@ class HostProtocol:
     def _close_a_sync(self, now: float) -> pb.Entry | None:
         for turn in sorted(self.ledger.turns.values(), key=lambda turn: turn.clock):
             sync = self.state.syncs.get(turn.fragment)
-            if sync and (entry := self._policy.close(turn, sync, now)):
+            if sync and (entry := self.policy.close(turn, sync, now)):
                 sync.is_closed = True
                 for key, share in sync.shares.items():
                     share.held_seconds = now - sync.arrived_at[key]

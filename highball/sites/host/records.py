@@ -10,7 +10,6 @@ from typing import Any
 from highball.comm.rpc import sites_pb2 as pb
 from highball.common.text import counted
 from highball.sites.host.ledger import loss_of, metrics_of, used_shares
-from highball.sites.host.pace import Pace
 from highball.sites.host.protocol import HostProtocol
 from highball.sites.host.setup import OpenRun
 from highball.training.metrics.display import Display
@@ -20,13 +19,12 @@ log = logging.getLogger(__name__)
 
 
 class HostRecords:
-    def __init__(self, run: OpenRun, protocol: HostProtocol, pace: Pace) -> None:
+    def __init__(self, run: OpenRun, protocol: HostProtocol) -> None:
         self._run = run
         self._protocol = protocol
         self._metrics = run.objective.metrics
         self._tokens_per_epoch = run.data.tokens_per_epoch
         self._outcomes: dict[str, int] = {}  # By name, where the last contribution was clipped or rejected.
-        self._pace = pace
         self._timed_at: float | None = None  # The clock starts when the first site has joined.
         makers = sink_makers(
             run.config, run.history.tracking_id, run.total_steps, 1, resumed=protocol.ledger.entries > 0
@@ -66,7 +64,7 @@ class HostRecords:
         protocol = self._protocol
         self._warn_of_screening(entry)
         step = protocol.ledger.step
-        speed = self._pace.steps_per_second or protocol.progress.steps_per_second
+        speed = protocol.pace.steps_per_second or protocol.progress.steps_per_second
         loss = loss_of(entry)
         training = [site for site in protocol.members.sites.values() if site.is_training]
         self._record(

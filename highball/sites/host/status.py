@@ -13,7 +13,6 @@ from highball.sites.chains.messages import describe_stage
 from highball.sites.chains.pipelines import Chains, Machine
 from highball.sites.host.folder import HostFolder
 from highball.sites.host.members import Site
-from highball.sites.host.pace import Pace
 from highball.sites.host.protocol import HostProtocol
 from highball.sites.host.setup import OpenRun
 from highball.sites.status_files import REFRESH_SECONDS, marked_as_running, remember_if_finished, write_status
@@ -30,7 +29,6 @@ class StatusBoard:
 
     def __init__(self, run: OpenRun, folder: HostFolder, protocol: HostProtocol, chains: Chains) -> None:
         self.invite_names: Mapping[str, str] = {}  # By hash.
-        self.pace = Pace()
         self._run = run
         self._folder = folder
         self._protocol = protocol
@@ -54,11 +52,6 @@ class StatusBoard:
         self._mark.close()
 
     def tick(self, now: float) -> None:
-        protocol = self._protocol
-        progress = protocol.progress
-        position = protocol.ledger.step if protocol.is_in_lockstep else progress.position
-        speed = progress.steps_per_second if self._is_advancing() else 0.0
-        self.pace.note(position, progress.last_step, speed, now)
         if now > self._written_at + REFRESH_SECONDS and (self._writing is None or self._writing.done()):
             self._written_at = now
             if self._writing:
@@ -89,14 +82,13 @@ class StatusBoard:
         data = self._run.data
         is_stalled = not any(site.is_training for site in protocol.members.sites.values())
         waiting = [pipeline.waiting for pipeline in self._chains.pipelines.values() if is_stalled]
-        total_steps = protocol.progress.last_step
         return pb.Status(
             step=ledger.step,
-            total_steps=total_steps,
+            total_steps=protocol.progress.last_step,
             loss=ledger.losses[-1].loss if ledger.losses else None,
             tokens=ledger.tokens,
             epoch=ledger.host_tokens / data.tokens_per_epoch if data.tokens_per_epoch else None,
-            seconds_left=self.pace.seconds_left(total_steps) if self._is_advancing() else None,
+            seconds_left=protocol.seconds_left,
             pause="" if protocol.finished else " ".join(filter(None, [protocol.pause, *waiting])),
             finished=protocol.finished,
             has_diverged=protocol.has_diverged,
@@ -105,10 +97,6 @@ class StatusBoard:
             evaluations=None if data.evaluation is None else self._run.evaluations.latest,
             sites=self._rows(),
         )
-
-    def _is_advancing(self) -> bool:
-        protocol = self._protocol
-        return bool(protocol.state.active) and not (protocol.pause or protocol.finished)
 
     def _rows(self) -> list[pb.SiteStatus]:
         members = self._protocol.members

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from highball.comm.rpc import sites_pb2 as pb
 from highball.common.timeline import span
 from highball.data.packing import Packed
+from highball.data_parallel.data_parallel import UpdateResult
 from highball.optimizer.schedule import Transition
 from highball.sites.site.actions import Ending
 from highball.sites.site.description import live_config
@@ -72,6 +73,7 @@ class SiteCoordinator(Coordinator):
         self._optimizer = state.data_parallel.optimizer
         self._micro_batch_size = state.config.batch.micro_batch_size
         self._order = Order(OrderKind.WAIT)
+        self._metrics: list[float] = []  # The objective's, in the latest update.
         self._has_trained = False
         self._shortage: PassesDoNotFit | None = None  # Set if the site is leaving in order to start again smaller.
         self._is_signalled = False
@@ -120,10 +122,14 @@ class SiteCoordinator(Coordinator):
                 self._leader.update_failed()
             self._leave_for_lack_of_memory(error)
 
+    def count_update(self, update: Update, result: UpdateResult) -> None:
+        super().count_update(update, result)
+        self._metrics = list(result.metrics.values())
+
     def after_update(self) -> None:
         if self._leader:
             terms = loss_terms(self.next_update().sequences)
-            self._leader.updated(self._optimizer.last_loss, terms, list(self._reporter.last_metrics.values()))
+            self._leader.updated(self._optimizer.last_loss, terms, self._metrics)
 
     def finish(self) -> None:
         if self._leader:

@@ -4,8 +4,6 @@ import logging
 import time
 from collections import deque
 
-import torch
-
 from highball.comm.rpc import sites_pb2 as pb
 from highball.comm.rpc.bucket import SHOWS_SPEED_BYTES
 from highball.comm.rpc.client import HostUnavailable
@@ -14,6 +12,7 @@ from highball.common.errors import HighballError
 from highball.common.logs import escape_control_characters
 from highball.common.retry import WaitNotice
 from highball.sites.layout import Layout
+from highball.sites.site.arriving_entry import ArrivingEntry
 from highball.sites.site.downloads import DamagedDownload, Progress
 from highball.sites.site.saved_state import SavedState
 from highball.sites.site.session import Session
@@ -21,7 +20,7 @@ from highball.sites.site.starting_point import choose_starting_point
 from highball.sites.site.sync_thread import SyncThread, WrongChecksum
 from highball.sites.site.syncs import Result
 from highball.sites.site.weight_sources import WeightSources
-from highball.sites.tensor_files import bytes_of, read_values
+from highball.sites.tensor_files import read_values
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +39,7 @@ class Follower:
         self._saved: SavedState | None = saved  # It is tried only once.
         self._sources = sources
         self._backlog: Progress | None = None  # Of the log that the host had when the weights were loaded.
-        self._entry: pb.Entry | None = None  # That is arriving,
-        self._payload = torch.empty(0, dtype=torch.uint8)
-        self._received = 0  # and how much of its payload has.
+        self._arriving = ArrivingEntry(self._check)
         self._mismatched_entry = 0
         self._failed_loads = 0
         self._notice = WaitNotice(0)
@@ -76,7 +73,7 @@ class Follower:
     def _load(self, suspects_damage: bool) -> None:
         """Begin from the weights that this site has kept, or from a snapshot."""
         session = self._session
-        self._entry = None
+        self._arriving.discard()
         self._failed_loads += 1
         saved, self._saved = self._saved, None
         kept = saved.place_in_the_log() if saved else None
@@ -110,7 +107,7 @@ class Follower:
 
     def _follow(self) -> None:
         session = self._session
-        request = pb.FollowRequest(site=session.followed_id, offset=self._received if self._entry else 0)
+        request = pb.FollowRequest(site=session.followed_id, offset=self._arriving.offset)
         with session.protocol(notify=False) as protocol:
             request.number = (protocol.entries or 0) + 1
             request.follows = protocol.history
@@ -121,20 +118,15 @@ class Follower:
             if piece.evaluate:
                 self._evaluate()
                 continue
-            if piece.HasField("entry"):
-                self._begin(piece.entry)
+            entry = self._arriving.add(piece)
             if piece.HasField("progress") and piece.progress not in self._progress:
                 self._progress.append(piece.progress)
-            require(self._entry and self._received + len(piece.data) <= len(self._payload), "piece of the log")
             # Only a later piece's time is the link's alone.
             if not piece.HasField("entry") and not 0 < piece.object.size < SHOWS_SPEED_BYTES:
                 session.meter.note_download(len(piece.data), time.monotonic() - started)
-            bytes_of(self._payload)[self._received : self._received + len(piece.data)] = piece.data
-            self._received += len(piece.data)
             if self._backlog:
                 self._backlog.add(len(piece.data))
-            if self._entry and self._received == len(self._payload):
-                entry, self._entry = self._entry, None
+            if entry:
                 self._apply(entry)
             started = time.monotonic()
         raise HostUnavailable("The host has closed its log.")
@@ -150,15 +142,10 @@ class Follower:
             with session.protocol() as protocol:
                 has_more = protocol.evaluation.lease(request, reply, time.monotonic())
 
-    def _begin(self, entry: pb.Entry) -> None:
-        """Check an entry, and only then make room for its payload. After a break, the same entry comes again."""
+    def _check(self, entry: pb.Entry) -> None:
         with self._session.protocol(notify=False) as protocol:
             require(entry.number - 1 == protocol.entries and len(entry.shares) <= 1, "entry of the log")
             turns = [fragment.turn for fragment in protocol.fragments]
-        if self._entry:
-            if entry != self._entry:
-                raise NoLongerKept("The host's log has changed.")
-            return
         for turn in entry.turns:
             self._layout.check_turn(turn)
         size = entry.sync.payload_bytes
@@ -169,9 +156,6 @@ class Follower:
             require([following.fragment for following in entry.turns] == [turn.fragment], "turn")
             require(size in (0, sum(self._layout.payload_sizes(turn))), "payload size")
             require(is_measurement(*(share.held_seconds for share in entry.shares)), "measurement")
-        self._entry = entry
-        self._payload = torch.empty(size, dtype=torch.uint8)
-        self._received = 0
 
     def _apply(self, entry: pb.Entry) -> None:
         session = self._session
@@ -191,7 +175,7 @@ class Follower:
     def _apply_sync(self, sync: pb.Sync, result: Result) -> None:
         session = self._session
         try:
-            self._sync_thread.apply(sync, self._payload, result.share is not None, result.must_reset)
+            self._sync_thread.apply(sync, self._arriving.payload, result.share is not None, result.must_reset)
         except WrongChecksum:
             with session.protocol() as protocol:
                 number = (protocol.entries or 0) + 1

@@ -4,13 +4,13 @@ from collections.abc import Collection
 from contextlib import closing
 from typing import Any
 
-import torch
 from zlib_ng import zlib_ng
 
 from highball.comm.rpc import sites_pb2 as pb
 from highball.comm.rpc.client import HostClient, HostUnavailable
 from highball.comm.rpc.wire import NoLongerKept, require
 from highball.sites.layout import Layout
+from highball.sites.site.arriving_entry import ArrivingEntry
 from highball.sites.site.downloads import DamagedDownload, Progress
 from highball.sites.tensor_files import bytes_of
 from highball.sites.weights_file import WeightsFile
@@ -25,9 +25,7 @@ class LogReplay:
         self._weights = weights
         self._entries = start.entries
         self._history = start.history
-        self._entry: pb.Entry | None = None  # That is arriving,
-        self._payload = torch.empty(0, dtype=torch.uint8)
-        self._received = 0  # and how much of its payload has.
+        self._arriving = ArrivingEntry(self._check)
         size = start.log_bytes * sum(layout.segments[index].length for index in segments) // layout.trainable
         self._progress = Progress("the latest syncs", size, size)
 
@@ -40,50 +38,37 @@ class LogReplay:
 
     def _follow(self, last: int, client: HostClient) -> None:
         request = pb.FollowRequest(number=self._entries + 1, follows=self._history, segments=self._narrowed_to)
-        request.offset = self._received if self._entry else 0
+        request.offset = self._arriving.offset
         pieces: Any = client.stream("Follow", request)
         with closing(pieces):
             for piece in pieces:
                 if piece.evaluate:
                     continue
-                if piece.HasField("entry"):
-                    self._begin(piece.entry)
-                stop = self._received + len(piece.data)
-                require(self._entry and stop <= len(self._payload), "piece of the log")
-                bytes_of(self._payload)[self._received : stop] = piece.data
-                self._received = stop
+                entry = self._arriving.add(piece)
                 self._progress.add(len(piece.data))
-                if self._entry and stop == len(self._payload):
-                    self._apply(self._entry)
+                if entry:
+                    self._apply(entry)
                 if self._entries == last:
                     return
         raise HostUnavailable("The host has closed its log.")
 
-    def _begin(self, entry: pb.Entry) -> None:
+    def _check(self, entry: pb.Entry) -> None:
         require(entry.number == self._entries + 1, "entry of the log")
-        if self._entry:
-            if entry != self._entry:
-                raise NoLongerKept("The host's log has changed.")
-            return
         if size := entry.sync.payload_bytes:
             self._layout.check_turn(entry.sync.turn)
             require(size == sum(self._layout.payload_sizes(entry.sync.turn)), "payload size")
-        self._entry = entry
-        self._payload = torch.empty(size, dtype=torch.uint8)
-        self._received = 0
 
     def _apply(self, entry: pb.Entry) -> None:
         if entry.sync.payload_bytes and self._add_change(entry.sync.turn) != list(entry.sync.checksums):
             raise DamagedDownload(f"Sync {entry.number} has given other weights here than at the host.")
         self._entries = entry.number
         self._history = entry.history
-        self._entry = None
 
     def _add_change(self, turn: pb.Turn) -> list[int] | None:
         """Return the checksums of the changed segments, or None if the payload cannot be decoded."""
         codec = self._layout.codec(turn)
         checksums = []
-        for span, payload in self._layout.split(turn, self._payload).payloads:
+        for span, payload in self._layout.split(turn, self._arriving.payload).payloads:
             values = self._weights.read(span.segment)
             try:
                 codec.add_decoded(span, payload, 1.0, values)

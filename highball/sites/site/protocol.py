@@ -32,12 +32,14 @@ from highball.sites.site.actions import (
     Wait,
 )
 from highball.sites.site.evaluation import SiteEvaluation
+from highball.sites.site.lockstep import Lockstep
 from highball.sites.site.supply import Supply
 from highball.sites.site.syncs import Contribution, FragmentSync, Result, Work
 
 _LEASE_AHEAD_SECONDS = 90.0
 _MOST_UPDATES_AHEAD = 2000
 _MOST_TOKENS_AHEAD = 1 << 24
+_REPORTS_IN_A_ROUND = 10
 _BEHIND_SECONDS = 30.0  # A site whose log has been more than a round behind for this long stops to catch up.
 # A site that cannot reach its host pauses once both of these have passed.
 _ALONE_SECONDS = 120.0
@@ -90,8 +92,7 @@ class SiteProtocol:
         self._training: tuple[Train, float] | None = None  # The update under way, and when it began.
         self._loss = (0.0, 0)  # Of the last update, and the tokens that it is a mean over.
         self._metrics: Sequence[float] = ()  # The objective's, in that update.
-        self._first_step: int | None = None  # Under --lockstep: where the site began,
-        self._step = 0  # and where its last update ended.
+        self._lockstep = Lockstep(self.fragments, self.supply)
         self._early_updates = 0  # By which a site whose contributions came late now sends them ahead of their turns.
         self._directive_at = self._in_step_with_log_at = now
         self._leave_by: float | None = None
@@ -158,13 +159,14 @@ class SiteProtocol:
         if any(fragment.must_reset for fragment in self.fragments):
             return Wait()
         if self._role.takes_orders:
-            update = order if order and not self._waits_for_a_sync(order.number) else None
+            must_wait = order and self.directive.lockstep and self._lockstep.waits_for_a_sync(order.number)
+            update = None if must_wait else order
         elif reason := self._reason_to_pause(now):
             return Wait(reason)
         else:
             update = self._next_update() if may_train else None
         if update is None:
-            return Wait(is_idle=self._is_resting or self._step >= self._total_steps)
+            return Wait(is_idle=self._is_resting or self._lockstep.step >= self._total_steps)
         self._training = (update, now)
         self._updates += 1
         self._sequences += update.sequences.size
@@ -184,7 +186,7 @@ class SiteProtocol:
         self._loss = (loss, loss_tokens) if math.isfinite(loss) else (0.0, 0)
         self._metrics = metrics
         if self.directive.lockstep:
-            self._step = max(self._step, update.number + 1)
+            self._lockstep.updated(update)
         work = Work(int(bool(update.sequences)), update.sequences.size * self._seq_length, update.sequences)
         for fragment in self.fragments:
             fragment.add_work(work)
@@ -214,7 +216,9 @@ class SiteProtocol:
 
     @property
     def report_seconds(self) -> float:
-        usual = 0.0 if self._is_resting else min(1.0, self._role.pacer.update_seconds / 2)
+        """The reports drive the host's clock, which must keep well within a sync interval. Each costs CPU time."""
+        updates = max(0.5, self._sync_interval / _REPORTS_IN_A_ROUND)
+        usual = 0.0 if self._is_resting else min(1.0, updates * self._role.pacer.update_seconds)
         return min(max(self.directive.report_seconds, usual), 10.0)
 
     def report(self, now: float) -> pb.SiteReport:
@@ -225,7 +229,7 @@ class SiteProtocol:
             state=self.state,
             entries=self.entries or 0,
             updates=self._updates,
-            step=self._step,
+            step=self._lockstep.step,
             sequences=pacer.sequences,
             full_sequences=pacer.full,
             own_data=self._role.own_data,
@@ -273,14 +277,14 @@ class SiteProtocol:
         by_time = _LEASE_AHEAD_SECONDS / pacer.update_seconds if pacer.update_seconds else 0
         by_size = _MOST_TOKENS_AHEAD / self._seq_length / pacer.sequences
         wanted = pacer.sequences * max(2, int(min(by_time, by_size, _MOST_UPDATES_AHEAD)))
-        first_step = self._first_step or 0
-        if self.directive.lockstep:
-            to_come = pacer.full * (self._total_steps - first_step) - self.supply.received
-            wanted = 0 if self._role.own_data else min(wanted + self._skipped, self.supply.unused.size + to_come)
+        if self.directive.lockstep and self._role.own_data:
+            wanted = 0
+        elif self.directive.lockstep:
+            wanted = self._lockstep.wanted_in_hand(wanted, pacer.full, self._sequences, self._total_steps)
         request = self.supply.request(wanted, pacer.sequences)
         if request:
             request.site = self._identity.site
-            request.first_step = first_step
+            request.first_step = self._lockstep.first_step
         return request
 
     def leased(self, sequences: RangeSet, is_all: bool) -> None:
@@ -368,9 +372,13 @@ class SiteProtocol:
 
     @property
     def _is_in_the_run(self) -> bool:
-        has_begun = self._first_step is not None or not self.directive.lockstep
+        has_begun = self._lockstep.has_begun or not self.directive.lockstep
         is_current = self.state in (pb.SiteReport.TRAINING, pb.SiteReport.LEAVING) and self.entries is not None
         return is_current and has_begun and self._total_steps > 0
+
+    @property
+    def _sync_interval(self) -> int:
+        return max(fragment.turn.settings.sync_steps for fragment in self.fragments)
 
     @property
     def _is_idle(self) -> bool:
@@ -391,11 +399,6 @@ class SiteProtocol:
     def _owed(self) -> list[int]:
         return [fragment.number for fragment in self.fragments if self._training or fragment.owes]
 
-    @property
-    def _skipped(self) -> int:
-        """Under --lockstep: the sequences of updates that a pipeline has passed without this, its leading stage."""
-        return max(0, (self._step - (self._first_step or 0)) * self._role.pacer.full - self._sequences)
-
     def _review(self, now: float) -> None:
         """A site trains only while its global weights are close to the host's."""
         directive = self.directive
@@ -409,8 +412,8 @@ class SiteProtocol:
         is_behind = entries is None or now - self._in_step_with_log_at > _BEHIND_SECONDS
         if is_behind and self.state == pb.SiteReport.TRAINING:
             self.state = pb.SiteReport.BEHIND
-        if directive.lockstep and self._first_step is None and directive.turn_ids and entries == directive.entries:
-            self._step = self._first_step = max(round(directive.position), directive.assignment.step)
+        if directive.lockstep:
+            self._lockstep.begin_if_due(directive, entries)
 
     def _adjust_lead(self, result: Result, now: float) -> None:
         """After a contribution that missed its turn, the next is sent about twice as early.
@@ -447,8 +450,8 @@ class SiteProtocol:
         return bool(assignment.pipeline) and (bool(assignment.owed) or not assignment.is_leaving)
 
     def _sync_action(self, order: Train | None, now: float) -> Action | None:
-        if self.directive.lockstep:  # If an update broke off after some stage had finished it, all count it as taken.
-            self._step = min(max(self._step, self.directive.assignment.step), self._total_steps)
+        if self.directive.lockstep:
+            self._lockstep.follow_pipeline(self.directive.assignment, self._total_steps)
         for fragment in self.fragments:
             if not fragment.is_busy and (fragment.must_reset or self._is_change_due(fragment)):
                 return ChangeWeights(fragment.number, fragment.begin_change())
@@ -470,10 +473,9 @@ class SiteProtocol:
         return Wait(is_idle=True) if self.evaluation.expects_more(now) else None
 
     def _is_change_due(self, fragment: FragmentSync) -> bool:
-        """Under --lockstep it waits for a fixed step, so that the run repeats."""
         if not fragment.has_change:
             return False
-        return not self.directive.lockstep or self._step >= min(fragment.apply_at, self._total_steps)
+        return not self.directive.lockstep or self._lockstep.is_change_due(fragment, self._total_steps)
 
     def _is_turn_due(self, fragment: FragmentSync, order: Train | None) -> bool:
         directive = self.directive
@@ -481,7 +483,7 @@ class SiteProtocol:
         if not directive.turn_ids or turn.id < directive.turn_ids[fragment.number]:
             return False
         if directive.lockstep:
-            return self._step >= turn.clock
+            return self._lockstep.is_turn_due(turn)
         if self._is_resting and not order:
             # Its last work is best sent by a closing sync, so it first hears whether that is to be.
             host_knows_it_rests = self._answered.was_resting and self._answered.updates == self._updates
@@ -495,19 +497,9 @@ class SiteProtocol:
         clock = directive.clock + self._updates - self._answered.updates
         return turn.kind == pb.Turn.REGULAR and fragment.owes and clock >= turn.clock - self._early_updates
 
-    def _waits_for_a_sync(self, number: int) -> bool:
-        """Under --lockstep: whether a sync must begin or end before the update with this number."""
-        for fragment in self.fragments if self.directive.lockstep else ():
-            turn = fragment.turn
-            due = turn.clock + turn.settings.sync_delay if fragment.pending else turn.clock
-            if turn.kind != pb.Turn.NONE and number >= due:
-                return True
-        return False
-
     def _reason_to_pause(self, now: float) -> str:
-        interval = max(fragment.turn.settings.sync_steps for fragment in self.fragments)
         is_silent = now - self._directive_at > _ALONE_SECONDS
-        if is_silent and self._updates - self._answered.updates >= _ALONE_ROUNDS * interval:
+        if is_silent and self._updates - self._answered.updates >= _ALONE_ROUNDS * self._sync_interval:
             return "The host has been out of reach for many syncs, so training pauses until it is back."
         return self.directive.pause
 
@@ -527,13 +519,11 @@ class SiteProtocol:
         return Train(number, self.supply.take(pacer.sequences), size)
 
     def _next_update_in_lockstep(self) -> Train | None:
-        size = self._role.pacer.full
-        if self._step >= self._total_steps or self._waits_for_a_sync(self._step):
+        batch = self._role.pacer.full
+        if not self._lockstep.may_update(batch, self._sequences, self._total_steps):
             return None
-        if not (self.supply.has(self._skipped + size) or self.supply.is_all):  # The last update may leave it nothing.
-            return None
-        self._sequences += self.supply.take(self._skipped).size
-        return Train(self._step, self.supply.take(size), size)
+        self._sequences += self.supply.take(self._lockstep.skipped(batch, self._sequences)).size
+        return Train(self._lockstep.step, self.supply.take(batch), batch)
 
 
 def _check_directive(directive: pb.Directive, fragments: int) -> None:

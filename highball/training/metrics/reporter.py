@@ -95,7 +95,6 @@ class Reporter:
         self._sinks: dict[str, Sink] = {}
         self._run_id = run_id
         self._other_bytes = 0
-        self.last_metrics: Mapping[str, float] = {}  # The objective's, in the latest update.
         self._time = time.perf_counter()
         TIMELINE.take_split(0)
 
@@ -150,7 +149,6 @@ class Reporter:
         """`tokens` are all replicas' in this update. `batch_share` is the part of a batch that this one took."""
         progress = self._progress
         step = result.step
-        self.last_metrics = result.metrics
         now = time.perf_counter()
         seconds = now - self._time
         self._time = now
