@@ -17,7 +17,8 @@ that other commands add. `highball COMMAND --help` lists all that one command ta
 
 - A boolean takes `true` or `false`, and a bare one means true. The last of a repeated flag wins, except that each
   `--sample-prompt` counts.
-- A whole number may end in k, M or B, as in `20B`. [Defaults](defaults.md) says what is chosen for the job.
+- A whole number may end in k, M or B, as in `20B`.
+- `train` and `host` [choose](defaults.md) some defaults for the job. Other commands take the value after "chosen, or".
 - A flag wins over [`--config`](launching.md#flags-in-a-file), and that over a variable.
 - Steps are iterations of `--batch-size` sequences, unless a flag says updates. A count that falls inside an
   accumulation rounds up.
@@ -31,4 +32,5 @@ for section in (*sections().values(), *others):
         value = placeholder(item, kind).replace("|", "\\|")
         details = item.metadata["flag"]
         mark = " \\*" if details.per_rank else " †" if details.per_replica else ""
-        print(f"| `{flag_name(item.name)} {value}`{mark} | {describe(item)} |")
+        meaning = describe(item).replace("chosen for the job by `train` and `host`, and else", "chosen, or")
+        print(f"| `{flag_name(item.name)} {value}`{mark} | {meaning} |")

@@ -1,4 +1,8 @@
-"""A site's connection to its host. It only dials out, and dials again after any failure."""
+"""A site's connection to its host. It only dials out, and dials again after any failure.
+
+Reports have a connection of their own, so that they never queue behind a transfer. One that is not answered in time
+closes all connections. Under a cap, they pass through `pacing_proxy`, which serves them in turns.
+"""
 
 import http.client
 import math

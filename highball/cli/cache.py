@@ -1,4 +1,9 @@
-"""`highball cache` lists what runs have left on this machine, and removes what no live process uses."""
+"""`highball cache` lists what runs have left on this machine, and removes what no live process uses.
+
+Beside the runs in sites/, a cache has finished-runs/, with the last status of each run whose end this machine has seen.
+in-use/ has an empty file for each run and data set, on which its users hold a lock. exports/ has a link to the --output
+of each export that is running or was killed, so that its draft can be removed.
+"""
 
 import json
 import re

@@ -2,6 +2,9 @@
 
 A run never holds a second model. If only adapters train and they began at zero, the `Executor` switches them off to get
 the starting model. Any other run scores its pairs once, before its first update, and keeps the results in a table.
+
+Checkpoints store that as a safetensors file. It holds a `version`, the pairs' `keys`, which are 64-bit digests of their
+tokens in rising order, and two `log_probs` for each.
 """
 
 import dataclasses

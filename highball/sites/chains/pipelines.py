@@ -2,6 +2,11 @@
 
 To the protocol, a pipeline is one site, whose reports are made from those of its stages. Nothing here is stored:
 after a restart of the host, the machines' reports say where they belong.
+
+The *leading stage* leases the sequences, and begins each update by sending them to the others. Every stage uploads and
+follows only its own segments. The messages between stages belong to a *generation* of the pipeline. After any break
+the host begins a new one, which discards the old messages, and the update is taken again. If the update's very last
+message reached only some stages, their layers see its sequences twice.
 """
 
 import functools

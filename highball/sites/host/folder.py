@@ -1,6 +1,21 @@
-"""The files of a host, in the folder `host` under --checkpoint-path. docs/formats.md describes them.
+"""The files of a host, in the folder `host` under --checkpoint-path.
 
 A file that matters is written under another name, flushed, and then renamed, so a kill leaves it whole or absent.
+
+A record is a protobuf message, followed by its length and its CRC-32. docs/formats.md lists the main files. The rest:
+
+    model               what `export` needs beside the weights: the settings, and the config's and tokenizer's blobs
+    evaluations         up to 400 held-out losses, the digest of their data, and the latest answers
+    status              a bare protobuf message of version 1, written every second and not flushed
+    .running            a running host holds a lock on it
+    head, finished      the log's length, and its length when the last checkpoint was written
+    seconds             for how long the run has trained
+    .request-ID         a command of `highball control` while it runs, as JSON. The host writes .answer-ID
+    revoked-SHA256      empty. The name has the hash of a token that is never accepted again
+    bucket.json         the store's endpoint, its region, the run's folder there, and whether that was emptied
+
+After a change to the format, raise `VERSION`, add a migration, and store a sample with
+`python -m tests.sites.test_stored_hosts`.
 """
 
 import hashlib

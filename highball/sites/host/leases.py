@@ -3,6 +3,11 @@
 The lowest free sequences go first, so lost work is trained again at once, and an epoch is leased out whole before the
 next begins. A site holds at most its share of what is left of the epoch. If it has more, as when it was alone before a
 friend came, the rest is *revoked*, and becomes free once the site reports that it has given that up.
+
+A site claims a sequence until every fragment has synced it. When the site goes, those sequences are leased again, so
+the fragments that had them see them twice. Their tokens count once. The work of a site that may yet bring it is leased
+last: for six times --heartbeat-timeout if it is silent, and for as long as it is rejected, keeps missing syncs or makes
+no progress. A site's own sequences are numbered too, in a block of their own, and the host learns only those numbers.
 """
 
 import math

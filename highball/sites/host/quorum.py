@@ -1,4 +1,9 @@
-"""How long an asynchronous run waits for its sites: to close a sync, and before it stops counting on one."""
+"""How long an asynchronous run waits for its sites: to close a sync, and before it stops counting on one.
+
+A sync closes when all sites have answered, or when a quorum has and a grace period has passed. That period is half of
+the slack until the fragment's next turn, but at least the time for an update and an upload. Unless --quorum is given,
+the host waits for a quorum for at most eight such periods. No sync closes empty.
+"""
 
 import statistics
 

@@ -1,6 +1,17 @@
 """What a site's cache holds of a run, as `export` and `cache` read it: its description, and the global weights.
 
 This imports no torch, so that `highball cache` is quick.
+
+Each run has a folder in sites/ under --cache-dir:
+
+    run                 the host's description of the run, as a protobuf message `KeptRun` of version 1
+    invite-ID           empty. The name has a digest of an invite that has been used here
+    exported-N-ID       empty. The name has a place in the log that has been exported
+    downloads/SHA256    blobs from the host, with .part while they arrive
+    state-ID/           from the last stop: the global weights, a segment to a file, and each rank's optimizer state.
+                        They are safetensors files of version 1
+    position-ID.json    a recent position in the site's own data, in version 2. Version 1 was the bare position
+    machine             a random token
 """
 
 import json

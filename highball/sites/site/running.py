@@ -2,6 +2,7 @@
 
 Each `highball join` has three in running/, under a random name. It holds the lock for as long as it lives, and writes
 its state. A command writes its request. So a request never outlives its site, as it might across a reboot.
+Both are JSON of version 1.
 """
 
 import json

@@ -3,6 +3,13 @@
 A checkpoint is a folder named step-STEP-LAUNCH. Each rank writes one *part* into it, a folder named rank-RANK that
 holds safetensors files and a manifest. The manifest lists each file's checksum and tensor shards. A file named
 `complete` records that every rank finished its part.
+
+Beside the keys in docs/formats.md, a manifest has `has_copies`, which says that its part has the state that replicas
+share, and `has_own_state`, which says that it has some that no other has. `prunable` lets a run without
+--keep-checkpoints remove the checkpoint once there are newer ones.
+
+A sync in flight is stored as its number, since it is a pure function of the stored state, and is run again. Dropout is
+seeded from the seed, the update, the rank and the micro-batch, so no generator is stored.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""What a run keeps of the folder or Hub repository that its model came from, so that an export can be like it."""
+"""What a run keeps of the folder or Hub repository that its model came from, so that an export can be like it.
+
+A checkpoint holds that under source/DIGEST/: the source's small files, its README.md cut to the metadata that a new
+card takes over, and in weights.json the file, type and shape of each tensor, or null if they could not be read.
+"""
 
 import json
 from collections.abc import Mapping
