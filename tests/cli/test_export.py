@@ -17,6 +17,7 @@ from highball.modules.config import ModelConfig
 from highball.modules.config_file import for_transformers_4
 from highball.modules.safetensors_pieces import DTYPE_NAMES, SafetensorsWriter
 from highball.modules.weight_files import public_name
+from highball.training.checkpoints.migrations import fill_in_history
 from highball.training.model import stored
 from highball.training.model.export_folder import write_export
 from highball.training.model.opening import open_stored_model, skeleton_of_run
@@ -156,6 +157,7 @@ def test_a_checkpoint_of_an_earlier_release_takes_the_layout_from_its_source_unl
     files = {name: (source / name).read_bytes() for name in ("config.json", "tokenizer.json", "tokenizer_config.json")}
     settings = dataclasses.asdict(ModelConfig(model_name=str(source)))
     state = {"settings": settings, "lineage": {"imported": False}, "model": {"--lora-targets": None}}
+    fill_in_history(state["lineage"])
     model = StoredModel(skeleton_of_run(state, files, ModelConfig()))
     write_export(model, export := tmp_path / "export", False, None)
     torch.testing.assert_close(weights_in(export), weights_in(source), rtol=0, atol=0)
