@@ -88,8 +88,7 @@ def measure_recovery(corpus: Path, scratch: Path) -> None:
             run.wait_until(lambda: "Standing by" in run.log(spare), "the spare")  # noqa: B023
             struck = run.machines[victim].inflict(Fault.POWER_OFF, after_bytes=20_000)
             resumed = run.advance(spare, 1)[0]["time"]
-            download = re.findall(r"Downloading this stage: (.*)\.", run.log(spare))[0]
-            what = f"seconds from the death of stage {victim} to the next update, with {download} to download"
+            what = f"seconds from the death of stage {victim} to the next update"
             rows.append(common.target_row(what, [resumed - struck], 30))
             run.advance(spare, 5)
     common.print_targets(rows)
