@@ -39,7 +39,6 @@ from highball.sites.site.syncs import Contribution, FragmentSync, Result, Work
 _LEASE_AHEAD_SECONDS = 90.0
 _MOST_UPDATES_AHEAD = 2000
 _MOST_TOKENS_AHEAD = 1 << 24
-_REPORTS_IN_A_ROUND = 10
 _BEHIND_SECONDS = 30.0  # A site whose log has been more than a round behind for this long stops to catch up.
 # A site that cannot reach its host pauses once both of these have passed.
 _ALONE_SECONDS = 120.0
@@ -216,9 +215,8 @@ class SiteProtocol:
 
     @property
     def report_seconds(self) -> float:
-        """The reports drive the host's clock, which must keep well within a sync interval. Each costs CPU time."""
-        updates = max(0.5, self._sync_interval / _REPORTS_IN_A_ROUND)
-        usual = 0.0 if self._is_resting else min(1.0, updates * self._role.pacer.update_seconds)
+        """The reports drive the host's clock. One for each update would save 0.5% of a CPU, but cost more in loss."""
+        usual = 0.0 if self._is_resting else min(1.0, self._role.pacer.update_seconds / 2)
         return min(max(self.directive.report_seconds, usual), 10.0)
 
     def report(self, now: float) -> pb.SiteReport:
@@ -377,10 +375,6 @@ class SiteProtocol:
         return is_current and has_begun and self._total_steps > 0
 
     @property
-    def _sync_interval(self) -> int:
-        return max(fragment.turn.settings.sync_steps for fragment in self.fragments)
-
-    @property
     def _is_idle(self) -> bool:
         return self.supply.is_empty and not self._training
 
@@ -498,8 +492,9 @@ class SiteProtocol:
         return turn.kind == pb.Turn.REGULAR and fragment.owes and clock >= turn.clock - self._early_updates
 
     def _reason_to_pause(self, now: float) -> str:
+        interval = max(fragment.turn.settings.sync_steps for fragment in self.fragments)
         is_silent = now - self._directive_at > _ALONE_SECONDS
-        if is_silent and self._updates - self._answered.updates >= _ALONE_ROUNDS * self._sync_interval:
+        if is_silent and self._updates - self._answered.updates >= _ALONE_ROUNDS * interval:
             return "The host has been out of reach for many syncs, so training pauses until it is back."
         return self.directive.pause
 
