@@ -1,6 +1,8 @@
 """The step time that `highball plan` predicts, against measured runs of `small` on two hosts.
 
 The plan's one free figure, --device-tflops, is fitted to a single rank that runs in the same rounds.
+Under gloo, a rank sends only once the receiver is ready, and `1f1b` asks for each gradient just before it needs it. The
+plan counts those round trips.
 """
 
 import argparse
