@@ -2,6 +2,9 @@
 
 botocore signs, lists and removes. The objects' bytes travel through presigned URLs, as those of the sites do, so the
 check at start-up tries exactly what a site will do.
+
+S3 and R2 let a presigned URL live for 7 days at most. S3 takes 3,500 writes and 5,500 reads a second for a prefix. R2
+takes one write a second to a key, and only some checksum headers. Encryption checks every object, so none is sent.
 """
 
 import hashlib
