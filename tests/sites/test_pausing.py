@@ -85,6 +85,7 @@ def test_a_site_pauses_and_resumes_whatever_its_host_does(job, tmp_path):
     run.wait_for_work("a", "b")
     steer("pause", run, "a")
     run.wait_for_work("b")
+    wait_until(lambda: all(record["replicas"] == 1 for record in run.job.records()[-6:]))  # The last syncs lack a.
     finish(run)
     assert "The run has finished" in site.wait().ok().stdout
     other.wait().ok()

@@ -51,6 +51,7 @@ _TICK_SECONDS = 0.1
 _INVITE_POLL_SECONDS = 0.5
 _INVITE_RETRY_SECONDS = 0.05  # After a call with an unknown token. A flood of those makes it no more often.
 _TELLING_SECONDS = 1.2  # Every site reports within this, beyond the interval that the host asks for.
+_REDIAL_SECONDS = 3.0  # Every site that is waiting for a restarted host reaches it within this.
 _TYPICAL_SITES = 4  # For the speed-up to expect, if --min-sites says nothing.
 _STAYING = "The host stays until Ctrl-C, so that `highball export INVITE` can get the model (--stay)."
 
@@ -132,6 +133,7 @@ class Host:
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
             self._service.board.open()
             await server.start()
+            self._listening_since = time.monotonic()
             self._announce()
             self._reachability.advise(server.port)
             self._handout.follow(partial(self._reachability.address, server.port))
@@ -297,7 +299,9 @@ class Host:
             log.info(_STAYING)
         while not self._signalled_at:
             now = time.monotonic()
-            has_listeners = (protocol.has_listeners or self._chains.machines) and now < deadline
+            # The log does not name a site that was paused or only starting when this host was restarted.
+            may_be_dialled = self._first_entry > 0 and now < self._listening_since + _REDIAL_SECONDS
+            has_listeners = (protocol.has_listeners or self._chains.machines or may_be_dialled) and now < deadline
             is_sending = now < last_deadline and seconds_for_last_syncs(protocol, self._chains, self._run.log)
             if not (has_listeners or is_sending or self._settings.stay):
                 return
