@@ -3,11 +3,14 @@
 import random
 import re
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from highball.comm.rpc import sites_pb2 as pb
 from highball.optimizer.sharded_optimizer import ShardedOptimizer
+from highball.sites.host.last_good import LastGoodEntry
 from highball.training.divergence import LossWatch
 from tests.support import samples
 from tests.support.jobs import layout
@@ -73,3 +76,12 @@ def test_a_host_stops_its_sites_and_takes_its_log_back(job):
         process.wait().ok()
     assert f"Resuming from step {kept}," in run.host.output()
     run.assert_sites_have_the_hosts_model("a")
+
+
+@pytest.mark.parametrize(("losses", "has_diverged"), [([8.03] * 8, False), ([8 + n / 100 for n in range(8)], True)])
+def test_a_host_counts_a_loss_once_however_many_fragments_bring_it(losses, has_diverged):
+    run = Mock(**{"log.ledger.entries": 0, "log.ledger.step": 0})
+    last_good = LastGoodEntry(run, LossWatch(264), Mock(), Mock())
+    for loss in (3.3, 3.2, 3.1, *losses):
+        last_good.logged(pb.Entry(shares=[pb.Share(contribution=pb.Contribution(loss=loss, loss_tokens=1))]), 0.01)
+    assert last_good.watch.has_diverged == has_diverged

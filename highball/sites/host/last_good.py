@@ -28,7 +28,8 @@ class LastGoodEntry:
         ledger = self._run.log.ledger
         contributions = [share.contribution for share in used_shares(entry)]
         losses = [each.loss for each in contributions if each.loss_tokens and math.isfinite(each.loss)]
-        if losses:
+        # When a site pauses or ends, every fragment brings the loss of the same last update, which counts only once.
+        if losses and min(losses) != self.watch.latest:
             self.watch.observe(ledger.step, min(losses))
             if self.watch.is_good:
                 self._good = self._before
