@@ -365,10 +365,23 @@ def test_the_run_pauses_when_every_site_keeps_being_rejected():
 def test_the_host_lingers_for_a_site_that_is_still_starting():
     host = World(steps(80)).host
     host.protocol.note_starting_site()
-    assert host.protocol.has_listeners
+    assert host.protocol.has_listeners(0)
     for serial, state in ((1, "JOINING"), (2, "LEFT")):
         host.report(pb.SiteReport(site="1", name="late", serial=serial, state=state, settings_digest="settings"))
-    assert not host.protocol.has_listeners
+    assert not host.protocol.has_listeners(0)
+
+
+def test_a_restarted_host_lingers_for_sites_that_its_log_does_not_name():
+    world = World(steps(80))
+    world.host.protocol.note_listening(world.now)
+    assert not world.host.protocol.has_listeners(world.now)
+    world.join("a")
+    world.finish()
+    world.host.restart()
+    protocol = world.host.protocol
+    protocol.state.awaited_names.clear()
+    protocol.note_listening(world.now)
+    assert protocol.has_listeners(world.now + 2) and not protocol.has_listeners(world.now + 10)
 
 
 def test_a_site_past_the_limit_is_refused():

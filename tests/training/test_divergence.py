@@ -78,10 +78,18 @@ def test_a_host_stops_its_sites_and_takes_its_log_back(job):
     run.assert_sites_have_the_hosts_model("a")
 
 
-@pytest.mark.parametrize(("losses", "has_diverged"), [([8.03] * 8, False), ([8 + n / 100 for n in range(8)], True)])
-def test_a_host_counts_a_loss_once_however_many_fragments_bring_it(losses, has_diverged):
+@pytest.mark.parametrize(
+    ("reports", "has_diverged"),
+    [
+        ([("a", 8.03)] * 8, False),
+        ([("a", 8.03), ("b", 8.1)] * 4, False),
+        ([("a", 8 + n / 100) for n in range(8)], True),
+    ],
+)
+def test_a_host_counts_a_loss_once_however_many_fragments_bring_it(reports, has_diverged):
     run = Mock(**{"log.ledger.entries": 0, "log.ledger.step": 0})
     last_good = LastGoodEntry(run, LossWatch(264), Mock(), Mock())
-    for loss in (3.3, 3.2, 3.1, *losses):
-        last_good.logged(pb.Entry(shares=[pb.Share(contribution=pb.Contribution(loss=loss, loss_tokens=1))]), 0.01)
+    for name, loss in (("a", 3.3), ("a", 3.2), ("a", 3.1), *reports):
+        share = pb.Share(name=name, contribution=pb.Contribution(loss=loss, loss_tokens=1))
+        last_good.logged(pb.Entry(shares=[share]), 0.01)
     assert last_good.watch.has_diverged == has_diverged

@@ -51,7 +51,6 @@ _TICK_SECONDS = 0.1
 _INVITE_POLL_SECONDS = 0.5
 _INVITE_RETRY_SECONDS = 0.05  # After a call with an unknown token. A flood of those makes it no more often.
 _TELLING_SECONDS = 1.2  # Every site reports within this, beyond the interval that the host asks for.
-_REDIAL_SECONDS = 3.0  # Every site that is waiting for a restarted host reaches it within this.
 _TYPICAL_SITES = 4  # For the speed-up to expect, if --min-sites says nothing.
 _STAYING = "The host stays until Ctrl-C, so that `highball export INVITE` can get the model (--stay)."
 
@@ -133,7 +132,7 @@ class Host:
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
             self._service.board.open()
             await server.start()
-            self._listening_since = time.monotonic()
+            protocol.note_listening(time.monotonic())
             self._announce()
             self._reachability.advise(server.port)
             self._handout.follow(partial(self._reachability.address, server.port))
@@ -241,7 +240,7 @@ class Host:
         await self._background.wait_in_lockstep(entry)
         uploads = self._service.uploads.payloads(entry.sync.turn.fragment)
         highest_rate = self._highest_rate(entry)
-        earlier_rate = self._control.earlier_rates.take(entry, highest_rate)
+        earlier_rate = self._control.steering.earlier_rates.take(entry, highest_rate)
         inner_lr = max(highest_rate, earlier_rate)
         is_stale = self._protocol.policy.has_stale_contributions
         await self._on_model_thread(lambda: sync_log.model.log(entry, uploads, inner_lr, is_stale, earlier_rate > 0))
@@ -299,9 +298,7 @@ class Host:
             log.info(_STAYING)
         while not self._signalled_at:
             now = time.monotonic()
-            # The log does not name a site that was paused or only starting when this host was restarted.
-            may_be_dialled = self._first_entry > 0 and now < self._listening_since + _REDIAL_SECONDS
-            has_listeners = (protocol.has_listeners or self._chains.machines or may_be_dialled) and now < deadline
+            has_listeners = (protocol.has_listeners(now) or self._chains.machines) and now < deadline
             is_sending = now < last_deadline and seconds_for_last_syncs(protocol, self._chains, self._run.log)
             if not (has_listeners or is_sending or self._settings.stay):
                 return
@@ -347,7 +344,7 @@ class Host:
     async def _stop_diverged(self, last_good: LastGoodEntry) -> NoReturn:
         protocol = self._protocol
         protocol.has_diverged = True
-        self._control.run_has_diverged()
+        self._control.steering.forget_raised_rate()
         told_at = time.monotonic() + protocol.state.report_seconds + _TELLING_SECONDS
         self._background.abandon_evaluation()
         await self._background.wait_for_disk()

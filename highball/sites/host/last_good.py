@@ -22,15 +22,18 @@ class LastGoodEntry:
         ledger = run.log.ledger
         self._good = self._before = (ledger.entries, ledger.step)
         self._good_rate = 0.0
+        self._last_losses: dict[str, float] = {}  # By a site's name.
 
     def logged(self, entry: pb.Entry, rate: float) -> None:
         """The lowest loss counts, so that one site with a bad card or odd data does not stop the run."""
         ledger = self._run.log.ledger
-        contributions = [share.contribution for share in used_shares(entry)]
-        losses = [each.loss for each in contributions if each.loss_tokens and math.isfinite(each.loss)]
+        contributions = {share.name: share.contribution for share in used_shares(entry)}
+        losses = {name: each.loss for name, each in contributions.items() if each.loss_tokens}
         # When a site pauses or ends, every fragment brings the loss of the same last update, which counts only once.
-        if losses and min(losses) != self.watch.latest:
-            self.watch.observe(ledger.step, min(losses))
+        is_news = not losses.items() <= self._last_losses.items()
+        self._last_losses |= losses
+        if is_news and (finite := list(filter(math.isfinite, losses.values()))):
+            self.watch.observe(ledger.step, min(finite))
             if self.watch.is_good:
                 self._good = self._before
                 self._good_rate = max(self._good_rate, rate)

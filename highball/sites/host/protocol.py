@@ -39,6 +39,7 @@ _HOPELESS_ROUNDS = 5  # When every site has been rejected for this long, the run
 _MAX_TOKENS = 1 << 40  # In one contribution.
 _RATE_WINDOW_SECONDS = 60.0
 _RATE_WINDOW_ROUNDS = 2
+_REDIAL_SECONDS = 3.0  # Every site that is waiting for a restarted host reaches it within this.
 
 
 class HostProtocol:
@@ -60,6 +61,7 @@ class HostProtocol:
         self._recent_syncs: deque[tuple[float, int]] = deque()  # The time and size of each.
         self._is_writing = False
         self._starting = 0
+        self._redialling_until = -math.inf
         self._shortage = ""
         self._reviewed_at = -math.inf
         self.review(now)
@@ -105,19 +107,23 @@ class HostProtocol:
         return self.rules.silence_seconds + 2 * self.state.report_seconds
 
     @property
-    def has_listeners(self) -> bool:
-        """Whether any site may still need to hear that the run has ended."""
-        may_return = any(gone.may_return for gone in self.members.gone.values())
-        is_absent = self.state.awaited_names or self._starting or may_return or self.members.pauses.has_listeners
-        return bool(self.members.sites or is_absent)
-
-    @property
     def log_bytes_per_second(self) -> float:
         """Sites compare the log's growth with their links, to tell whether they can ever catch up."""
         recent = self._recent_syncs
         if len(recent) <= len(self.ledger.fragments) or recent[-1][0] == recent[0][0]:
             return 0.0
         return (sum(size for _, size in recent) - recent[0][1]) / (recent[-1][0] - recent[0][0])
+
+    def note_listening(self, now: float) -> None:
+        """The log does not name a site that was paused, or only starting, when the host was restarted."""
+        if self.ledger.entries:
+            self._redialling_until = now + _REDIAL_SECONDS
+
+    def has_listeners(self, now: float) -> bool:
+        """Whether any site may still need to hear that the run has ended."""
+        may_return = any(gone.may_return for gone in self.members.gone.values()) or now < self._redialling_until
+        is_absent = self.state.awaited_names or self._starting or may_return or self.members.pauses.has_listeners
+        return bool(self.members.sites or is_absent)
 
     def first_needed_sequence(self) -> int:
         """No sequence before this one will be leased again."""
