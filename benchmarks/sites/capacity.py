@@ -195,8 +195,10 @@ def started_crowd(
     """Start a host that waits for every site, and its sites. It uses all cores, unless their number is given."""
     folder.mkdir()
     invite = folder / "invite"
+    # In a warm-up, the rate would be too low for a lone site's payload to pass screening.
     flags = (
         f"""--load-pretrained-model false --tokenizer-name bytes --seq-length {_SEQ_LENGTH} --sync-steps 36
+        --warmup-steps 0
         --total-steps 1000000 --min-sites {sites} --quorum {sites} --heartbeat-timeout 3000 --listen 127.0.0.1:0
         --linger 3000""".split()
         + list(more)

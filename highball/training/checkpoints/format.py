@@ -4,9 +4,29 @@ A checkpoint is a folder named step-STEP-LAUNCH. Each rank writes one *part* int
 holds safetensors files and a manifest. The manifest lists each file's checksum and tensor shards. A file named
 `complete` records that every rank finished its part.
 
-Beside the keys in docs/formats.md, a manifest has `has_copies`, which says that its part has the state that replicas
-share, and `has_own_state`, which says that it has some that no other has. `prunable` lets a run without
---keep-checkpoints remove the checkpoint once there are newer ones.
+What replicas share is written by one replica for each disk, or under ZeRO by the rank that holds the shard. Each writes
+its own state. The kinds of file are:
+
+    weights                         the model; in a local-update mode, the global one
+    exp_avg, exp_avg_sq, momentum   the optimizer's state. In 8 bits, the first two are KIND_codes, with one of
+                                    KIND_scales for every 256
+    local, snapshot                 a replica's own weights, now and when the sync in flight began
+    error, residual, mode_state     the aggregators' error feedback, sparseloco's, and a `GradientMode`'s state
+    outer_momentum, final           diloco's momentum, and the closing average of a finished run
+    constant                        stored buffers, and weights that text never reaches
+    file                            the config, the tokenizer, any reference table, and under source/ the source
+                                    model's small files
+
+The keys of a manifest are:
+
+    version                         of the format
+    stages, slices, replicas, sharded   the layout that wrote it, with `slices` for the tensor-parallel ranks
+    state                           the clock, the flags, the model's identity, the place in the data, the `RunHistory`
+    files                           for each: bytes, checksum, kind, replica, and pieces as name, start, length and any
+                                    `ShardSpec`
+    has_copies, has_own_state       whether the part has the state that replicas share, and any that no other has
+    prunable                        lets a run without --keep-checkpoints remove it once there are newer ones
+    checksum                        of the rest, as `json.dumps` writes it. All checksums are CRC-32
 
 A sync in flight is stored as its number, since it is a pure function of the stored state, and is run again. Dropout is
 seeded from the seed, the update, the rank and the micro-batch, so no generator is stored.
