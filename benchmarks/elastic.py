@@ -44,7 +44,7 @@ class Fleet:
         self.falls: list[str] = []
         self._commands = commands
         self._folder = folder
-        self._models: dict[tuple[str, int], str] = {}
+        self._models: dict[tuple[str, int, frozenset[int]], str] = {}
         (folder / "notes").touch()
         self._notes = (folder / "notes").open()
 
@@ -68,7 +68,8 @@ class Fleet:
     def read(self) -> list[Note]:
         notes = [json.loads(line) for line in self._notes.readlines()]
         for note in notes:
-            key = (note["history"], note["syncs"])
+            # A replica that is cut off may commit a last sync that the others redo without it.
+            key = (note["history"], note["syncs"], frozenset(note["members"]))
             self.compared += key in self._models
             if self._models.setdefault(key, note["model"]) != note["model"]:
                 sys.exit(f"The global model differs between members after {note['syncs']} syncs.")

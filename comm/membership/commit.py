@@ -3,6 +3,9 @@
 After its exchange, each rank sends a commit vote to every other, and commits when it has them all. That costs one
 message's delay, on the sync's own thread, and the store has no part in it. If anything fails, the next quorum says
 whether anyone had committed. If so, everyone commits. If not, the new members run the transaction again.
+
+A replica that is cut off may have had all the votes, while its own was lost. It then commits a transaction that the
+others run again without it. It cannot commit another, and it takes their state when it rejoins.
 """
 
 import logging

@@ -56,9 +56,17 @@ class Fleet:
         return [row[2] for row in self.rows() if row[0] == replica * self.stages]
 
     def assert_one_run(self):
-        """After any number of transactions, every rank that holds a chunk has the same bits in it."""
+        """After any number of transactions, every rank that holds a chunk has the same bits in it.
+
+        The exception is a replica that was cut off with the others' votes, while they redid that one without it.
+        """
+        rows = self.rows()
+        quorums = {(heeded, frozenset(members)) for _, _, _, heeded, members, _ in rows}
         seen, compared = {}, 0
-        for rank, _, update, heeded, _, sums in self.rows():
+        for rank, _, update, heeded, members, sums in rows:
+            others = set(members) - {rank // self.stages}
+            if any(number == heeded and quorum <= others for number, quorum in quorums):
+                continue
             for name, checksum in sums.items():
                 compared += (heeded, name) in seen
                 assert seen.setdefault((heeded, name), checksum) == checksum, (rank, update, heeded, name)
