@@ -33,6 +33,11 @@ _COUNT_KEYS = "import sys, torch.distributed as d; print(d.TCPStore(sys.argv[1],
 Note = dict[str, Any]
 
 
+def _was_redone(note: Note, other: Note) -> bool:
+    """A replica that is cut off may commit a last sync that the others redo without it."""
+    return set(other["members"]) <= set(note["members"]) - {note["rank"]}
+
+
 class Fleet:
     """Starts each machine's command, and checks the notes that the replicas write after every update."""
 
@@ -44,7 +49,7 @@ class Fleet:
         self.falls: list[str] = []
         self._commands = commands
         self._folder = folder
-        self._models: dict[tuple[str, int, frozenset[int]], str] = {}
+        self._models: dict[tuple[str, int], dict[int, Note]] = {}  # By history and syncs, and then by rank.
         (folder / "notes").touch()
         self._notes = (folder / "notes").open()
 
@@ -68,10 +73,11 @@ class Fleet:
     def read(self) -> list[Note]:
         notes = [json.loads(line) for line in self._notes.readlines()]
         for note in notes:
-            # A replica that is cut off may commit a last sync that the others redo without it.
-            key = (note["history"], note["syncs"], frozenset(note["members"]))
-            self.compared += key in self._models
-            if self._models.setdefault(key, note["model"]) != note["model"]:
+            earlier = self._models.setdefault((note["history"], note["syncs"]), {})
+            peers = [each for each in earlier.values() if not (_was_redone(note, each) or _was_redone(each, note))]
+            earlier[note["rank"]] = note
+            self.compared += bool(peers)
+            if any(peer["model"] != note["model"] for peer in peers):
                 sys.exit(f"The global model differs between members after {note['syncs']} syncs.")
             before = self.latest.get(note["rank"], note)
             if note["step"] < before["step"] or note["syncs"] < before["syncs"]:
